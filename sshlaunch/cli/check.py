@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sshlaunch.cli.options import CHECK_OPTIONS, with_options
-from sshlaunch.cli.optiontable import Option
+from sshlaunch.spec.options import Option
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -17,8 +17,8 @@ from typing import Annotated, Any, get_type_hints
 import typer
 from typer.core import TyperCommand
 
-from sshlaunch.cli.optiontable import CHECK_OPTIONS, HOST_OPTIONS, RUN_OPTIONS, SSH_OPTIONS, Option
 from sshlaunch.cli.runwords import normalise_run_words
+from sshlaunch.spec.options import CHECK_OPTIONS, HOST_OPTIONS, RUN_OPTIONS, SSH_OPTIONS, Option
 
 __all__ = [
     "CHECK_OPTIONS",
@@ -82,7 +82,7 @@ def _parameters(option: Option) -> Iterator[inspect.Parameter]:
         return
     value_type = _TYPES[option.kind]
     yield parameter(
-        "option_", value_type, typer.Option(*option.flags, rich_help_panel=option.panel, **shown)
+        "option_", value_type, typer.Option(*option.flags, rich_help_panel=option.group, **shown)
     )
     if option.spellings:
         yield parameter("spelling_", value_type, typer.Option(*option.spellings, hidden=True))

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sshlaunch.cli.optiontable import RUN_OPTIONS, Option
 from sshlaunch.errors import InputError
+from sshlaunch.spec.options import RUN_OPTIONS, Option
 
 _BY_FLAG = {flag: option for option in RUN_OPTIONS for flag in option.flags + option.spellings}
 _ALL_ARGUMENTS = r"\$[@*#]|\$\{[@*#][:}]|\bgetopts\b"

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from sshlaunch.errors import InputError
 from sshlaunch.spec import selection
 from sshlaunch.spec.command import build_command
 from sshlaunch.spec.environment import build_environment
-from sshlaunch.spec.fields import JOB_FIELDS, SSH_FIELDS
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.hostlist import parse_hosts, read_hostfile
-from sshlaunch.spec.jobfile import HOST_SOURCES, Options, gather_options
+from sshlaunch.spec.jobfile import Options, gather_options
 from sshlaunch.spec.lostvalues import refuse_lost_values
 from sshlaunch.spec.model import Host, JobSpec, Origin, SshOptions
-from sshlaunch.spec.synced import aim_at_copy
+from sshlaunch.spec.options import RUN_OPTIONS, SSH_OPTIONS, Option
 
 _MAX_LOCAL = 256
-_HOST_FLAGS = ("-H", "--hostfile", "-w", "--hosts", "--local")
+_HOST_SOURCES = [option for option in RUN_OPTIONS if option.names == "hosts"]
+_HOST_FLAGS = [flag for option in _HOST_SOURCES for flag in option.flags]
 
 
 def build_spec(options: Mapping[str, object]) -> JobSpec:
@@ -32,9 +33,7 @@ def build_spec(options: Mapping[str, object]) -> JobSpec:
     """
     origin = _origin()
     given = gather_options(options)
-    fields: dict[str, Any] = {
-        name: read(given[name]) for name, read in JOB_FIELDS.items() if name in given
-    }
+    fields = _read_fields(given, (option for option in RUN_OPTIONS if option not in SSH_OPTIONS))
     command, python = build_command(given.get("command"), given.get("module"), given.get("shell"))
     refuse_lost_values(command)
     if python:
@@ -47,13 +46,12 @@ def build_spec(options: Mapping[str, object]) -> JobSpec:
         hosts=_hosts(given),
         origin=origin,
         local="local" in given,
-        hook=not ("no_hook" in given and given["no_hook"].flag()),
         environment=build_environment(_all(given, "env_file"), _all(given, "env")),
-        ssh=_ssh(given),
+        ssh=SshOptions(**_read_fields(given, SSH_OPTIONS)),
         **fields,
     )
     _refuse_conflicts(spec, given)
-    return aim_at_copy(spec) if spec.sync else spec
+    return _aim_at_copy(spec) if spec.sync else spec
 
 
 def build_hosts(options: Mapping[str, object]) -> tuple[Host, ...]:
@@ -62,20 +60,19 @@ def build_hosts(options: Mapping[str, object]) -> tuple[Host, ...]:
 
 
 def build_ssh(options: Mapping[str, object]) -> SshOptions:
-    return _ssh(gather_options(options))
+    return SshOptions(**_read_fields(gather_options(options), SSH_OPTIONS))
 
 
 def _all(given: Options, name: str) -> list[Given]:
     return given[name].items() if name in given else []
 
 
-def _ssh(given: Options) -> SshOptions:
-    fields: dict[str, Any] = {
-        name.removeprefix("ssh_"): read(given[name])
-        for name, read in SSH_FIELDS.items()
-        if name in given
+def _read_fields(given: Options, options: Iterable[Option]) -> dict[str, Any]:
+    return {
+        option.field or option.key: option.read(given[option.key])
+        for option in options
+        if option.read and option.key in given
     }
-    return SshOptions(**fields)
 
 
 def _hosts(given: Options) -> tuple[Host, ...]:
@@ -88,7 +85,7 @@ def _hosts(given: Options) -> tuple[Host, ...]:
 
 
 def _listed_hosts(given: Options) -> tuple[Host, ...]:
-    sources = [given[name] for name in HOST_SOURCES if name in given]
+    sources = [given[option.key] for option in _HOST_SOURCES if option.key in given]
     if len(sources) > 1:
         raise sources[1].error(
             f"cannot be used with {sources[0].label}",
@@ -134,6 +131,34 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
             f"cannot be used with {given['detach'].label}",
             "a detached job has no terminal; let the job read a file",
         )
+
+
+def _aim_at_copy(spec: JobSpec) -> JobSpec:
+    """With --sync, paths inside the working folder mean the same places in a node's copy."""
+    root = spec.origin.folder
+
+    def inside(path: str) -> str | None:
+        relative = os.path.relpath(os.path.join(root, os.path.expanduser(path)), root)
+        return None if relative.split("/")[0] == ".." else relative
+
+    def workdir(path: str | None) -> str | None:
+        if path and not inside(path):
+            hint = "launch from the folder to copy; the workdir may name a folder inside it"
+            raise InputError(f"--sync copies {root}, which does not hold the workdir {path}", hint)
+        return path and inside(path)
+
+    start = workdir(spec.workdir)
+    entry, *arguments = spec.command.argv
+    if spec.command.kind != "text" and os.path.isabs(entry) and inside(entry):
+        in_environment = any(entry.startswith(os.path.dirname(one)) for one in spec.origin.pythons)
+        if not in_environment:  # a virtual environment does not travel
+            entry = os.path.join(".", os.path.relpath(entry, os.path.join(root, start or "")))
+    return replace(
+        spec,
+        command=replace(spec.command, argv=(entry, *arguments)),
+        workdir=start,
+        hosts=tuple(replace(host, workdir=workdir(host.workdir)) for host in spec.hosts),
+    )
 
 
 def _origin() -> Origin:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +11,16 @@ from sshlaunch.spec.environment import read_variables
 from sshlaunch.spec.given import Given, suggest
 from sshlaunch.spec.ranges import count_names
 from sshlaunch.spec.textfile import INVISIBLE
+from sshlaunch.spec.values import (
+    MAX_SLOTS,
+    Reader,
+    address,
+    integer,
+    is_ipv6,
+    split_suffix,
+    user_name,
+)
 
-MAX_SLOTS = 65536
 MAX_GPU_INDEX = 1023
 _MAX_NAME = 1000  # with its ranges
 _MAX_LINE = 200_000
@@ -41,42 +48,8 @@ class Entry:
     source: Given
 
 
-def is_ipv6(text: str) -> bool:
-    if text.count(":") < 2:
-        return False
-    try:
-        ipaddress.IPv6Address(text)
-    except ValueError:
-        return False
-    return True
-
-
-def user_name(given: Given) -> str:
-    name = given.text()
-    if not re.fullmatch(r"\w[\w.@\\+-]{0,255}\$?", name):
-        # Not quoted: what stands before an @ may be `user:password`.
-        raise given.error(
-            "the user name is not valid",
-            "use letters, digits and . _ - @; passwords are never read, so log in with a key",
-        )
-    return name
-
-
-def address(given: Given) -> str:
-    """Return one host name or IP address."""
-    text = given.text()
-    bare = text.removeprefix("[").removesuffix("]")
-    if is_ipv6(bare):
-        return bare
-    if not re.fullmatch(r"\w[\w.-]{0,252}", text):
-        raise given.error(
-            f"{text!r} is not an address", "give one host name or IP address, without a port"
-        )
-    return text
-
-
-_SETTINGS: dict[str, Callable[[Given], object]] = {
-    "slots": lambda given: given.integer(
+_SETTINGS: dict[str, Reader] = {
+    "slots": integer(
         1, MAX_SLOTS, "slots counts the ranks on a host; to leave a host out, use # or --exclude"
     ),
     "user": user_name,
@@ -192,17 +165,6 @@ def _parse_name(word: str, source: Given) -> tuple[str, dict[str, Any]]:
     if slots is not None:
         _set(settings, "slots", _bare_slots(name, slots, source))
     return name, settings
-
-
-def split_suffix(word: str) -> tuple[str, str | None]:
-    """Split `ash:4` or `[2001:db8::1]:4`. The colons of a bare IPv6 address are its own."""
-    bracketed = re.fullmatch(r"\[([^\]]*)\](?::(.*))?", word)
-    if bracketed and is_ipv6(bracketed[1]):
-        return bracketed[1], bracketed[2]
-    if is_ipv6(word) or ":" not in word:
-        return word, None
-    name, _, suffix = word.partition(":")
-    return name, suffix
 
 
 def _check_pattern(pattern: str, source: Given) -> None:

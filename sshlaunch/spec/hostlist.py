@@ -12,8 +12,7 @@ from sshlaunch.spec.hostentry import Entry, parse_line, parse_settings
 from sshlaunch.spec.model import Host
 from sshlaunch.spec.ranges import count_names, expand_names
 from sshlaunch.spec.textfile import read_text
-
-MAX_HOSTS = 10_000
+from sshlaunch.spec.values import MAX_HOSTS
 
 _FIRST_LINE = re.compile(r"(?m)^[^\S\n]*([^\s#].*)")
 # None of these can begin a host line: `ash:8` and `ash: 8` end in a number, `[::1]` has colons.

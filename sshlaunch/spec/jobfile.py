@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from sshlaunch.spec.fields import JOB_FIELDS, SSH_FIELDS
 from sshlaunch.spec.given import Given, suggest
+from sshlaunch.spec.options import RUN_OPTIONS
 from sshlaunch.spec.textfile import read_text
 
-HOST_SOURCES = ("hostfile", "hosts", "local")
-_COMMAND_PARTS = ("command", "module", "shell")
-_ADDITIVE = ("env", "env_file")
-OPTION_NAMES = (
-    *HOST_SOURCES,
-    *_COMMAND_PARTS,
-    *_ADDITIVE,
-    *JOB_FIELDS,
-    *SSH_FIELDS,
-    "include",
-    "exclude",
-    "no_hook",
-)
-_SPELLINGS = {"num_gpus": "nproc_per_node", "num_nodes": "nnodes", "m": "module", "c": "shell"}
-_LABELS = {"command": "command", "module": "-m", "shell": "-c"}
-
 Options = dict[str, Given]
+
+
+def _plain(key: str) -> str:
+    return key.lstrip("-").lower().replace("-", "_")
+
+
+OPTION_NAMES = tuple(option.key for option in RUN_OPTIONS if option.key != "job")
+_LABELS = {option.key: option.label for option in RUN_OPTIONS if option.label}
+_BY_KEY = {
+    _plain(spelling): option
+    for option in RUN_OPTIONS
+    for spelling in (option.key, option.label or option.key, *option.spellings)
+}
 
 
 def gather_options(flags: Mapping[str, object]) -> Options:
@@ -38,15 +35,13 @@ def gather_options(flags: Mapping[str, object]) -> Options:
     options = _by_name(labelled)
     if job is None or job.value is None:
         return options
-    stored = _read_job_file(job)
-    for group in (HOST_SOURCES, _COMMAND_PARTS):
-        if any(name in options for name in group):
-            stored = {name: given for name, given in stored.items() if name not in group}
-    for name in _ADDITIVE:
-        if name in stored and name in options:
-            both = options[name]
-            options[name] = both.part([*stored[name].items(), *both.items()])
-    return stored | options
+    replaced = {_BY_KEY[name].names for name in options} - {None}
+    for name, stored in _read_job_file(job).items():
+        if _BY_KEY[name].adds and name in options:
+            options[name] = options[name].part([*stored.items(), *options[name].items()])
+        elif _BY_KEY[name].names not in replaced:
+            options.setdefault(name, stored)
+    return options
 
 
 def _read_job_file(source: Given) -> Options:
@@ -72,16 +67,15 @@ def _read_job_file(source: Given) -> Options:
 def _by_name(pairs: Mapping[str, Given]) -> Options:
     options: Options = {}
     for key, given in pairs.items():
-        name = key.lstrip("-").lower().replace("-", "_")
-        name = _SPELLINGS.get(name, name)
-        if name == "job":
-            raise given.error("a job file cannot name another", "put all the options in one file")
-        if name not in OPTION_NAMES:
+        if _plain(key) not in _BY_KEY:
             known = [name.replace("_", "-") if "-" in key else name for name in OPTION_NAMES]
             raise given.unlabelled().error(
                 f"unknown option {key!r}",
                 suggest(key, known, "the keys are the long options of `sshlaunch run --help`"),
             )
+        name = _BY_KEY[_plain(key)].key
+        if name == "job":
+            raise given.error("a job file cannot name another", "put all the options in one file")
         if given.value is None:
             continue
         if name in options:

@@ -1,0 +1,197 @@
+"""Every option, declared once. The command line, job files and `make_spec` follow from this table.
+
+To add an option, add an entry with a reader here, and a field of the same name to `JobSpec`, or to
+`SshOptions` for the SSH group. An entry without a reader has a meaning only together with others,
+and `spec.build` reads it. `--help` imports this module, so it must stay quick to import.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from sshlaunch.spec import values
+from sshlaunch.spec.given import Given
+from sshlaunch.spec.values import MAX_HOSTS, MAX_RANK, MAX_SLOTS, Reader, choice, integer
+
+
+class Option(NamedTuple):
+    key: str  # in a job file and in make_spec
+    flags: tuple[str, ...]
+    kind: Literal["switch", "value", "repeated", "words"]
+    metavar: str | None
+    help: str
+    read: Reader | None = None
+    field: str = ""  # of the model, if it is not the key
+    group: str | None = None  # the heading in --help
+    spellings: tuple[str, ...] = ()  # other launchers' names for it, left out of --help
+    label: str = ""  # in messages, if it is not the long flag; it serves as a key too
+    names: Literal["hosts", "command"] | None = None  # a flag replaces all the file's keys for that
+    adds: bool = False  # the flag adds to a job file's value instead of replacing it
+
+
+def _option(
+    usage: str, help: str, read: Reader | None = None, *, also: str = "", **details: Any
+) -> Option:
+    """Declare an option from its usage, such as `-H/--hostfile FILE`. With `...` it may repeat."""
+    names, _, metavar = usage.removesuffix("...").partition(" ")
+    flags = tuple(names.split("/"))
+    return Option(
+        flags[-1].lstrip("-").replace("-", "_"),
+        flags,
+        "repeated" if usage.endswith("...") else "value" if metavar else "switch",
+        metavar or None,
+        help,
+        read or (None if metavar else Given.flag),
+        spellings=tuple(also.split()),
+        **details,
+    )
+
+
+def _group(title: str, *options: Option) -> tuple[Option, ...]:
+    return tuple(option._replace(group=title) for option in options)
+
+
+HOST_OPTIONS = _group(
+    "Where",
+    _option("-H/--hostfile FILE", "The hosts. Default: $SSHLAUNCH_HOSTFILE.", names="hosts"),
+    _option(
+        "-w/--hosts LIST...", "The hosts, inline: 'gpu[01-04],big:8'.", also="--host", names="hosts"
+    ),
+    _option("-i/--include HOSTS...", "Use only these: a,b or a@b:0,2."),
+    _option("-e/--exclude HOSTS...", "Leave these out."),
+)
+_WHERE = HOST_OPTIONS + _group(
+    "Where",
+    _option("--local N", "Try it on N nodes on this machine.", names="hosts"),
+    _option(
+        "--nnodes N",
+        "Use N hosts; the rest are spares.",
+        integer(1, MAX_HOSTS, "give one number; a job keeps its size, so there is no MIN:MAX"),
+        also="--num_nodes --num-nodes",
+    ),
+    _option(
+        "--nproc-per-node N",
+        "Ranks on each node. Default: its slots, or its free GPUs.",
+        integer(1, MAX_SLOTS, "give a number of ranks, or leave it out for one rank per free GPU"),
+        also="--nproc_per_node --num_gpus --num-gpus",
+    ),
+)
+_WIRING = _group(
+    "Wiring",
+    _option("--rank-order ORDER", "connect (default) or hostfile.", choice("connect", "hostfile")),
+    _option(
+        "--master-addr ADDR",
+        "Rank 0's address. Default: tried out.",
+        values.address,
+        also="--master_addr",
+    ),
+    _option(
+        "--master-port PORT",
+        "Rank 0's port. Default: a free one.",
+        integer(1, 65535, "give a port, or leave it out and a free one is picked"),
+        also="--master_port",
+    ),
+    _option("--network NET", "Train on this CIDR or interface.", values.network),
+)
+_WHAT = _group(
+    "What",
+    _option("-m/--module MODULE", "Run a module, as python -m does.", label="-m", names="command"),
+    _option("-c/--shell TEXT", "Run shell text once on each node.", label="-c", names="command"),
+    _option("--per-rank", "One process per rank, without torchrun."),
+    _option(
+        "--no-hook",
+        "Load nothing into the job's Python.",
+        lambda given: not given.flag(),
+        field="hook",
+    ),
+    _option("-f/--job FILE", "Read options from a YAML file."),
+)
+_ENVIRONMENT = _group(
+    "Environment",
+    _option("-x/--env NAME[=VALUE]...", "Set a variable, or pass yours on.", adds=True),
+    _option("--env-file FILE...", "Read NAME=VALUE lines.", adds=True),
+    _option("--workdir DIR", "The folder on the nodes. Default: this one.", Given.text),
+    _option("--python PATH", "The interpreter on the nodes.", Given.text),
+    _option("--setup TEXT", "Shell text to run first: 'conda activate x'.", Given.text),
+    _option("--sync", "Copy this folder to the nodes and run there."),
+)
+SSH_OPTIONS = _group(
+    "SSH",
+    _option("--user NAME", "Log in as this user.", values.user_name),
+    _option(
+        "--ssh-port PORT", "Connect to this port.", Given.port, field="port", also="--ssh_port"
+    ),
+    _option("--identity FILE", "Log in with this private key.", values.existing_file),
+    _option(
+        "--ssh-config FILE",
+        "Read this in place of ~/.ssh/config.",
+        values.ssh_config,
+        field="config",
+    ),
+    _option(
+        "--transport KIND",
+        "auto (default), asyncssh or openssh.",
+        choice("auto", "asyncssh", "openssh"),
+    ),
+    _option(
+        "--host-keys POLICY",
+        "strict or accept-new. Default: as ssh does.",
+        choice("strict", "accept-new"),
+    ),
+    _option(
+        "--connect-timeout TIME", "Give up on a host after this. Default: 20s.", values.time_limit
+    ),
+)
+_LIFE = _group(
+    "Life",
+    _option("-d/--detach", "Print the job's id and leave it running."),
+    _option("--name NAME", "A name to use in place of the id.", values.job_name),
+    _option("--grace TIME", "From SIGTERM to SIGKILL. Default: 30s.", Given.duration),
+    _option(
+        "--orphan-timeout TIME", "How long a link may be silent. Default: 5m.", values.time_limit
+    ),
+    _option("--timeout TIME", "Stop the job after this long.", values.time_limit),
+    _option(
+        "--max-restarts N",
+        "Start again after a failure, N times.",
+        integer(0, 1_000_000),
+        also="--max_restarts",
+    ),
+    _option("--wait", "Queue until enough GPUs are free."),
+)
+_GPU, *_OTHER_RESOURCES = _group(
+    "Resources",
+    _option("--gpu REQUEST", "none, or as in LSF: num=2:mode=shared.", values.gpu_request),
+    _option("--cpus-per-gpu N", "Pin the job to N CPUs for each GPU.", integer(1, 4096)),
+    _option("--mem-per-gpu SIZE", "Limit the job's memory, such as 200G.", values.memory),
+    _option("--dcgm [HOST:]PORT", "Check and measure GPUs with DCGM.", values.dcgm_address),
+)
+_OUTPUT = _group(
+    "Output",
+    _option("--log-dir DIR", "Where each node's log file goes.", values.new_or_existing_folder),
+    _option("--only RANKS", "Show only these ranks' output: 0,2-3.", values.ranks),
+    _option("--timestamps", "Put the time before each line."),
+    _option(
+        "--stdin RANK",
+        "Send your input to this rank.",
+        integer(0, MAX_RANK, "give the rank that gets the input"),
+    ),
+    _option("--idle-warning TIME", "Show stacks after this silence. Default: 10m.", Given.duration),
+    _option("--dry-run", "Print the plan and run nothing."),
+    _option("-q/--quiet", "Print less of the launcher's own words."),
+)
+_COMMAND = Option(
+    "command",
+    (),
+    "words",
+    "COMMAND",
+    "train.py, job.sh or any program. Options end here.",
+    label="command",
+    names="command",
+)
+
+CHECK_OPTIONS = (*_WHERE, *_WIRING, *_ENVIRONMENT, *SSH_OPTIONS, _GPU)
+RUN_OPTIONS = (
+    *(_WHERE + _WIRING + _WHAT + _ENVIRONMENT + SSH_OPTIONS + _LIFE),
+    *(_GPU, *_OTHER_RESOURCES, *_OUTPUT, _COMMAND),
+)

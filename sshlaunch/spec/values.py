@@ -1,0 +1,152 @@
+"""Readers that turn one given value, of an option or of a host's setting, into a field."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from collections.abc import Callable
+
+from sshlaunch.spec.given import Given
+from sshlaunch.spec.textfile import unreadable
+from sshlaunch.spec.units import parse_size
+
+MAX_HOSTS = 10_000
+MAX_SLOTS = 65536
+MAX_RANK = 999_999
+_DCGM_PORT = 5555
+
+Reader = Callable[[Given], object]
+
+
+def integer(lowest: int, highest: int, hint: str | None = None) -> Reader:
+    return lambda given: given.integer(lowest, highest, hint)
+
+
+def choice(*choices: str) -> Reader:
+    return lambda given: given.choice(*choices)
+
+
+def ranks(given: Given) -> frozenset[int]:
+    return frozenset(given.numbers(MAX_RANK))
+
+
+def gpu_request(given: Given) -> object:
+    from sshlaunch.spec.gpurequest import parse_gpu_request  # too slow to import for --help
+
+    return parse_gpu_request(given)
+
+
+def time_limit(given: Given) -> float:
+    seconds = given.duration()
+    if not seconds:
+        raise given.error("the duration is zero", "give a longer one, or leave the option out")
+    return seconds
+
+
+def existing_file(given: Given) -> str:
+    try:
+        with open(given.path(), "rb"):
+            return os.path.abspath(given.path())
+    except OSError as error:
+        raise unreadable(given, error) from None
+
+
+def ssh_config(given: Given) -> str:
+    return os.devnull if given.text() == "none" else existing_file(given)  # as with `ssh -F none`
+
+
+def new_or_existing_folder(given: Given) -> str:
+    path = os.path.abspath(given.path())
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise given.error(f"{given.path()} is not a folder", "name a folder; it may be a new one")
+    return path
+
+
+def is_ipv6(text: str) -> bool:
+    if text.count(":") < 2:
+        return False
+    try:
+        ipaddress.IPv6Address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def user_name(given: Given) -> str:
+    name = given.text()
+    if not re.fullmatch(r"\w[\w.@\\+-]{0,255}\$?", name):
+        # Not quoted: what stands before an @ may be `user:password`.
+        raise given.error(
+            "the user name is not valid",
+            "use letters, digits and . _ - @; passwords are never read, so log in with a key",
+        )
+    return name
+
+
+def address(given: Given) -> str:
+    """Return one host name or IP address."""
+    text = given.text()
+    bare = text.removeprefix("[").removesuffix("]")
+    if is_ipv6(bare):
+        return bare
+    if not re.fullmatch(r"\w[\w.-]{0,252}", text):
+        raise given.error(
+            f"{text!r} is not an address", "give one host name or IP address, without a port"
+        )
+    return text
+
+
+def split_suffix(word: str) -> tuple[str, str | None]:
+    """Split `ash:4` or `[2001:db8::1]:4`. The colons of a bare IPv6 address are its own."""
+    bracketed = re.fullmatch(r"\[([^\]]*)\](?::(.*))?", word)
+    if bracketed and is_ipv6(bracketed[1]):
+        return bracketed[1], bracketed[2]
+    if is_ipv6(word) or ":" not in word:
+        return word, None
+    name, _, suffix = word.partition(":")
+    return name, suffix
+
+
+def network(given: Given) -> str:
+    text = given.text()
+    if "/" in text:
+        try:
+            return str(ipaddress.ip_network(text, strict=False))
+        except ValueError:
+            pass
+    elif re.fullmatch(r"\w[\w.:-]{0,14}", text) and not (
+        re.fullmatch(r"[0-9.]+", text) or is_ipv6(text)
+    ):
+        return text
+    raise given.error(
+        f"{text!r} is neither a network nor an interface's name",
+        "give one network with its prefix length, such as 192.0.2.0/24, or a name such as ib0",
+    )
+
+
+def job_name(given: Given) -> str:
+    name = given.text()
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise given.error(
+            f"{name!r} is not a valid job name",
+            "use up to 64 letters, digits and . _ -, starting with a letter or a digit",
+        )
+    return name
+
+
+def memory(given: Given) -> int:
+    text = given.text()
+    with given.blamed():
+        size = parse_size(text)
+    if size < 2**20:
+        raise given.error(f"{text} is less than 1 MiB", "give a unit, such as 200G")
+    return size
+
+
+def dcgm_address(given: Given) -> str:
+    text = given.text()
+    host, port = ("localhost", text) if text.isdigit() else split_suffix(text)
+    host = address(given.part(host or "localhost"))
+    number = _DCGM_PORT if port is None else given.part(port).port()
+    return f"[{host}]:{number}" if is_ipv6(host) else f"{host}:{number}"
