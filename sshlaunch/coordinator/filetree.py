@@ -11,6 +11,7 @@ from pathspec import GitIgnoreSpec
 
 from sshlaunch.agent.sync import digest_of
 from sshlaunch.errors import InputError
+from sshlaunch.spec.textfile import decode
 from sshlaunch.spec.units import format_size, parse_size
 
 MAX_FILES = 50_000
@@ -77,9 +78,8 @@ def _read_rules(folder: Path, *names: str) -> list[_Rules]:
     lines = []
     for name in names:
         if (folder / name).is_file():
-            content = (folder / name).read_bytes()
-            wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-            lines += content.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
+            # As in git, one stray byte must not change what the other lines match.
+            lines += decode((folder / name).read_bytes(), fallback="utf-8").splitlines()
     try:
         return [_Rules(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
     except ValueError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import json
 import os
 import re
 
@@ -15,13 +16,6 @@ MAX_FILE_BYTES = 4_000_000
 ODD_SPACES = "\u00a0\u2000-\u200a\u202f\u205f\u3000"
 INVISIBLE = "\u00ad\u200b-\u200f\u2060\ufeff"
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark is a prefix of this one
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def read_text(source: Given) -> str:
     """Return the text of the file that `source` names, with `\\n` for every line end."""
@@ -33,7 +27,7 @@ def read_text(source: Given) -> str:
         raise unreadable(source, error) from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than 4 MB", "check that this is the file you meant")
-    text = _decode(data).removesuffix("\x1a")  # DOS's end-of-file mark
+    text = decode(data).removesuffix("\x1a")  # DOS's end-of-file mark
     if re.search("[\0-\x08]", text):
         raise InputError(f"{path} is not a text file", "save it as plain text, in UTF-8")
     # Files joined with `cat` have a byte-order mark at each seam.
@@ -41,6 +35,15 @@ def read_text(source: Given) -> str:
     if text.lstrip().startswith("```"):  # pasted from a README with its fence
         text = re.sub(r"(?m)^```\w* *$", "", text)
     return text
+
+
+def decode(data: bytes, fallback: str = "cp1252") -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a mark, and anything else as `fallback`."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        encoding = fallback if error.encoding == "utf-8" else json.detect_encoding(data)
+        return data.removeprefix(codecs.BOM_UTF8).decode(encoding, "replace")
 
 
 def unreadable(source: Given, error: OSError) -> InputError:
@@ -53,17 +56,3 @@ def unreadable(source: Given, error: OSError) -> InputError:
             hint = suggest(name, set(os.listdir(folder or ".")) - {name}, hint)
         return source.error(f"{path} does not exist", hint)
     return source.error(f"cannot read {path}: {error.strerror}", hint)
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    # UTF-16 without a mark: the high byte of most characters is zero.
-    for high_bytes, encoding in ((data[1::2], "utf-16-le"), (data[::2], "utf-16-be")):
-        if high_bytes.count(0) > len(data) / 4:
-            return data.decode(encoding, "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
