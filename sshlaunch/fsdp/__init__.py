@@ -3,10 +3,10 @@
 Training code imports this package, so it loads nothing of the launcher.
 """
 
-from sshlaunch.fsdp._drawing import compare
 from sshlaunch.fsdp._errors import ExpertMismatch, PolicyError
-from sshlaunch.fsdp._plan import Plan, Unit, plan, suggest_min_params
+from sshlaunch.fsdp._plan import plan, suggest_min_params
 from sshlaunch.fsdp._policy import Policy, by_size, by_type, hybrid, per_expert
+from sshlaunch.fsdp._report import Plan, Unit, compare
 
 __all__ = [
     "ExpertMismatch",

@@ -9,10 +9,10 @@ from typing import Literal
 import torch
 from torch import nn
 
-from sshlaunch.fsdp._drawing import draw, format_bytes
 from sshlaunch.fsdp._errors import PolicyError
 from sshlaunch.fsdp._partition import Partition, partition, refusals
 from sshlaunch.fsdp._policy import Policy, require_positive, require_unsharded
+from sshlaunch.fsdp._report import Plan, Unit, format_bytes
 from sshlaunch.fsdp._rules import BySize
 from sshlaunch.fsdp._safety import survey
 from sshlaunch.fsdp._tree import Node
@@ -24,37 +24,6 @@ MAX_WORLD_SIZE = 1_000_000
 FINE_SLICE_BYTES = 128 * 1024
 # With its prefetched neighbour, a unit above this share has most of the model gathered at once.
 COARSE_SHARE = 1 / 3
-
-
-@dataclass(frozen=True)
-class Unit:
-    """Parameters that are gathered and freed together. The root's path is empty."""
-
-    path: str
-    type: str
-    parent: str | None  # the path of the unit around it
-    parameter_names: tuple[str, ...]
-    parameters: int
-    gathered_bytes: int
-    guarded: bool
-
-
-@dataclass(frozen=True)
-class Plan:
-    """`print(plan)` draws it. Counts are for one step, and memory is for one rank."""
-
-    policy: str
-    world_size: int
-    units: tuple[Unit, ...]  # the root first, and each unit before those inside it
-    all_gathers: int
-    reduce_scatters: int
-    sharded_bytes: int
-    peak_bytes: int
-    warnings: tuple[str, ...]
-    notes: tuple[str, ...]
-
-    def __str__(self) -> str:
-        return draw(self)
 
 
 def plan(

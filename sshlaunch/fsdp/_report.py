@@ -1,19 +1,47 @@
-"""Plans as plain text, so that a training script can log one."""
+"""A plan's units and costs, and their form as plain text, so that a training script can log one."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from sshlaunch.fsdp._plan import Plan, Unit
 
 Row = Sequence[str]
 
 
-def draw(plan: Plan) -> str:
+@dataclass(frozen=True)
+class Unit:
+    """Parameters that are gathered and freed together. The root's path is empty."""
+
+    path: str
+    type: str
+    parent: str | None  # the path of the unit around it
+    parameter_names: tuple[str, ...]
+    parameters: int
+    gathered_bytes: int
+    guarded: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`print(plan)` draws it. Counts are for one step, and memory is for one rank."""
+
+    policy: str
+    world_size: int
+    units: tuple[Unit, ...]  # the root first, and each unit before those inside it
+    all_gathers: int
+    reduce_scatters: int
+    sharded_bytes: int
+    peak_bytes: int
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return _draw(self)
+
+
+def _draw(plan: Plan) -> str:
     root, *_ = plan.units
     inside: dict[str | None, list[Unit]] = defaultdict(list)
     for unit in plan.units:
