@@ -11,7 +11,7 @@ from .protocol import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import IO
+    from typing import IO, Iterator
 
 # The user's input arrives on a descriptor, as NUL-ended fields: the folder, the text, the
 # variables. They are set after the profile has run, so that they win over it.
@@ -41,6 +41,8 @@ eval "$__text"
 "$__env" -0 >&9
 """
 SHELL_OWN = ("_", "SHLVL", "OLDPWD")
+TAIL_BYTES = 4096
+SHORTEST_MASKED = 6
 
 
 def run_setup(
@@ -66,8 +68,7 @@ def run_setup(
         left.seek(0)
         before, *pairs = os.fsdecode(left.read()).split("\0")
         if code != 0 or len(pairs) < 2:
-            output.seek(max(0, output.seek(0, os.SEEK_END) - 4096))
-            raise _failure(code, output.read().decode(errors="replace"), variables)
+            raise _failure(code, masked_tail(output.fileno(), variables))
     after = dict(pair.split("=", 1) for pair in pairs if "=" in pair)
     after = {name: value for name, value in after.items() if name not in SHELL_OWN}
     python = programs.which("python3", after, workdir) or programs.which("python", after, workdir)
@@ -86,10 +87,46 @@ def _scratch() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _failure(code: int, output: str, variables: dict[str, str]) -> Refusal:
-    for name, value in variables.items():
-        if len(value) >= 6:
-            output = output.replace(value, f"${name}")
+def _failure(code: int, output: str) -> Refusal:
     what = f"--setup failed with status {code}" if code else "--setup ended its own shell"
     lines = [line for line in output.splitlines() if line.strip()][-10:]
     return Refusal("\n  ".join([what, *lines]), "try the same text in `bash -l` on that node")
+
+
+def masked_tail(fd: int, variables: dict[str, str]) -> str:
+    """Return the end of a file, with `$NAME` in place of every byte that belongs to a value.
+
+    All values are found in the untouched bytes. After any cutting, decoding or replacing, what is
+    left of a value could no longer be recognised.
+    """
+    values = {name: value for name, value in variables.items() if len(value) >= SHORTEST_MASKED}
+    # A value may begin before the tail, and have grown by indentation.
+    reach = 2 * TAIL_BYTES + 2 * max(map(len, map(os.fsencode, values.values())), default=0)
+    output = os.pread(fd, reach, max(0, os.fstat(fd).st_size - reach))
+    places = [(*span, name) for name, value in values.items() for span in _spans(value, output)]
+    shown, done, previous = b"", max(0, len(output) - TAIL_BYTES), None
+    for start, end, name in sorted(places, key=lambda place: (place[0], -place[1])):
+        if end > done:
+            if start >= done or name != previous:
+                shown += output[done:start] + os.fsencode(f"${name}")
+            done, previous = end, name
+    return (shown + output[done:]).decode(errors="replace")
+
+
+def _spans(value: str, output: bytes) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of the value, of each of its lines, and of it with other spacing."""
+    for text in {value, *(line.strip() for line in value.splitlines())}:
+        if len(text) >= SHORTEST_MASKED:
+            yield from _find_all(os.fsencode(text), output)
+    words = os.fsencode(value).split()
+    if len(words) > 1 and len(b" ".join(words)) >= SHORTEST_MASKED:  # as after `echo $KEY`
+        kept = [index for index, byte in enumerate(output) if byte not in b" \t\n\r\v\f"]
+        for start, end in _find_all(b"".join(words), b"".join(output.split())):
+            yield kept[start], kept[end - 1] + 1
+
+
+def _find_all(wanted: bytes, data: bytes) -> Iterator[tuple[int, int]]:
+    """Unlike with `re.finditer`, the places may overlap."""
+    start = -1
+    while (start := data.find(wanted, start + 1)) >= 0:
+        yield start, start + len(wanted)
