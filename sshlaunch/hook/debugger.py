@@ -6,11 +6,12 @@ import io
 import pdb
 import sys
 import threading
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from . import reporter
-from .link import Link
+from .agentsocket import AgentSocket
 
 NO_RANK = -1
 PROMPT_MARK = b"\0"
@@ -24,29 +25,34 @@ class _Terminal(io.TextIOBase):
     encoding = "utf-8"
 
     def __init__(self) -> None:
-        self._link: Link | None = None
+        self._agent: AgentSocket | None = None
 
     def write(self, text: str) -> int:
         data = text.encode(errors="replace")
-        for start in range(0, len(data), MAX_WRITE):
-            self._connected().send({}, data[start : start + MAX_WRITE])
+        with suppress(OSError):
+            for start in range(0, len(data), MAX_WRITE):
+                self._connected().send({}, data[start : start + MAX_WRITE])
         return len(text)
 
     def readline(self, size: int = -1) -> str:  # type: ignore[override]
-        self._connected().send({}, PROMPT_MARK)
-        return self._connected().receive()[1].decode(errors="replace")
+        for _ in range(2):  # another thread of the job may close the socket at the prompt
+            with suppress(OSError, EOFError):
+                agent = self._connected()
+                agent.send({}, PROMPT_MARK)
+                return agent.receive()[1].decode(errors="replace")
+        return ""
 
     def hang_up(self) -> None:
-        if self._link:
-            self._link.close()
-        self._link = None
+        if self._agent:
+            self._agent.descriptor.close()
+        self._agent = None
 
-    def _connected(self) -> Link:
-        if self._link is None:
-            self._link = Link()
+    def _connected(self) -> AgentSocket:
+        if self._agent is None or not self._agent.descriptor.is_ours():
+            self._agent = AgentSocket()
             rank = NO_RANK if reporter.rank is None else reporter.rank
-            self._link.send({"role": "debugger", "rank": rank})
-        return self._link
+            self._agent.send({"role": "debugger", "rank": rank})
+        return self._agent
 
 
 _terminal: Any = _Terminal()

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 import sys
 
+from .process import claim, claimed_by_ancestor, quietly
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
-OWNER = "_SSHLAUNCH_OWNER"  # PID:RANK
-# Module of torch -> our module whose `watch` adapts it.
+# Module of torch -> our module, and its function that adapts torch's.
 WATCHED = {
-    "torch.distributed.launcher.api": "torchrun",
-    "torch.distributed.distributed_c10d": "world",
-    "torch.multiprocessing.spawn": "spawned",
+    "torch.distributed.launcher.api": ("torchrun", "watch"),
+    "torch.distributed.distributed_c10d": ("workers", "watch_process_group"),
+    "torch.multiprocessing.spawn": ("workers", "watch_spawn"),
 }
 
 
@@ -26,12 +27,11 @@ def install() -> None:
     sys.meta_path.insert(0, _ImportWatcher())
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _breakpoint
-    # Children inherit RANK, so the first interpreter to have it marks it as its own.
     rank = os.environ.get("RANK", "") if "LOCAL_RANK" in os.environ else ""
-    owner, _, owned_rank = os.environ.get(OWNER, "").partition(":")
-    if owner and owner != str(os.getpid()) and (owned_rank or not rank):
+    claimed = claimed_by_ancestor()
+    if claimed is not None and (claimed or not rank):
         return
-    os.environ[OWNER] = f"{os.getpid()}:{rank}"
+    claim(rank)
     from . import reporter
 
     reporter.connect(int(rank) if rank.isdigit() else None)
@@ -53,12 +53,10 @@ class _ImportWatcher:
         self._waiting = dict(WATCHED)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        adapter = self._waiting.pop(name, None)
-        if adapter is None:
+        if name not in self._waiting:
             return None
+        adapter, function = self._waiting.pop(name)
         from importlib.util import find_spec
-
-        from .link import quietly
 
         spec = find_spec(name)
         if spec is None or spec.loader is None:
@@ -68,13 +66,7 @@ class _ImportWatcher:
         def execute_and_adapt(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == name:
-                quietly(lambda: __import__(adapter, globals(), level=1).watch(module))
+                quietly(lambda: getattr(__import__(adapter, globals(), level=1), function)(module))
 
         quietly(setattr, spec.loader, "exec_module", execute_and_adapt)
         return spec
-
-
-def is_below_a_rank() -> bool:
-    """A rank's own children, such as an inference server, have nothing to say about the job."""
-    owner, _, owned_rank = os.environ.get(OWNER, "").partition(":")
-    return bool(owned_rank) and owner != str(os.getpid())

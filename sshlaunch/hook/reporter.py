@@ -14,8 +14,8 @@ import os
 import signal
 import sys
 
-from .install import is_below_a_rank
-from .link import Link, quietly
+from .agentsocket import AgentSocket, Descriptor
+from .process import claimed_by_ancestor, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,23 +27,24 @@ MAX_FRAMES = 200
 
 orders: dict[str, Callable[[], object]] = {}  # what else the agent may ask of this process
 rank: int | None = None
-_link: Link | None = None
+_agent: AgentSocket | None = None
+_dump_file: Descriptor | None = None
 _main_thread = _thread.get_ident()
 _watching = False
 _reported: BaseException | None = None
 
 
 def connect(own_rank: int | None) -> None:
-    global _link, rank
+    global _agent, rank
     rank = own_rank
-    link = Link()
     shared = [] if rank is None else os.environ.get("_SSHLAUNCH_PIPES", "").split(",")
     # On a pipe that ranks share, one's text lands between another's text and its newline.
-    inodes = {fd: str(os.fstat(fd).st_ino) for fd in (1, 2)}
+    inodes = {fd: str(os.fstat(fd).st_ino) for fd in (1, 2) if os.path.exists(fd)}
     streams = {fd: shared.index(inode) + 1 for fd, inode in inodes.items() if inode in shared}
+    agent = AgentSocket()
     pipes = {stream: os.pipe() for stream in set(streams.values())}
     greeting = {"role": "hook", "pid": os.getpid(), "rank": rank, "streams": list(pipes)}
-    link.send(greeting, fds=[read_end for read_end, _ in pipes.values()])
+    agent.send(greeting, fds=[read_end for read_end, _ in pipes.values()])
     for fd, stream in streams.items():
         os.dup2(pipes[stream][1], fd)
     for fd in (end for pipe in pipes.values() for end in pipe):
@@ -51,28 +52,40 @@ def connect(own_rank: int | None) -> None:
     if rank is not None and os.environ.get("_SSHLAUNCH_STDIN", str(rank)) != str(rank):
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-    _link = link
+    _agent = agent
+    quietly(_start_dumps)
     # The thread inherits this mask, so signals still interrupt the job's own threads.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        _thread.start_new_thread(quietly, (_serve, link))
+        _thread.start_new_thread(quietly, (_serve, agent))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     _watch_for_the_end()
-    quietly(_prepare_dumps)
 
 
 def tell(op: str, **facts: Any) -> None:
-    if _link is None and not is_below_a_rank():
+    # A rank's own children, such as an inference server, have nothing to say about the job.
+    if _agent is None and not claimed_by_ancestor():
         connect(None)
-    if _link:
-        _link.send({"op": op, **facts})
+    if _agent:
+        _agent.send({"op": op, **facts})
 
 
-def _prepare_dumps() -> None:
+def _start_dumps() -> None:
+    global _dump_file
     path = os.path.join(os.environ["_SSHLAUNCH_SCRATCH"], f"stack.{os.getpid()}")
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    faulthandler.register(signal.SIGURG, fd, all_threads=False)
+    _dump_file = Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+    faulthandler.register(signal.SIGURG, _dump_file.number, all_threads=False)
+
+
+def _stop_dumps() -> None:
+    """faulthandler writes to a bare number, so it must not be left with one that nobody checks."""
+    global _dump_file
+    file, _dump_file = _dump_file, None
+    if file:
+        if not callable(signal.getsignal(signal.SIGURG)):  # or the job's handler would be removed
+            faulthandler.unregister(signal.SIGURG)
+        file.close()
 
 
 def _watch_for_the_end() -> None:
@@ -90,26 +103,27 @@ def _watch_for_the_end() -> None:
 
     sys.excepthook = excepthook
     atexit.register(quietly, _exiting)
-    os.register_at_fork(after_in_child=_forget_link)
+    os.register_at_fork(after_in_child=lambda: quietly(_forget_parent))
 
 
-def _forget_link() -> None:
+def _forget_parent() -> None:
     """A forked DataLoader worker is not the rank."""
-    global _link, _main_thread
-    if _link:
-        quietly(_link.close)
-    _link, _main_thread = None, _thread.get_ident()
+    global _agent, _main_thread
+    agent, _agent, _main_thread = _agent, None, _thread.get_ident()
+    if agent:
+        agent.descriptor.close()
+    _stop_dumps()
 
 
 def report(error: BaseException | None) -> None:
     global _reported
-    if _link and error is not None and error is not _reported:
+    if _agent and error is not None and error is not _reported:
         _reported = error
         tell("error", **_describe(error))
 
 
 def _exiting() -> None:
-    if _link:
+    if _agent:
         report(getattr(sys, "last_value", None))  # the job may have its own excepthook
         tell("exiting")
 
@@ -147,22 +161,25 @@ def _main_stack() -> list[tuple[str, int, str]]:
     return frames[::-1]
 
 
-def _serve(link: Link) -> None:
-    while True:
-        try:
-            request, _ = link.receive()
-        except EOFError:
-            # The agent is gone, perhaps with its guardian, and a job must not outlive them.
-            os.killpg(0, signal.SIGKILL)
-            return
-        quietly(_answer, link, request)
+def _serve(agent: AgentSocket) -> None:
+    try:
+        while True:
+            request, _ = agent.receive()
+            if _dump_file and not _dump_file.is_ours():
+                _stop_dumps()
+            quietly(_answer, agent, request)
+    except EOFError:
+        # The agent is gone, perhaps with its guardian, and a job must not outlive them.
+        os.killpg(0, signal.SIGKILL)
+    finally:
+        _stop_dumps()
 
 
-def _answer(link: Link, request: dict[str, Any]) -> None:
+def _answer(agent: AgentSocket, request: dict[str, Any]) -> None:
     if request["op"] == "stack":
-        link.send({"op": "answer", "id": request["id"], "frames": _main_stack()})
+        agent.send({"op": "answer", "id": request["id"], "frames": _main_stack()})
     elif request["op"] == "exception":
         found = {"error": _exception_in_flight(), "frames": _main_stack()}
-        link.send({"op": "answer", "id": request["id"], **found})
+        agent.send({"op": "answer", "id": request["id"], **found})
     else:
         orders[request["op"]]()

@@ -14,8 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from . import reporter
-from .install import OWNER
-from .link import quietly
+from .process import claim, quietly
 
 _holding = False
 
@@ -32,7 +31,7 @@ def watch(launcher: ModuleType) -> None:
 
 
 def _begin(config: Any) -> None:
-    os.environ[OWNER] = f"{os.getpid()}:"  # its workers are ranks, whatever it was taken for
+    claim("")  # its workers are ranks, whatever it was taken for
     reporter.orders.update(hold=_hold, leave=lambda: os._exit(1))
     reporter.tell(
         "torchrun",

@@ -1,4 +1,4 @@
-"""Reports the process group that this process asks for, gets and leaves."""
+"""Inside a worker: reports what only torch's own functions get to see."""
 
 from __future__ import annotations
 
@@ -8,10 +8,29 @@ from types import ModuleType
 from typing import Any
 
 from . import reporter
-from .link import quietly
+from .process import quietly
 
 
-def watch(c10d: ModuleType) -> None:
+def watch_spawn(spawn: ModuleType) -> None:
+    """Reports a spawned worker's exception, which torch.multiprocessing keeps to itself."""
+    run_worker = spawn._wrap
+
+    @functools.wraps(run_worker)
+    def run_reporting_worker(function: Any, *rest: Any) -> Any:
+        def reporting(*arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except (Exception, SystemExit) as error:
+                quietly(reporter.report, error)
+                raise
+
+        return run_worker(reporting, *rest)
+
+    vars(spawn).update(_wrap=run_reporting_worker)
+
+
+def watch_process_group(c10d: ModuleType) -> None:
+    """Reports the process group that this process asks for, gets and leaves."""
     rendezvous, update_default_group = c10d.rendezvous, c10d._update_default_pg
 
     @functools.wraps(rendezvous)
