@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -66,7 +66,8 @@ def with_options(*options: Option) -> Callable[[Callable[..., None]], Callable[.
     return decorate
 
 
-def _parameters(option: Option) -> Iterator[inspect.Parameter]:
+@functools.cache  # many commands share the same options
+def _parameters(option: Option) -> list[inspect.Parameter]:
     def parameter(prefix: str, value_type: object, declaration: object) -> inspect.Parameter:
         return inspect.Parameter(
             prefix + option.key,  # apart from the command's own parameters
@@ -78,14 +79,11 @@ def _parameters(option: Option) -> Iterator[inspect.Parameter]:
     metavar = option.metavar or " "  # or newer typers print <bool> after a switch
     shown: dict[str, Any] = {"metavar": metavar, "help": option.help, "show_default": False}
     if option.kind == "words":
-        yield parameter("words_", _TYPES["repeated"], typer.Argument(**shown))
-        return
-    value_type = _TYPES[option.kind]
-    yield parameter(
-        "option_", value_type, typer.Option(*option.flags, rich_help_panel=option.group, **shown)
-    )
+        return [parameter("words_", _TYPES["repeated"], typer.Argument(**shown))]
+    declared = {"option_": typer.Option(*option.flags, rich_help_panel=option.group, **shown)}
     if option.spellings:
-        yield parameter("spelling_", value_type, typer.Option(*option.spellings, hidden=True))
+        declared["spelling_"] = typer.Option(*option.spellings, hidden=True)
+    return [parameter(prefix, _TYPES[option.kind], one) for prefix, one in declared.items()]
 
 
 class _RunCommand(TyperCommand):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from sshlaunch.spec.given import Given, suggest
-from sshlaunch.spec.hostentry import MAX_GPU_INDEX
 from sshlaunch.spec.model import GpuRequest
 from sshlaunch.spec.units import parse_size
+from sshlaunch.spec.values import MAX_GPU_INDEX
 
 _UNSUPPORTED = ("gvendor", "gtile", "glink", "nvlink", "mig")
 _Fields = dict[str, Any]

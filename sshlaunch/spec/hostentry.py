@@ -12,6 +12,7 @@ from sshlaunch.spec.given import Given, suggest
 from sshlaunch.spec.ranges import count_names
 from sshlaunch.spec.textfile import INVISIBLE
 from sshlaunch.spec.values import (
+    MAX_GPU_INDEX,
     MAX_SLOTS,
     Reader,
     address,
@@ -21,7 +22,6 @@ from sshlaunch.spec.values import (
     user_name,
 )
 
-MAX_GPU_INDEX = 1023
 _MAX_NAME = 1000  # with its ranges
 _MAX_LINE = 200_000
 _MAX_SETTINGS = 20

@@ -47,6 +47,12 @@ def _option(
     )
 
 
+def _gpu_request(given: Given) -> object:
+    from sshlaunch.spec.gpurequest import parse_gpu_request  # --help does without the model
+
+    return parse_gpu_request(given)
+
+
 def _group(title: str, *options: Option) -> tuple[Option, ...]:
     return tuple(option._replace(group=title) for option in options)
 
@@ -161,7 +167,7 @@ _LIFE = _group(
 )
 _GPU, *_OTHER_RESOURCES = _group(
     "Resources",
-    _option("--gpu REQUEST", "none, or as in LSF: num=2:mode=shared.", values.gpu_request),
+    _option("--gpu REQUEST", "none, or as in LSF: num=2:mode=shared.", _gpu_request),
     _option("--cpus-per-gpu N", "Pin the job to N CPUs for each GPU.", integer(1, 4096)),
     _option("--mem-per-gpu SIZE", "Limit the job's memory, such as 200G.", values.memory),
     _option("--dcgm [HOST:]PORT", "Check and measure GPUs with DCGM.", values.dcgm_address),

@@ -6,10 +6,9 @@ import re
 from dataclasses import replace
 
 from sshlaunch.spec.given import Given, suggest
-from sshlaunch.spec.hostentry import MAX_GPU_INDEX
 from sshlaunch.spec.model import Host
 from sshlaunch.spec.ranges import count_names, expand_names, fold_names, fold_numbers
-from sshlaunch.spec.values import MAX_HOSTS, is_ipv6, split_suffix
+from sshlaunch.spec.values import MAX_GPU_INDEX, MAX_HOSTS, is_ipv6, split_suffix
 
 # A number after a comma continues a list of GPUs; no host's name is only a number.
 _ITEM = re.compile(r"(?:\[[^\[\]]*\]|[^\s,@])+(?:,\s*[0-9]+(?:-[0-9]+)?(?![^\s,@]))*")

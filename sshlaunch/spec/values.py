@@ -13,6 +13,7 @@ from sshlaunch.spec.units import parse_size
 
 MAX_HOSTS = 10_000
 MAX_SLOTS = 65536
+MAX_GPU_INDEX = 1023
 MAX_RANK = 999_999
 _DCGM_PORT = 5555
 
@@ -29,12 +30,6 @@ def choice(*choices: str) -> Reader:
 
 def ranks(given: Given) -> frozenset[int]:
     return frozenset(given.numbers(MAX_RANK))
-
-
-def gpu_request(given: Given) -> object:
-    from sshlaunch.spec.gpurequest import parse_gpu_request  # too slow to import for --help
-
-    return parse_gpu_request(given)
 
 
 def time_limit(given: Given) -> float:

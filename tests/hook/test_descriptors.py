@@ -150,6 +150,21 @@ def test_a_file_opened_after_closerange_survives_a_fork(local):
     assert (local.folder / "mine").read_text() == "child\nparent\n"
 
 
+def test_asking_for_stacks_does_no_harm_after_closerange(local):
+    local.hosts = ["--local", "1"]
+    text = """
+        import ctypes, os
+        os.closerange(3, 65536)
+        files = [open("mine", "a") for _ in range(200)]
+        ctypes.PyDLL(None).system(b"echo ready; until [ -e go ]; do sleep 0.05; done")
+    """
+    job = local.begin("--name", "x", "--per-rank", local.write("job.py", text)).until("ready")
+    local.call("stacks", "x")
+    (local.folder / "go").touch()
+    job.finish(0)
+    assert (local.folder / "mine").read_text() == ""
+
+
 def test_a_child_keeps_the_files_that_took_the_numbers_of_the_hook(node):
     node.start("""
         numbers = descriptors()
