@@ -22,7 +22,7 @@ REQUEST_PATIENCE = 60.0  # of silence, not of work: a busy agent still answers p
 def make_job_dialer(spec: JobSpec, *, own: bool) -> Dialer:
     """Only the launcher that `own`s embedded servers can log in to them, but others need not."""
     if spec.local and own:
-        from sshlaunch.transport.embedded import EmbeddedDialer
+        from sshlaunch.transport.asyncssh.embedded import EmbeddedDialer
 
         return EmbeddedDialer()
     if spec.local:

@@ -1,13 +1,14 @@
-"""A subprocess whose streams are callbacks.
+"""Subprocesses whose output goes to callbacks.
 
-asyncio's own would cost a thread or a descriptor more for each, and would wait for the daemon that
-inherits the pipes.
+asyncio's subprocesses cost one more thread or descriptor each, and they do not end while a daemon
+holds their pipes.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -15,6 +16,8 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
+
+from sshlaunch.transport.pipe import STDERR_TAIL_BYTES, CommandPipe
 
 _READ_BYTES = 1 << 18
 
@@ -26,6 +29,19 @@ class Sink(Protocol):
 
     def close(self) -> None:
         """Stdout has ended."""
+
+
+class Collector:
+    """A Sink that keeps the end of stderr, for a child whose stdout is read elsewhere."""
+
+    stderr = ""
+
+    def got_stdout(self, data: bytes) -> None: ...
+
+    def got_stderr(self, data: bytes) -> None:
+        self.stderr = (self.stderr + data.decode(errors="replace"))[-STDERR_TAIL_BYTES:]
+
+    def close(self) -> None: ...
 
 
 class Child:
@@ -111,9 +127,15 @@ class Child:
         self._descriptors.close()
 
     def kill(self, *, group: bool) -> None:
-        if self._process.returncode is None:  # not reaped, so the number is still its own
+        if self._process.returncode is None:  # not reaped, so no other process has its pid
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 (os.killpg if group else os.kill)(self._process.pid, signal.SIGKILL)
+
+    def end(self, owner: CommandPipe, *, group: bool = True) -> None:
+        """Kill it now. Its owner is not gone until it has been reaped."""
+        self.kill(group=group)
+        self.close_pipes()
+        owner.clean_up_later(self.reap(5.0))
 
     async def reap(self, patience: float) -> int | None:
         """Its exit status, or None if it still runs after `patience` seconds."""
@@ -151,3 +173,22 @@ class Child:
         if data:
             deliver(data)
         return not data
+
+
+async def capture(pipe: CommandPipe, argv: Sequence[str]) -> tuple[int | None, str, str]:
+    """Run a short command with an empty stdin. Returns its exit status, stdout and stderr."""
+    collector, stdout = Collector(), b""
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            child = Child(argv, collector, over=theirs)
+        try:
+            ours.setblocking(False)
+            ours.shutdown(socket.SHUT_WR)
+            while data := await asyncio.get_running_loop().sock_recv(ours, 1 << 16):
+                stdout += data
+            status = await child.reap(math.inf)
+            child.read_stderr()
+        finally:
+            child.end(pipe)
+    return status, os.fsdecode(stdout), collector.stderr

@@ -14,22 +14,22 @@ from sshlaunch.errors import LoginRefused
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.transport import reasons, sockets
 from sshlaunch.transport.account import account
-from sshlaunch.transport.askpass import Askpass
 from sshlaunch.transport.base import Dialer
-from sshlaunch.transport.capture import capture
-from sshlaunch.transport.link import Link, LinkDialer
+from sshlaunch.transport.child import capture
 from sshlaunch.transport.local import run_here
-from sshlaunch.transport.openssh import Openssh
+from sshlaunch.transport.openssh.askpass import Askpass
+from sshlaunch.transport.openssh.login import OpensshLogins
+from sshlaunch.transport.pipe import BaseDialer, CommandPipe
 from sshlaunch.transport.resolver import Resolver
 from sshlaunch.transport.settings import MayNeedOpenssh, NeedsOpenssh, Settings, Target
 from sshlaunch.transport.terminal import Terminal
 
 if TYPE_CHECKING:
-    from sshlaunch.transport.in_process import InProcess
+    from sshlaunch.transport.asyncssh.login import AsyncsshLogins
 
 _MAX_JUMPS = 8
-# asyncssh cannot honour these. Without the first group a login is at worst refused, so
-# `--transport asyncssh` may try; without the second it would be checked less than the user asked.
+# asyncssh lacks these settings. Ignoring one of the first group can only make a login fail, so
+# `--transport asyncssh` may try. Ignoring one of the second would skip a check that the user set.
 _WAYS_TO_LOG_IN = (
     *("ControlPath", "PKCS11Provider", "HostbasedAuthentication", "GSSAPIKeyExchange"),
     *("VerifyHostKeyDNS", "UseKeychain"),
@@ -41,45 +41,45 @@ def make_dialer(options: SshOptions) -> Dialer:
     return _SshDialer(options)
 
 
-class _SshDialer(LinkDialer):
+class _SshDialer(BaseDialer):
     def __init__(self, options: SshOptions) -> None:
         super().__init__(options.connect_timeout)
         self._options = options
         self._resolver = Resolver(options.config)
         self._terminal = Terminal()
         self._askpass = Askpass(self._terminal, options.host_keys)
-        self._openssh = Openssh(self._askpass, options.host_keys)
-        self._in_process: InProcess | None = None
+        self._openssh = OpensshLogins(self._askpass, options.host_keys)
+        self._asyncssh_logins: AsyncsshLogins | None = None
         self._has_ticket: bool | None = None
         self._asking_kerberos = asyncio.Lock()
 
     def stop_prompting(self) -> None:
         self._terminal.stop()
 
-    async def _connect(self, link: Link, host: Host, command: str) -> None:
+    async def _connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
         options = self._options
         for flag, path in (("--identity", options.identity), ("--ssh-config", options.config)):
             if path and not os.access(path, os.R_OK):
                 raise LoginRefused(f"cannot read {path}", f"check the path given to {flag}")
         user, port = host.user or options.user, host.port or options.port
         settings = await self._resolver.resolve(
-            link, Target(host.host, user, port, options.identity)
+            pipe, Target(host.host, user, port, options.identity)
         )
 
         plain = settings.user == account().name and settings.port == 22 and not settings.proxied
         if plain and settings.hostname in ("localhost", socket.gethostname().lower()):
-            return run_here(link, command)
+            return run_here(pipe, command)
         addresses = await self._look_up(settings)
         if plain and addresses and sockets.is_ours(addresses[0]):
-            return run_here(link, command)
+            return run_here(pipe, command)
 
         need = "--transport openssh"
         if options.transport != "openssh":
             try:
-                route = await self._route(link, settings)
+                route = await self._route(pipe, settings)
                 if not addresses and not settings.proxied:
                     raise reasons.unknown_name()
-                return await self._asyncssh(link).connect(link, route, addresses, command)
+                return await self._asyncssh(pipe).connect(pipe, route, addresses, command)
             except NeedsOpenssh as error:
                 no_fallback = options.transport == "asyncssh" or not self._resolver.ssh
                 if no_fallback and isinstance(error, MayNeedOpenssh):
@@ -91,20 +91,22 @@ class _SshDialer(LinkDialer):
             raise LoginRefused(
                 f"{need} needs ssh, which is not on PATH", "install OpenSSH's client"
             )
-        return await self._openssh.connect(link, self._resolver.ssh, settings, command)
+        return await self._openssh.connect(pipe, self._resolver.ssh, settings, command)
 
     async def _release(self) -> None:
-        if self._in_process:
-            await self._in_process.close()
+        if self._asyncssh_logins:
+            await self._asyncssh_logins.close()
         await self._askpass.close()
 
-    def _asyncssh(self, link: Link) -> InProcess:
-        if self._in_process is None:
-            with link.deadline.paused():
-                from sshlaunch.transport.in_process import InProcess
+    def _asyncssh(self, pipe: CommandPipe) -> AsyncsshLogins:
+        if self._asyncssh_logins is None:
+            with pipe.deadline.paused():
+                from sshlaunch.transport.asyncssh.login import AsyncsshLogins
 
-            self._in_process = InProcess(self._terminal, self._askpass, self._options.host_keys)
-        return self._in_process
+            self._asyncssh_logins = AsyncsshLogins(
+                self._terminal, self._askpass, self._options.host_keys
+            )
+        return self._asyncssh_logins
 
     async def _look_up(self, settings: Settings) -> list[sockets.Address]:
         """Empty if the name is unknown here. A proxy or a ControlMaster may still know it."""
@@ -115,14 +117,14 @@ class _SshDialer(LinkDialer):
         except socket.gaierror:
             return []
 
-    async def _route(self, link: Link, settings: Settings) -> list[Settings]:
+    async def _route(self, pipe: CommandPipe, settings: Settings) -> list[Settings]:
         """The host and its jump hosts, if asyncssh can log in to all of them."""
         route = [settings]
         while jump := route[-1].jump:
             if len(route) > _MAX_JUMPS:
                 hint = "exempt the jump host from its own rule, as in `Host * !bastion`"
                 raise LoginRefused("ProxyJump goes round in a circle", hint)
-            route.append(await self._resolver.resolve(link, jump))
+            route.append(await self._resolver.resolve(pipe, jump))
         may_choose = self._options.transport == "auto" and self._resolver.ssh
         for hop in route:
             for keyword in (*_SAFEGUARDS, *(_WAYS_TO_LOG_IN if may_choose else ())):
@@ -130,17 +132,17 @@ class _SshDialer(LinkDialer):
                     raise NeedsOpenssh(keyword)
             if may_choose and hop.enabled("checkhostip") and "checkhostip" in hop.written:
                 raise NeedsOpenssh("CheckHostIP")
-            if may_choose and hop.enabled("gssapiauthentication") and await self._kerberos(link):
+            if may_choose and hop.enabled("gssapiauthentication") and await self._kerberos(pipe):
                 raise NeedsOpenssh("GSSAPIAuthentication")
         return route
 
-    async def _kerberos(self, link: Link) -> bool:
+    async def _kerberos(self, pipe: CommandPipe) -> bool:
         """Debian and Red Hat turn GSSAPI on for everyone. It matters only with a ticket."""
         if not self._klist:
             return False
         async with self._asking_kerberos:
             if self._has_ticket is None:
-                self._has_ticket = (await capture(link, [self._klist, "-s"]))[0] == 0
+                self._has_ticket = (await capture(pipe, [self._klist, "-s"]))[0] == 0
         return self._has_ticket
 
     @functools.cached_property

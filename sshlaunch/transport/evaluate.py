@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 from sshlaunch.errors import LoginRefused
 from sshlaunch.transport.account import account
-from sshlaunch.transport.capture import capture
+from sshlaunch.transport.child import capture
 from sshlaunch.transport.config_files import Line, matches
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings, Target
 
 _ADD_UP = {"identityfile", "certificatefile", "sendenv"}
@@ -29,7 +29,9 @@ _DEFAULTS = {
 }
 
 
-async def evaluate(link: Link, lines: Sequence[Line], target: Target) -> dict[str, list[str]]:
+async def evaluate(
+    pipe: CommandPipe, lines: Sequence[Line], target: Target
+) -> dict[str, list[str]]:
     given = {
         "user": target.user,
         "port": target.port,
@@ -37,17 +39,21 @@ async def evaluate(link: Link, lines: Sequence[Line], target: Target) -> dict[st
         "proxyjump": target.jump,
     }
     values = {keyword: [str(value)] for keyword, value in given.items() if value}
-    await _apply(link, lines, target, values, final=False)
+    await _apply(pipe, lines, target, values, final=False)
     if any(line.keyword == "match" and "final" in map(str.lower, line.words) for line in lines):
         values.setdefault("hostname", [target.name.lower()])
-        await _apply(link, lines, target, values, final=True)
+        await _apply(pipe, lines, target, values, final=True)
     if not re.fullmatch(r"\d{1,5}", values.get("port", ["22"])[0]):
         raise LoginRefused(f"bad Port in the ssh config: {values['port'][0]}", "give a number")
     return {"user": [account().name], **_DEFAULTS, **values}
 
 
 async def _apply(
-    link: Link, lines: Sequence[Line], target: Target, values: dict[str, list[str]], final: bool
+    pipe: CommandPipe,
+    lines: Sequence[Line],
+    target: Target,
+    values: dict[str, list[str]],
+    final: bool,
 ) -> None:
     holding: set[int] = set()
     for line in lines:
@@ -56,7 +62,7 @@ async def _apply(
         keyword = _RENAMED.get(line.keyword, line.keyword)
         if keyword in ("host", "match"):
             so_far = Settings(target, {"user": [account().name], **values}, {})
-            if await _holds(link, line, so_far, final):
+            if await _holds(pipe, line, so_far, final):
                 holding.add(id(line))
         elif keyword in _ADD_UP:
             known = values.setdefault(keyword, [])
@@ -68,7 +74,7 @@ async def _apply(
             values.setdefault(keyword, words if keyword == "setenv" else [" ".join(words)])
 
 
-async def _holds(link: Link, line: Line, so_far: Settings, final: bool) -> bool:
+async def _holds(pipe: CommandPipe, line: Line, so_far: Settings, final: bool) -> bool:
     if line.keyword == "host":
         return matches(so_far.hostname if final else so_far.target.name, line.words)
     subjects = {
@@ -85,7 +91,7 @@ async def _holds(link: Link, line: Line, so_far: Settings, final: bool) -> bool:
             holds = final or criterion == "all"
         elif criterion == "exec":
             argv = [os.environ.get("SHELL") or "/bin/sh", "-c", so_far.expand(next(words, ""))]
-            holds = (await capture(link, argv))[0] == 0
+            holds = (await capture(pipe, argv))[0] == 0
         elif criterion in subjects:
             patterns = next(words, "")
             patterns = patterns.lower() if criterion.endswith("host") else patterns

@@ -9,25 +9,25 @@ import re
 from sshlaunch.spec.model import Host
 from sshlaunch.transport.account import account
 from sshlaunch.transport.child import Child, Sink
-from sshlaunch.transport.link import Link, LinkDialer
+from sshlaunch.transport.pipe import BaseDialer, CommandPipe
 
 _LOGIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The command may rightly live on when its pipes close, so it is not killed, nor awaited for long.
 EXIT_PATIENCE = 0.25
 
 
-class LocalDialer(LinkDialer):
+class LocalDialer(BaseDialer):
     """Takes every host to be this machine."""
 
-    async def _connect(self, link: Link, host: Host, command: str) -> None:
-        run_here(link, command)
+    async def _connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
+        run_here(pipe, command)
 
 
-def run_here(link: Link, command: str) -> None:
-    child = start_like_sshd(_login_shell(), command, link)
-    link.send = child.write
-    link.on_close(lambda: link.linger(child.reap(EXIT_PATIENCE)))
-    link.on_close(child.close_pipes)
+def run_here(pipe: CommandPipe, command: str) -> None:
+    child = start_like_sshd(_login_shell(), command, pipe)
+    pipe.send = child.write
+    pipe.on_close(lambda: pipe.clean_up_later(child.reap(EXIT_PATIENCE)))
+    pipe.on_close(child.close_pipes)
 
 
 def start_like_sshd(shell: str, command: str, sink: Sink, path: str | None = None) -> Child:

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 
 from sshlaunch.errors import LoginRefused
 from sshlaunch.transport import reasons
-from sshlaunch.transport.capture import capture
+from sshlaunch.transport.child import capture
 from sshlaunch.transport.config_files import Line, matches, read_config
-from sshlaunch.transport.link import Link
-from sshlaunch.transport.pacing import Gate
+from sshlaunch.transport.limits import ConcurrencyLimit
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings, Target
 
 Values = Mapping[str, Sequence[str]]
@@ -32,7 +32,7 @@ class Resolver:
         self._config = config
         self._answers: dict[object, tuple[str, Values]] = {}
         self._locks: dict[object, asyncio.Lock] = {}
-        self._gate = Gate(8, lease=1.0)
+        self._limit = ConcurrencyLimit(8, lease=1.0)
 
     @functools.cached_property
     def ssh(self) -> list[str] | None:
@@ -42,7 +42,7 @@ class Resolver:
             return None
         return [program, "-F", self._config] if self._config else [program]
 
-    async def resolve(self, link: Link, target: Target) -> Settings:
+    async def resolve(self, pipe: CommandPipe, target: Target) -> Settings:
         if _UNSAFE.search(target.name) or re.search(r"[\s\\]", target.name):
             raise LoginRefused("not a valid host name", "check the host list")
         if _UNSAFE.search(target.user or ""):
@@ -57,12 +57,12 @@ class Resolver:
         key = (blocks, *target.flags()) if alike else target
 
         lock = self._locks.setdefault(key, asyncio.Lock())
-        with link.deadline.paused():
+        with pipe.deadline.paused():
             await lock.acquire()
         try:
             if key not in self._answers:
-                async with self._gate.passed(link.deadline):
-                    self._answers[key] = target.name, await self._ask(link, target)
+                async with self._limit.slot(pipe.deadline):
+                    self._answers[key] = target.name, await self._ask(pipe, target)
         finally:
             lock.release()
         asked_for, values = self._answers[key]
@@ -70,13 +70,13 @@ class Resolver:
             values = {**values, "hostname": [target.name]}
         return Settings(target, values, {line.keyword: line.words[0] for line in reversed(lines)})
 
-    async def _ask(self, link: Link, target: Target) -> Values:
+    async def _ask(self, pipe: CommandPipe, target: Target) -> Values:
         if not self.ssh:
             from sshlaunch.transport.evaluate import evaluate
 
-            return await evaluate(link, self._lines, target)
+            return await evaluate(pipe, self._lines, target)
         argv = [*self.ssh, "-G", "-T", *target.flags(), "--", target.name]
-        status, output, errors = await capture(link, argv)
+        status, output, errors = await capture(pipe, argv)
         if status != 0:
             if "Could not resolve" in errors:
                 raise reasons.unknown_name()

@@ -72,7 +72,7 @@ class Settings:
         return bool(self.get("proxyjump") or self.get("proxycommand"))
 
     @property
-    def door(self) -> object:
+    def first_hop(self) -> object:
         """Equal for hosts whose connections first meet the same sshd, as far as we can tell."""
         if jumps := self.get("proxyjump"):
             return jumps.partition(",")[0]

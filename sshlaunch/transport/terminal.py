@@ -9,7 +9,7 @@ import re
 import termios
 from collections.abc import AsyncIterator
 
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.reasons import printable
 
 _POLL_SECONDS = 0.02  # kqueue cannot watch /dev/tty on macOS
@@ -34,13 +34,15 @@ class Terminal:
                 os.write(descriptor, f"{printable(text).strip()}\n".encode())
             os.close(descriptor)
 
-    async def ask(self, link: Link, prompt: str, echo: bool = False) -> str | None:
-        async with self._my_turn(link):
+    async def ask(self, pipe: CommandPipe, prompt: str, echo: bool = False) -> str | None:
+        async with self._my_turn(pipe):
             return await self._read(prompt, echo)
 
-    async def secret(self, link: Link, prompt: str, about: object, tried: set[str]) -> str | None:
+    async def secret(
+        self, pipe: CommandPipe, prompt: str, about: object, tried: set[str]
+    ) -> str | None:
         """Asked for once. To ask again with the same `tried` says that the answer was wrong."""
-        async with self._my_turn(link):
+        async with self._my_turn(pipe):
             answer = self._secrets.get(about)
             if answer is None or (answer and answer in tried):
                 self._secrets.pop(about, None)
@@ -51,17 +53,17 @@ class Terminal:
             return answer
 
     async def login_answer(
-        self, link: Link, prompt: str, server: object, tried: set[str], echo: bool = False
+        self, pipe: CommandPipe, prompt: str, server: object, tried: set[str], echo: bool = False
     ) -> str | None:
         """A password is kept for reconnecting, to that server alone. A one-time code is not."""
         question = prompt.rpartition("\n")[2].strip().lower()
         if question.endswith("password:") and not re.search(r"one.time|\botp\b|new ", question):
-            return await self.secret(link, prompt, (server, question), tried)
-        return await self.ask(link, prompt, echo)
+            return await self.secret(pipe, prompt, (server, question), tried)
+        return await self.ask(pipe, prompt, echo)
 
-    async def trusts(self, link: Link, description: str, fingerprint: str) -> bool:
+    async def trusts(self, pipe: CommandPipe, description: str, fingerprint: str) -> bool:
         """Ask about an unknown host key."""
-        async with self._my_turn(link):
+        async with self._my_turn(pipe):
             prompt = f"{description}\nTrust it? (yes, no, or all for each new host of this job) "
             while not self._trust_all:
                 answer = await self._read(prompt, echo=True)
@@ -73,9 +75,9 @@ class Terminal:
             return not self._stopped
 
     @contextlib.asynccontextmanager
-    async def _my_turn(self, link: Link) -> AsyncIterator[None]:
-        link.prompted = True
-        with link.deadline.paused():
+    async def _my_turn(self, pipe: CommandPipe) -> AsyncIterator[None]:
+        pipe.prompted = True
+        with pipe.deadline.paused():
             async with self._turn:
                 yield
 

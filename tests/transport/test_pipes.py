@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from sshlaunch.spec.model import Host
-from sshlaunch.transport.embedded import EmbeddedDialer
-from sshlaunch.transport.library import asyncssh
+from sshlaunch.transport.asyncssh.embedded import EmbeddedDialer
+from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.local import LocalDialer
 from tests.cluster.processes import wait_until
 from tests.transport.contract import CHECKS
@@ -105,7 +105,7 @@ def test_each_embedded_host_has_one_loopback_server_that_admits_no_other_key():
 def test_an_embedded_command_sees_eof_when_the_launcher_dies(tmp_path):
     program = f"""if True:
         import asyncio, os
-        from sshlaunch.transport.embedded import EmbeddedDialer, Host
+        from sshlaunch.transport.asyncssh.embedded import EmbeddedDialer, Host
         from tests.transport.scenarios import Recorder
         async def main():
             recorder, command = Recorder(), "echo up; cat; touch {tmp_path}/eof"

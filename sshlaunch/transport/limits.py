@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -38,24 +39,24 @@ class Deadline:
         self._timer = self._loop.call_later(self._left, self.expired.set_result, None)
 
 
-class Gate:
-    """Lets a few logins run at once. With a lease, a slow one makes room after that long."""
+class ConcurrencyLimit:
+    """Lets `width` logins run at once. One that takes over `lease` seconds stops counting."""
 
     def __init__(self, width: int, lease: float | None = None) -> None:
-        self._places = asyncio.Semaphore(width)
+        self._slots = asyncio.Semaphore(width)
         self._lease = lease
 
     @asynccontextmanager
     async def passed(self, deadline: Deadline) -> AsyncIterator[None]:
         with deadline.paused():
-            await self._places.acquire()
+            await self._slots.acquire()
         held = True
 
         def leave() -> None:
             nonlocal held
             if held:
                 held = False
-                self._places.release()
+                self._slots.release()
 
         timer = asyncio.get_running_loop().call_later(self._lease, leave) if self._lease else None
         try:
@@ -66,11 +67,6 @@ class Gate:
             leave()
 
 
-class Doors:
-    """One gate for each sshd, which by default starts to drop clients at 10 unfinished logins."""
-
-    def __init__(self) -> None:
-        self._gates: dict[object, Gate] = {}
-
-    def __getitem__(self, server: object) -> Gate:
-        return self._gates.setdefault(server, Gate(8))
+def login_limits() -> defaultdict[object, ConcurrencyLimit]:
+    """One limit for each sshd, which by default starts to drop clients at 10 unfinished logins."""
+    return defaultdict(lambda: ConcurrencyLimit(8))

@@ -9,25 +9,25 @@ from typing import Any
 
 from sshlaunch.errors import Unreachable
 from sshlaunch.transport import reasons, sockets
-from sshlaunch.transport.algorithms import allowed
-from sshlaunch.transport.askpass import Askpass
-from sshlaunch.transport.client import Client
-from sshlaunch.transport.host_keys import HostKeyCheck
-from sshlaunch.transport.jumps import JumpHost, Tunnel
-from sshlaunch.transport.keyring import Keyring, agent_socket
-from sshlaunch.transport.known_hosts import KnownHosts
-from sshlaunch.transport.library import asyncssh
-from sshlaunch.transport.link import Link
-from sshlaunch.transport.pacing import Doors, Gate
-from sshlaunch.transport.proxy import Proxy
-from sshlaunch.transport.session import NOTHING_IMPLICIT, start_command
+from sshlaunch.transport.asyncssh.algorithms import allowed
+from sshlaunch.transport.asyncssh.client import Client
+from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck
+from sshlaunch.transport.asyncssh.jumps import JumpHost, Tunnel
+from sshlaunch.transport.asyncssh.keyring import Keyring, agent_socket
+from sshlaunch.transport.asyncssh.known_hosts import KnownHosts
+from sshlaunch.transport.asyncssh.library import asyncssh
+from sshlaunch.transport.asyncssh.proxy import Proxy
+from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, start_command
+from sshlaunch.transport.limits import ConcurrencyLimit, login_limits
+from sshlaunch.transport.openssh.askpass import Askpass
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import MayNeedOpenssh, NeedsOpenssh, Settings
 from sshlaunch.transport.terminal import Terminal
 
 Addresses = Sequence[sockets.Address]
 
 
-class InProcess:
+class AsyncsshLogins:
     def __init__(self, terminal: Terminal, askpass: Askpass, host_keys: str | None) -> None:
         self._terminal = terminal
         self._askpass = askpass
@@ -35,17 +35,17 @@ class InProcess:
         self._keyring = Keyring()
         self._known_hosts = KnownHosts()
         self._jump_hosts: dict[object, JumpHost] = {}
-        self._doors = Doors()
-        self._gate = Gate(64, lease=1.0)
+        self._login_limits = login_limits()
+        self._limit = ConcurrencyLimit(64, lease=1.0)
 
     async def connect(
-        self, link: Link, route: Sequence[Settings], addresses: Addresses, command: str
+        self, pipe: CommandPipe, route: Sequence[Settings], addresses: Addresses, command: str
     ) -> None:
         """`route` is the host, then its jump host, then that one's, and so on."""
-        connection = await self._log_in(link, route, addresses)
+        connection = await self._log_in(pipe, route, addresses)
         values = route[0].values
         await start_command(
-            link,
+            pipe,
             connection,
             command,
             env=dict(each.partition("=")[::2] for each in values.get("setenv", [])),
@@ -58,15 +58,16 @@ class InProcess:
         self._keyring.close()
 
     async def _log_in(
-        self, link: Link, route: Sequence[Settings], addresses: Addresses = ()
+        self, pipe: CommandPipe, route: Sequence[Settings], addresses: Addresses = ()
     ) -> asyncssh.SSHClientConnection:
         settings = route[0]
         options = _options(settings)
         check = HostKeyCheck(self._known_hosts, settings, self._host_keys)
-        tunnel = await self._tunnel(link, route[1:]) if route[1:] else None
-        door = self._doors[(settings.door, settings.hostname) if tunnel else settings.door]
+        tunnel = await self._tunnel(pipe, route[1:]) if route[1:] else None
+        server = (settings.first_hop, settings.hostname) if tunnel else settings.first_hop
+        limit = self._login_limits[server]
         while True:
-            client = Client(link, settings, check, self._terminal)
+            client = Client(pipe, settings, check, self._terminal)
             client.offers = await self._keyring.offers(settings, client.unlock)
             options.update(
                 agent_forwarding=not check.changed and _agent_to_forward(settings),
@@ -75,10 +76,10 @@ class InProcess:
                 server_host_key_algs=check.order(allowed(settings, "hostkeyalgorithms")),
             )
             try:
-                async with door.passed(link.deadline), self._gate.passed(link.deadline):
-                    connection = await self._handshake(link, settings, tunnel, addresses, options)
+                async with limit.slot(pipe.deadline), self._limit.slot(pipe.deadline):
+                    connection = await self._handshake(pipe, settings, tunnel, addresses, options)
             except asyncssh.HostKeyNotVerifiable as error:
-                await check.reconsider(link, self._terminal, error.reason)
+                await check.reconsider(pipe, self._terminal, error.reason)
                 continue
             except asyncssh.PermissionDenied as error:
                 raise (reasons.changed_host_key() if check.changed else client.refusal) from error
@@ -88,22 +89,22 @@ class InProcess:
                 if hung_up and client.is_exchanging_keys:
                     raise MayNeedOpenssh("this host's algorithms") from error
                 raise _explain(error) from error
-            link.on_close(lambda: link.linger(connection.wait_closed()))  # noqa: B023
-            link.on_close(connection.close)
+            pipe.on_close(lambda: pipe.clean_up_later(connection.wait_closed()))  # noqa: B023
+            pipe.on_close(connection.close)
             return connection
 
-    async def _tunnel(self, link: Link, route: Sequence[Settings]) -> Tunnel:
+    async def _tunnel(self, pipe: CommandPipe, route: Sequence[Settings]) -> Tunnel:
         target = route[0].target
         if target not in self._jump_hosts:
             self._jump_hosts[target] = JumpHost(lambda own: self._log_in(own, route))
         try:
-            return await self._jump_hosts[target].tunnel_for(link)
+            return await self._jump_hosts[target].tunnel_for(pipe)
         except Unreachable as error:
             raise reasons.at(f"jump host {target.name}", error) from error
 
     async def _handshake(
         self,
-        link: Link,
+        pipe: CommandPipe,
         settings: Settings,
         tunnel: Tunnel | None,
         addresses: Addresses,
@@ -116,7 +117,7 @@ class InProcess:
                 tunnel.suspect = True
                 raise
         if command := settings.get("proxycommand"):
-            with self._askpass.admit(link, settings) as asker:
+            with self._askpass.answering(pipe, settings) as asker:
                 proxy = Proxy(command, asker)
                 try:
                     return await _over(proxy.socket, options)
@@ -127,7 +128,7 @@ class InProcess:
                     raise
         if not addresses:
             addresses = await sockets.look_up(settings.hostname, settings.port, settings.family)
-        patience = link.deadline.seconds / len(addresses)
+        patience = pipe.deadline.seconds / len(addresses)
         sock = await sockets.connect_to(addresses, settings.get("bindaddress"), patience)
         return await _over(sock, options)
 

@@ -7,17 +7,17 @@ import socket
 
 from sshlaunch.errors import Unreachable
 from sshlaunch.transport import reasons
-from sshlaunch.transport.askpass import Asker
 from sshlaunch.transport.child import Child
-from sshlaunch.transport.link import STDERR_TAIL_BYTES
+from sshlaunch.transport.openssh.askpass import Asker
+from sshlaunch.transport.pipe import STDERR_TAIL_BYTES
 
 
 class Proxy:
     """`socket` leads to the host. The command is often ssh itself, so it may ask questions."""
 
     def __init__(self, command: str, asker: Asker) -> None:
-        link, settings = asker.link, asker.settings
-        self._link = link
+        pipe, settings = asker.pipe, asker.settings
+        self._pipe = pipe
         self._stderr = b""
         self._asker = asker
         argv = [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {settings.expand(command)}"]
@@ -29,7 +29,7 @@ class Proxy:
                 self.socket.close()
                 raise
         self._asker.refusal.add_done_callback(lambda _: self._child.kill(group=True))
-        link.on_close(self.close)
+        pipe.on_close(self.close)
 
     def failure(self) -> Unreachable:
         self._child.read_stderr()
@@ -46,4 +46,4 @@ class Proxy:
     def close(self) -> None:
         self._child.kill(group=True)
         self._child.close_pipes()
-        self._link.linger(self._child.reap(5.0))
+        self._pipe.clean_up_later(self._child.reap(5.0))

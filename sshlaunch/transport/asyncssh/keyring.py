@@ -8,8 +8,8 @@ import copy
 import os
 from collections.abc import Awaitable, Callable, Sequence
 
-from sshlaunch.transport.library import asyncssh
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.asyncssh.library import asyncssh
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import NeedsOpenssh, Settings
 from sshlaunch.transport.tasks import join
 from sshlaunch.transport.terminal import Terminal
@@ -41,14 +41,14 @@ class KeyFile:
         if self.public and self.public.algorithm.startswith(b"sk-"):
             self.foreign = b"PRIVATE KEY" in self._data
 
-    async def unlock(self, link: Link, terminal: Terminal) -> asyncssh.SSHKey | None:
-        with link.deadline.paused():
+    async def unlock(self, pipe: CommandPipe, terminal: Terminal) -> asyncssh.SSHKey | None:
+        with pipe.deadline.paused():
             async with self._unlocking:
                 prompt, tried = f"Enter passphrase for key '{self.path}': ", set[str]()
                 for _ in range(_PASSPHRASE_TRIES):
                     if self.private or self._given_up:
                         break
-                    passphrase = await terminal.secret(link, prompt, self.path, tried)
+                    passphrase = await terminal.secret(pipe, prompt, self.path, tried)
                     if not passphrase:
                         break
                     with contextlib.suppress(*_UNREADABLE):

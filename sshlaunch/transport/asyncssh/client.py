@@ -6,21 +6,21 @@ import re
 from collections.abc import Sequence
 
 from sshlaunch.transport import reasons
-from sshlaunch.transport.host_keys import HostKeyCheck
-from sshlaunch.transport.keyring import KeyFile
-from sshlaunch.transport.library import asyncssh
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck
+from sshlaunch.transport.asyncssh.keyring import KeyFile
+from sshlaunch.transport.asyncssh.library import asyncssh
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal
 
 
 class Client(asyncssh.SSHClient):
     def __init__(
-        self, link: Link, settings: Settings, check: HostKeyCheck, terminal: Terminal
+        self, pipe: CommandPipe, settings: Settings, check: HostKeyCheck, terminal: Terminal
     ) -> None:
         self.offers: list[asyncssh.SSHKeyPair | KeyFile] = []
         self.refusal = reasons.login_refused(settings.user)  # why, if the login should fail
-        self._link = link
+        self._pipe = pipe
         self._settings = settings
         self._check = check
         self._terminal = terminal
@@ -50,8 +50,8 @@ class Client(asyncssh.SSHClient):
     def connection_lost(self, exc: Exception | None) -> None:
         if self._logged_in:
             if exc:
-                self._link.got_stderr(f"{reasons.last_line(str(exc)).lower()}\n".encode())
-            self._link.close()
+                self._pipe.got_stderr(f"{reasons.last_line(str(exc)).lower()}\n".encode())
+            self._pipe.close()
 
     def auth_completed(self) -> None:
         self._logged_in = True
@@ -80,7 +80,7 @@ class Client(asyncssh.SSHClient):
         return None
 
     async def unlock(self, file: KeyFile) -> asyncssh.SSHKey | None:
-        key = file.private if self._batch else await file.unlock(self._link, self._terminal)
+        key = file.private if self._batch else await file.unlock(self._pipe, self._terminal)
         if key is None:
             self._locked_key = True
             self.refusal = reasons.cannot_ask_passphrase(self._settings.user, file.path)
@@ -124,8 +124,8 @@ class Client(asyncssh.SSHClient):
         lines = [self._banner.strip(), preamble, prompt]
         self._banner = ""
         text = "\n".join(filter(None, lines))
-        server = (self._who, self._settings.port, self._settings.door)
-        answer = await self._terminal.login_answer(self._link, text, server, self._tried, echo)
+        server = (self._who, self._settings.port, self._settings.first_hop)
+        answer = await self._terminal.login_answer(self._pipe, text, server, self._tried, echo)
         if answer is None:
             self._tries = dict.fromkeys(self._tries, 0)
             if not self._locked_key and not self._tried:

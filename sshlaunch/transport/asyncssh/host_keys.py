@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from sshlaunch.errors import LoginRefused
 from sshlaunch.transport import reasons
-from sshlaunch.transport.known_hosts import KnownHosts
-from sshlaunch.transport.library import asyncssh
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.asyncssh.known_hosts import KnownHosts
+from sshlaunch.transport.asyncssh.library import asyncssh
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal
 
@@ -68,7 +68,7 @@ class HostKeyCheck:
         # A changed key that is let through calls for a new handshake, with no agent forwarded.
         return self._rejected is None and self.changed == forewarned
 
-    async def reconsider(self, link: Link, terminal: Terminal, reason: str) -> None:
+    async def reconsider(self, pipe: CommandPipe, terminal: Terminal, reason: str) -> None:
         """After a refusal: return if another handshake is worth it, or else raise."""
         rejected, self._rejected = self._rejected, None
         if isinstance(rejected, LoginRefused):
@@ -88,7 +88,7 @@ class HostKeyCheck:
             f"The host key of {self._name} is not known.\n"
             f"Its {rejected.get_algorithm()} fingerprint is {fingerprint}"
         )
-        if not await terminal.trusts(link, description, fingerprint):
+        if not await terminal.trusts(pipe, description, fingerprint):
             raise reasons.unknown_host_key()
         self._remember(rejected)
 

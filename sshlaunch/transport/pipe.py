@@ -16,14 +16,14 @@ from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
 from sshlaunch.transport import reasons
 from sshlaunch.transport.base import Pipe, Receiver
-from sshlaunch.transport.pacing import Deadline
+from sshlaunch.transport.limits import Deadline
 
 T = TypeVar("T")
 
 STDERR_TAIL_BYTES = 4096
 
 
-class Link:
+class CommandPipe:
     """A Pipe. Its receiver hears nothing before `open` has returned, nor ever if `open` fails."""
 
     def __init__(self, timeout: float) -> None:
@@ -79,7 +79,7 @@ class Link:
         else:
             self._cleanups.append(cleanup)
 
-    def linger(self, work: Coroutine[Any, Any, object]) -> None:
+    def clean_up_later(self, work: Coroutine[Any, Any, object]) -> None:
         """Run clean-up that takes time. `gone` waits for it."""
         self._leftovers.append(self._loop.create_task(work))
 
@@ -101,7 +101,7 @@ class Link:
             return task.result()
         except BaseException:
             task.cancel()
-            self.linger(self._close_after(task))
+            self.clean_up_later(self._close_after(task))
             await self.gone()
             raise
         finally:
@@ -124,21 +124,21 @@ class Link:
         self.close()
 
 
-class LinkDialer(ABC):
-    """The bookkeeping of a Dialer. A subclass says only how to connect a link."""
+class BaseDialer(ABC):
+    """The bookkeeping of a Dialer. A subclass says only how to connect a pipe."""
 
     def __init__(self, timeout: float = 20.0) -> None:
         self._timeout = timeout
-        self._links: dict[Link, asyncio.Task[None]] = {}
+        self._pipes: dict[CommandPipe, asyncio.Task[None]] = {}
         self._closing: asyncio.Future[None] | None = None
 
     async def open(self, host: Host, command: str, receiver: Receiver) -> Pipe:
-        link = Link(self._timeout)
-        self._links[link] = watcher = asyncio.create_task(link.gone())
-        watcher.add_done_callback(lambda _: self._links.pop(link))
-        await link.establish(self._connect_or_explain(link, host, command), self._closed())
-        link.deliver_to(receiver)
-        return link
+        pipe = CommandPipe(self._timeout)
+        self._pipes[pipe] = watcher = asyncio.create_task(pipe.gone())
+        watcher.add_done_callback(lambda _: self._pipes.pop(pipe))
+        await pipe.establish(self._connect_or_explain(pipe, host, command), self._closed())
+        pipe.deliver_to(receiver)
+        return pipe
 
     def stop_prompting(self) -> None:  # noqa: B027 - most dialers never ask
         pass
@@ -146,24 +146,24 @@ class LinkDialer(ABC):
     async def close(self) -> None:
         if not self._closed().done():
             self._closed().set_result(None)
-        for link in list(self._links):
-            link.close()
-        if self._links:
-            await asyncio.wait(self._links.values())
+        for pipe in list(self._pipes):
+            pipe.close()
+        if self._pipes:
+            await asyncio.wait(self._pipes.values())
         await self._release()
         await asyncio.sleep(0)  # receivers hear of the end before we return
 
     @abstractmethod
-    async def _connect(self, link: Link, host: Host, command: str) -> None:
-        """Log in, start the command, and wire `link` to it."""
+    async def _connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
+        """Log in, start the command, and wire `pipe` to it."""
 
     async def _release(self) -> None:  # noqa: B027
-        """Give up whatever the links shared."""
+        """Give up whatever the pipes shared."""
 
-    async def _connect_or_explain(self, link: Link, host: Host, command: str) -> None:
+    async def _connect_or_explain(self, pipe: CommandPipe, host: Host, command: str) -> None:
         try:
             if not self._closed().done():
-                await self._connect(link, host, command)
+                await self._connect(pipe, host, command)
         except OSError as error:
             raise reasons.from_os_error(error) from error
 

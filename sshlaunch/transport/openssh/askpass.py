@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from sshlaunch.errors import LoginRefused, Unreachable
 from sshlaunch.transport import reasons
 from sshlaunch.transport.account import account
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal
 
@@ -33,7 +33,7 @@ _CLIENT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "askpass_clie
 class Asker:
     """One process that may ask, with its children."""
 
-    link: Link
+    pipe: CommandPipe
     settings: Settings
     env: dict[str, str] = field(repr=False)
     refusal: asyncio.Future[Unreachable]  # set when the login cannot go on
@@ -51,7 +51,7 @@ class Asker:
         return self.place(error, stderr)
 
     def place(self, error: Unreachable, text: str) -> Unreachable:
-        """Lay the error at the jump host's door, if that is the host that ssh's `text` names."""
+        """Name the jump host in the error, if ssh's `text` is about that host."""
         settings, name = self.settings, reasons.host_named_in(text)
         own = (settings.hostname, settings.get("hostkeyalias"))
         if name and name not in own and settings.get("proxyjump"):
@@ -69,8 +69,8 @@ class Askpass:
         self._listener: socket.socket | None = None
 
     @contextlib.contextmanager
-    def admit(self, link: Link, settings: Settings) -> Iterator[Asker]:
-        """For the time of one login. Between logins there is no folder that a kill could leave."""
+    def answering(self, pipe: CommandPipe, settings: Settings) -> Iterator[Asker]:
+        """Answer one login's questions. The folder exists only meanwhile, so a kill leaves none."""
         ticket = os.urandom(8).hex()
         try:
             self._listen()
@@ -82,7 +82,7 @@ class Askpass:
                 "SSHLAUNCH_ASKPASS_TICKET": ticket,
             }
             refusal = asyncio.get_running_loop().create_future()
-            self._askers[ticket] = Asker(link, settings, env, refusal)
+            self._askers[ticket] = Asker(pipe, settings, env, refusal)
             yield self._askers[ticket]
         finally:
             self._askers.pop(ticket, None)
@@ -132,7 +132,7 @@ class Askpass:
             asker = self._askers[ticket]
             task = asyncio.current_task()
             assert task is not None
-            asker.link.on_close(lambda: asker.link.linger(_cancel(task)))
+            asker.pipe.on_close(lambda: asker.pipe.clean_up_later(_cancel(task)))
             if kind == "none":  # "touch your key"; ssh ends the client when that is done
                 self._terminal.tell(prompt)
                 return
@@ -142,25 +142,25 @@ class Askpass:
                 # Any reply, even a failure, would have ssh send an empty password.
                 if not asker.refusal.done():
                     asker.refusal.set_result(asker.place(refusal, prompt))
-                await asyncio.wait([asker.link.ended])
+                await asyncio.wait([asker.pipe.ended])
                 return
             await loop.sock_sendall(client, f"{answer}\n".encode())
 
     async def _answer(self, asker: Asker, kind: str, prompt: str) -> str:
-        link, tried = asker.link, asker.tried.setdefault(prompt, set())
+        pipe, tried = asker.pipe, asker.tried.setdefault(prompt, set())
         if "authenticity of host" in prompt:
-            if await self._trusts(link, prompt):
+            if await self._trusts(pipe, prompt):
                 return "yes"
             raise reasons.unknown_host_key()
         if kind == "confirm" or "(yes/no" in prompt:
-            return await self._terminal.ask(link, f"{prompt.rstrip()} ", echo=True) or "no"
+            return await self._terminal.ask(pipe, f"{prompt.rstrip()} ", echo=True) or "no"
         if key := re.match(r"Enter passphrase for (?:key )?'?(.*?)'?: $", prompt):
-            answer = await self._terminal.secret(link, prompt, key[1], tried)
+            answer = await self._terminal.secret(pipe, prompt, key[1], tried)
             if answer is None:
                 asker.locked_key = key[1]
             return answer or ""  # an empty one makes ssh go on to its next key
         # ssh names the server in the prompt, but not its port, and an old one not always.
-        answer = await self._terminal.login_answer(link, prompt, asker.settings.target, tried)
+        answer = await self._terminal.login_answer(pipe, prompt, asker.settings.target, tried)
         if answer is None:
             user = asker.settings.user
             if asker.locked_key:
@@ -168,12 +168,12 @@ class Askpass:
             raise reasons.cannot_ask_password(user)
         return answer
 
-    async def _trusts(self, link: Link, prompt: str) -> bool:
+    async def _trusts(self, pipe: CommandPipe, prompt: str) -> bool:
         if self._host_keys:  # ssh does not hand this option on to the ssh for a jump host
             return self._host_keys == "accept-new"
         fingerprint = re.search(r"SHA256:[\w+/]+", prompt)
         description = prompt.rpartition("\n")[0]
-        return await self._terminal.trusts(link, description, fingerprint[0] if fingerprint else "")
+        return await self._terminal.trusts(pipe, description, fingerprint[0] if fingerprint else "")
 
 
 async def _cancel(task: asyncio.Task[None]) -> None:

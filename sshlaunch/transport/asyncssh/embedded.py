@@ -12,11 +12,11 @@ import socket
 
 from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
+from sshlaunch.transport.asyncssh.library import asyncssh
+from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, start_command
 from sshlaunch.transport.child import Child
-from sshlaunch.transport.library import asyncssh
-from sshlaunch.transport.link import Link, LinkDialer
 from sshlaunch.transport.local import EXIT_PATIENCE, start_like_sshd
-from sshlaunch.transport.session import NOTHING_IMPLICIT, start_command
+from sshlaunch.transport.pipe import BaseDialer, CommandPipe
 from sshlaunch.transport.sockets import connect_to
 from sshlaunch.transport.tasks import join
 
@@ -24,7 +24,7 @@ _LOOPBACK = "127.0.0.1"
 _CIPHERS = ["aes128-gcm@openssh.com"]
 
 
-class EmbeddedDialer(LinkDialer):
+class EmbeddedDialer(BaseDialer):
     """Starts a server for each distinct host, when that host is first opened."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class EmbeddedDialer(LinkDialer):
         self._connections: set[asyncssh.SSHServerConnection] = set()
         self._exits: set[asyncio.Task[int | None]] = set()
 
-    async def _connect(self, link: Link, host: Host, command: str) -> None:
+    async def _connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
         if host not in self._servers:
             self._servers[host] = asyncio.create_task(self._listen())
         server = await join(self._servers[host])
@@ -55,8 +55,8 @@ class EmbeddedDialer(LinkDialer):
             if isinstance(error, asyncssh.Error):
                 raise Unreachable(f"the embedded server failed: {error.reason}") from error
             raise
-        link.on_close(connection.close)
-        await start_command(link, connection, command)
+        pipe.on_close(connection.close)
+        await start_command(pipe, connection, command)
 
     async def _listen(self) -> asyncssh.SSHAcceptor:
         return await asyncssh.listen(

@@ -1,4 +1,4 @@
-"""One command on an asyncssh connection, wired to a link."""
+"""One command on an asyncssh connection, wired to a pipe."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 from sshlaunch.errors import Unreachable
 from sshlaunch.transport import reasons
-from sshlaunch.transport.library import asyncssh
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.asyncssh.library import asyncssh
+from sshlaunch.transport.pipe import CommandPipe
 
 # OpenSSH's own window. With a larger one, sshd spends ten times the CPU on resizing its buffers.
 _WINDOW_BYTES = 2 << 20
@@ -31,16 +31,16 @@ NOTHING_IMPLICIT: dict[str, Any] = {
 
 
 class _Session(asyncssh.SSHClientSession[bytes]):
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, pipe: CommandPipe) -> None:
+        self._pipe = pipe
         self._started = False
         self._over = False
 
     def data_received(self, data: bytes, datatype: int | None) -> None:
         if datatype is None:
-            self._link.got_stdout(data)
+            self._pipe.got_stdout(data)
         else:
-            self._link.got_stderr(data)
+            self._pipe.got_stderr(data)
 
     def eof_received(self) -> bool:
         self.connection_lost(None)
@@ -49,13 +49,13 @@ class _Session(asyncssh.SSHClientSession[bytes]):
     def connection_lost(self, exc: Exception | None) -> None:
         self._over = True
         if self._started:
-            self._link.close()
+            self._pipe.close()
 
     def start(self) -> None:
         """Closing the connection any earlier would fail the request that started the command."""
         self._started = True
         if self._over:
-            self._link.close()
+            self._pipe.close()
 
 
 def _acknowledge_at_once(connection: asyncssh.SSHClientConnection) -> None:
@@ -67,9 +67,9 @@ def _acknowledge_at_once(connection: asyncssh.SSHClientConnection) -> None:
 
 
 async def start_command(
-    link: Link, connection: asyncssh.SSHClientConnection, command: str, **options: Any
+    pipe: CommandPipe, connection: asyncssh.SSHClientConnection, command: str, **options: Any
 ) -> None:
-    session = _Session(link)
+    session = _Session(pipe)
     # Only once our request has gone out: sending turns delayed ACKs on again.
     asyncio.get_running_loop().call_soon(_acknowledge_at_once, connection)
     try:
@@ -90,5 +90,5 @@ async def start_command(
         with contextlib.suppress(BrokenPipeError):
             channel.write(data)
 
-    link.send = send
+    pipe.send = send
     session.start()

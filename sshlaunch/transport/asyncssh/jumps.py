@@ -7,18 +7,18 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from sshlaunch.errors import LoginRefused
-from sshlaunch.transport.library import asyncssh
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.asyncssh.library import asyncssh
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.tasks import join
 
-LogIn = Callable[[Link], Coroutine[Any, Any, asyncssh.SSHClientConnection]]
+LogIn = Callable[[CommandPipe], Coroutine[Any, Any, asyncssh.SSHClientConnection]]
 
 
 class Tunnel:
     """One login to the jump host."""
 
     def __init__(self, log_in: LogIn, timeout: float) -> None:
-        self.link = Link(timeout)
+        self.pipe = CommandPipe(timeout)
         self.users = 0
         self.suspect = False  # a handshake through it hung: it, or only that host, may be dead
         self._abort: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -26,18 +26,18 @@ class Tunnel:
 
     @property
     def alive(self) -> bool:
-        return not self._abort.done() and not self.link.ended.done()
+        return not self._abort.done() and not self.pipe.ended.done()
 
     def close(self) -> Coroutine[Any, Any, object]:
         """Returns something to await until it is gone."""
         if not self._abort.done():
             self._abort.set_result(None)
         if self.login.done():
-            self.link.close()
-        return asyncio.wait([self.login, asyncio.ensure_future(self.link.gone())])
+            self.pipe.close()
+        return asyncio.wait([self.login, asyncio.ensure_future(self.pipe.gone())])
 
     async def _log_in(self, log_in: LogIn) -> asyncssh.SSHClientConnection:
-        return await self.link.establish(log_in(self.link), self._abort)
+        return await self.pipe.establish(log_in(self.pipe), self._abort)
 
 
 class JumpHost:
@@ -49,25 +49,25 @@ class JumpHost:
         self._pending: Tunnel | None = None
         self._refusal: LoginRefused | None = None
 
-    async def tunnel_for(self, link: Link) -> Tunnel:
+    async def tunnel_for(self, pipe: CommandPipe) -> Tunnel:
         current = self._current
         if current and current.alive and (self._refusal or not current.suspect):
-            return self._lend(current, link)
+            return self._lend(current, pipe)
         if self._refusal:
             raise self._refusal
         if not (self._pending and self._pending.alive):
-            self._pending = Tunnel(self._log_in, link.deadline.seconds)
-        tunnel = self._lend(self._pending, link)
+            self._pending = Tunnel(self._log_in, pipe.deadline.seconds)
+        tunnel = self._lend(self._pending, pipe)
         try:
-            with link.deadline.paused():  # the tunnel has a deadline of its own
+            with pipe.deadline.paused():  # the tunnel has a deadline of its own
                 await join(tunnel.login)
         except LoginRefused as refusal:
             self._refusal = refusal
-            return await self.tunnel_for(link)
+            return await self.tunnel_for(pipe)
         if self._pending is tunnel:
             old, self._current, self._pending = self._current, tunnel, None
             if old and not old.users:
-                link.linger(old.close())
+                pipe.clean_up_later(old.close())
         return tunnel
 
     async def close(self) -> None:
@@ -75,12 +75,12 @@ class JumpHost:
             if tunnel:
                 await tunnel.close()
 
-    def _lend(self, tunnel: Tunnel, link: Link) -> Tunnel:
+    def _lend(self, tunnel: Tunnel, pipe: CommandPipe) -> Tunnel:
         def give_back() -> None:
             tunnel.users -= 1
             if not tunnel.users and tunnel is not self._current:
-                link.linger(tunnel.close())
+                pipe.clean_up_later(tunnel.close())
 
         tunnel.users += 1
-        link.on_close(give_back)
+        pipe.on_close(give_back)
         return tunnel
