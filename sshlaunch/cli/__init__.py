@@ -8,9 +8,11 @@ import signal
 import sys
 
 from sshlaunch.errors import LaunchError
+from sshlaunch.transport import allow_patching
 
 
 def main() -> None:
+    allow_patching()
     _tune_memory()
     _fill_closed_streams()
     try:

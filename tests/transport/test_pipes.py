@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 
+import asyncssh
 import pytest
 
 from sshlaunch.spec.model import Host
 from sshlaunch.transport.asyncssh.embedded import EmbeddedDialer
-from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.local import LocalDialer
 from tests.cluster.processes import wait_until
 from tests.transport.contract import CHECKS

@@ -31,7 +31,7 @@ QUESTION = "each new host of this job) "
 ENCRYPT = "ssh-keygen -q -p -a 1 -N sesame -f id_ed25519"
 SECOND_FACTOR_SERVER = """
 import asyncio, subprocess
-from sshlaunch.transport.asyncssh.library import asyncssh
+import asyncssh
 
 class Server(asyncssh.SSHServer):
     def kbdint_auth_supported(self):

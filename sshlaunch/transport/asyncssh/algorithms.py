@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from sshlaunch.transport.asyncssh.library import asyncssh
+import asyncssh
+
 from sshlaunch.transport.config_files import matches
 from sshlaunch.transport.settings import NeedsOpenssh, Settings
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+import asyncssh
+
 from sshlaunch.transport import reasons
 from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck
 from sshlaunch.transport.asyncssh.keyring import KeyFile
-from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal

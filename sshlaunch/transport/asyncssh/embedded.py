@@ -10,9 +10,10 @@ import asyncio
 import os
 import socket
 
+import asyncssh
+
 from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
-from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, start_command
 from sshlaunch.transport.child import Child
 from sshlaunch.transport.local import EXIT_PATIENCE, start_like_sshd

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import asyncssh
+
 from sshlaunch.errors import LoginRefused
 from sshlaunch.transport import reasons
 from sshlaunch.transport.asyncssh.known_hosts import KnownHosts
-from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal

@@ -6,8 +6,9 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import asyncssh
+
 from sshlaunch.errors import LoginRefused
-from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.tasks import join
 

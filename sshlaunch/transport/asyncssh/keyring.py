@@ -8,7 +8,8 @@ import copy
 import os
 from collections.abc import Awaitable, Callable, Sequence
 
-from sshlaunch.transport.asyncssh.library import asyncssh
+import asyncssh
+
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import NeedsOpenssh, Settings
 from sshlaunch.transport.tasks import join

@@ -7,6 +7,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+import asyncssh
+
 from sshlaunch.errors import Unreachable
 from sshlaunch.transport import reasons, sockets
 from sshlaunch.transport.asyncssh.algorithms import allowed
@@ -15,7 +17,6 @@ from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck
 from sshlaunch.transport.asyncssh.jumps import JumpHost, Tunnel
 from sshlaunch.transport.asyncssh.keyring import Keyring, agent_socket
 from sshlaunch.transport.asyncssh.known_hosts import KnownHosts
-from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.asyncssh.proxy import Proxy
 from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, start_command
 from sshlaunch.transport.limits import ConcurrencyLimit, login_limits

@@ -8,9 +8,10 @@ import socket
 import sys
 from typing import Any
 
+import asyncssh
+
 from sshlaunch.errors import Unreachable
 from sshlaunch.transport import reasons
-from sshlaunch.transport.asyncssh.library import asyncssh
 from sshlaunch.transport.pipe import CommandPipe
 
 # OpenSSH's own window. With a larger one, sshd spends ten times the CPU on resizing its buffers.
