@@ -135,7 +135,7 @@ class Child:
         """Kill it now. Its owner is not gone until it has been reaped."""
         self.kill(group=group)
         self.close_pipes()
-        owner.clean_up_later(self.reap(5.0))
+        owner.tasks.start(self.reap(5.0))
 
     async def reap(self, patience: float) -> int | None:
         """Its exit status, or None if it still runs after `patience` seconds."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import os
 import shutil
 import socket
@@ -13,15 +12,15 @@ from typing import TYPE_CHECKING
 from sshlaunch.errors import LoginRefused
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.transport import reasons, sockets
-from sshlaunch.transport.account import account
 from sshlaunch.transport.base import Dialer
 from sshlaunch.transport.child import capture
 from sshlaunch.transport.local import run_here
 from sshlaunch.transport.openssh.askpass import Askpass
 from sshlaunch.transport.openssh.login import OpensshLogins
 from sshlaunch.transport.pipe import BaseDialer, CommandPipe
+from sshlaunch.transport.reasons import MayNeedOpenssh, NeedsOpenssh
 from sshlaunch.transport.resolver import Resolver
-from sshlaunch.transport.settings import MayNeedOpenssh, NeedsOpenssh, Settings, Target
+from sshlaunch.transport.settings import Settings, Target, account
 from sshlaunch.transport.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -35,10 +34,6 @@ _WAYS_TO_LOG_IN = (
     *("VerifyHostKeyDNS", "UseKeychain"),
 )
 _SAFEGUARDS = ("RevokedHostKeys", "KnownHostsCommand", "ProxyUseFdpass", "BindInterface")
-
-
-def make_dialer(options: SshOptions) -> Dialer:
-    return _SshDialer(options)
 
 
 class _SshDialer(BaseDialer):
@@ -62,9 +57,8 @@ class _SshDialer(BaseDialer):
             if path and not os.access(path, os.R_OK):
                 raise LoginRefused(f"cannot read {path}", f"check the path given to {flag}")
         user, port = host.user or options.user, host.port or options.port
-        settings = await self._resolver.resolve(
-            pipe, Target(host.host, user, port, options.identity)
-        )
+        target = Target(host.host, user, port, options.identity)
+        settings = await self._resolver.resolve(pipe, target)
 
         plain = settings.user == account().name and settings.port == 22 and not settings.proxied
         if plain and settings.hostname in ("localhost", socket.gethostname().lower()):
@@ -88,9 +82,8 @@ class _SshDialer(BaseDialer):
         if options.transport == "asyncssh":
             raise LoginRefused(f"asyncssh cannot honour {need}", "use --transport auto")
         if not self._resolver.ssh:
-            raise LoginRefused(
-                f"{need} needs ssh, which is not on PATH", "install OpenSSH's client"
-            )
+            hint = "install OpenSSH's client"
+            raise LoginRefused(f"{need} needs ssh, which is not on PATH", hint)
         return await self._openssh.connect(pipe, self._resolver.ssh, settings, command)
 
     async def _release(self) -> None:
@@ -103,9 +96,8 @@ class _SshDialer(BaseDialer):
             with pipe.deadline.paused():
                 from sshlaunch.transport.asyncssh.login import AsyncsshLogins
 
-            self._asyncssh_logins = AsyncsshLogins(
-                self._terminal, self._askpass, self._options.host_keys
-            )
+            host_keys = self._options.host_keys
+            self._asyncssh_logins = AsyncsshLogins(self._terminal, self._askpass, host_keys)
         return self._asyncssh_logins
 
     async def _look_up(self, settings: Settings) -> list[sockets.Address]:
@@ -138,16 +130,15 @@ class _SshDialer(BaseDialer):
 
     async def _kerberos(self, pipe: CommandPipe) -> bool:
         """Debian and Red Hat turn GSSAPI on for everyone. It matters only with a ticket."""
-        if not self._klist:
-            return False
         async with self._asking_kerberos:
             if self._has_ticket is None:
-                self._has_ticket = (await capture(pipe, [self._klist, "-s"]))[0] == 0
+                klist = shutil.which("klist")
+                self._has_ticket = (await capture(pipe, [klist, "-s"]))[0] == 0 if klist else False
         return self._has_ticket
 
-    @functools.cached_property
-    def _klist(self) -> str | None:
-        return shutil.which("klist")
+
+def make_dialer(options: SshOptions) -> Dialer:
+    return _SshDialer(options)
 
 
 def _is_set(settings: Settings, keyword: str) -> bool:

@@ -47,7 +47,7 @@ class ConcurrencyLimit:
         self._lease = lease
 
     @asynccontextmanager
-    async def passed(self, deadline: Deadline) -> AsyncIterator[None]:
+    async def slot(self, deadline: Deadline) -> AsyncIterator[None]:
         with deadline.paused():
             await self._slots.acquire()
         held = True

@@ -7,12 +7,12 @@ import os
 import re
 
 from sshlaunch.spec.model import Host
-from sshlaunch.transport.account import account
 from sshlaunch.transport.child import Child, Sink
 from sshlaunch.transport.pipe import BaseDialer, CommandPipe
+from sshlaunch.transport.settings import account
 
 _LOGIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# The command may rightly live on when its pipes close, so it is not killed, nor awaited for long.
+# The command may go on after its pipes close, so we do not kill it, and wait only briefly.
 EXIT_PATIENCE = 0.25
 
 
@@ -24,9 +24,11 @@ class LocalDialer(BaseDialer):
 
 
 def run_here(pipe: CommandPipe, command: str) -> None:
-    child = start_like_sshd(_login_shell(), command, pipe)
+    shell = account().shell
+    usable = os.access(shell, os.X_OK) and os.path.basename(shell) not in ("nologin", "false")
+    child = start_like_sshd(shell if usable else "/bin/sh", command, pipe)
     pipe.send = child.write
-    pipe.on_close(lambda: pipe.clean_up_later(child.reap(EXIT_PATIENCE)))
+    pipe.on_close(lambda: pipe.tasks.start(child.reap(EXIT_PATIENCE)))
     pipe.on_close(child.close_pipes)
 
 
@@ -39,12 +41,6 @@ def start_like_sshd(shell: str, command: str, sink: Sink, path: str | None = Non
     if path:
         env["PATH"] = path
     return Child([shell, "-c", command], sink, env, home if os.access(home, os.X_OK) else "/")
-
-
-def _login_shell() -> str:
-    shell = account().shell
-    usable = os.access(shell, os.X_OK) and os.path.basename(shell) not in ("nologin", "false")
-    return shell if usable else "/bin/sh"
 
 
 def _site_variables() -> dict[str, str]:

@@ -1,15 +1,16 @@
-"""The life of one pipe, whatever carries it.
+"""The part of a pipe and of a dialer that all transports share.
 
-An open can end at any await, by failure, timeout or cancellation. So the pipe exists before its
-connection does, and whatever is acquired for it is handed to it at once: closing it is the only
-clean-up there is.
+Opening a pipe can end at any await: by an error, a timeout or a cancellation. So the pipe is made
+first, and each socket or process is registered with it at once. Closing the pipe frees them all.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from sshlaunch.errors import Unreachable
@@ -21,6 +22,35 @@ from sshlaunch.transport.limits import Deadline
 T = TypeVar("T")
 
 STDERR_TAIL_BYTES = 4096
+LOGIN_ERRORS = (Unreachable, OSError, reasons.NeedsOpenssh)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+
+
+def _report(task: asyncio.Task[Any], expected: tuple[type[Exception], ...]) -> None:
+    if not task.cancelled() and (error := task.exception()) and not isinstance(error, expected):
+        context = {"message": "a task of the transport failed", "exception": error}
+        task.get_loop().call_exception_handler(context)
+
+
+class TaskSet:
+    """Owns tasks that nobody may be waiting for. Their errors go to the loop's handler."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T], *expected: type[Exception]) -> asyncio.Task[T]:
+        """The `expected` errors are not reported: they matter only to a caller that waits."""
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        task.add_done_callback(lambda _: _report(task, expected))
+        return task
+
+    async def wait(self, *, cancel: bool = False) -> None:
+        for task in self._running if cancel else ():
+            task.cancel()
+        while self._running:
+            await asyncio.wait(self._running)
 
 
 class CommandPipe:
@@ -32,11 +62,12 @@ class CommandPipe:
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self.send: Callable[[bytes], object] = lambda data: None
         self.prompted = False
+        self.turned_away: reasons.TurnedAway | None = None  # set while the login is being retried
         self._receiver: Receiver | None = None
         self._early: list[bytes] = []
-        self._stderr = b""
+        self.stderr = b""
         self._cleanups: list[Callable[[], object]] = []
-        self._leftovers: list[asyncio.Future[Any]] = []
+        self.tasks = TaskSet()  # clean-up that takes time; `gone` waits for it
 
     def write(self, data: bytes) -> None:
         if not self.ended.done():
@@ -49,11 +80,7 @@ class CommandPipe:
         while self._cleanups:
             self._cleanups.pop()()
         if self._receiver:
-            self._loop.call_soon(self._receiver.closed, self.stderr_tail)
-
-    @property
-    def stderr_tail(self) -> str:
-        return self._stderr.decode(errors="replace")
+            self._loop.call_soon(self._receiver.closed, self.stderr.decode(errors="replace"))
 
     def got_stdout(self, data: bytes) -> None:
         if self.ended.done():
@@ -63,15 +90,12 @@ class CommandPipe:
             return
         try:
             self._receiver.received(data)
-        except Exception as error:  # asyncssh would pass the bug off as a lost connection
+        except Exception as error:  # asyncssh would report this bug as a lost connection
             self._loop.call_exception_handler({"message": "a receiver failed", "exception": error})
             self.close()
 
     def got_stderr(self, data: bytes) -> None:
-        self._stderr = (self._stderr + data)[-STDERR_TAIL_BYTES:]
-
-    def drop_stderr_through(self, marker: bytes) -> None:
-        self._stderr = self._stderr.rpartition(marker)[2]
+        self.stderr = (self.stderr + data)[-STDERR_TAIL_BYTES:]
 
     def on_close(self, cleanup: Callable[[], object]) -> None:
         if self.ended.done():
@@ -79,14 +103,29 @@ class CommandPipe:
         else:
             self._cleanups.append(cleanup)
 
-    def clean_up_later(self, work: Coroutine[Any, Any, object]) -> None:
-        """Run clean-up that takes time. `gone` waits for it."""
-        self._leftovers.append(self._loop.create_task(work))
-
     async def gone(self) -> None:
         await asyncio.wait([self.ended])
-        while waiting := [task for task in self._leftovers if not task.done()]:
-            await asyncio.wait(waiting)
+        await self.tasks.wait()
+
+    async def retry_while_turned_away(self, log_in: Callable[[], Awaitable[T]]) -> T:
+        """The pauses are random, so that clients that were dropped together come back apart."""
+        pause = _FIRST_PAUSE
+        while True:
+            # If this attempt hangs, the last one no longer explains a timeout.
+            forget = self._loop.call_later(3.0, setattr, self, "turned_away", None)
+            try:
+                result, self.turned_away = await log_in(), None
+                return result
+            except reasons.TurnedAway as error:
+                self.turned_away = error
+            finally:
+                forget.cancel()
+            await asyncio.sleep(random.SystemRandom().uniform(pause / 2, pause))
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def timed_out(self) -> Unreachable:
+        explain = self.turned_away.timed_out if self.turned_away else reasons.timed_out
+        return explain(self.deadline.seconds)
 
     async def establish(self, connect: Coroutine[Any, Any, T], abort: asyncio.Future[None]) -> T:
         """Run `connect` within the deadline, or until `abort`. If it fails, nothing is left."""
@@ -97,30 +136,29 @@ class CommandPipe:
             if abort.done():
                 raise Unreachable("the connection was given up")
             if not task.done():
-                raise reasons.timed_out(self.deadline.seconds)
+                raise self.timed_out()
             return task.result()
-        except BaseException:
+        except BaseException as error:
             task.cancel()
-            self.clean_up_later(self._close_after(task))
+            self.tasks.start(self._close_after(task, error))
             await self.gone()
             raise
         finally:
             self.deadline.cancel()
 
     def deliver_to(self, receiver: Receiver) -> None:
-        self._loop.call_soon(self._catch_up, receiver)
-
-    def _catch_up(self, receiver: Receiver) -> None:
         if self.ended.done():
-            self._loop.call_soon(receiver.closed, self.stderr_tail)
+            self._loop.call_soon(receiver.closed, self.stderr.decode(errors="replace"))
         else:
             self._receiver = receiver
         early, self._early = b"".join(self._early), []
         if early:
             receiver.received(early)
 
-    async def _close_after(self, task: asyncio.Task[Any]) -> None:
-        await asyncio.gather(task, return_exceptions=True)
+    async def _close_after(self, task: asyncio.Task[Any], raised: BaseException) -> None:
+        await asyncio.wait([task])
+        if not task.cancelled() and task.exception() is not raised:
+            _report(task, LOGIN_ERRORS)
         self.close()
 
 
@@ -129,27 +167,26 @@ class BaseDialer(ABC):
 
     def __init__(self, timeout: float = 20.0) -> None:
         self._timeout = timeout
-        self._pipes: dict[CommandPipe, asyncio.Task[None]] = {}
-        self._closing: asyncio.Future[None] | None = None
+        self._pipes: set[CommandPipe] = set()
+        self._tasks = TaskSet()
 
     async def open(self, host: Host, command: str, receiver: Receiver) -> Pipe:
         pipe = CommandPipe(self._timeout)
-        self._pipes[pipe] = watcher = asyncio.create_task(pipe.gone())
-        watcher.add_done_callback(lambda _: self._pipes.pop(pipe))
-        await pipe.establish(self._connect_or_explain(pipe, host, command), self._closed())
-        pipe.deliver_to(receiver)
+        self._pipes.add(pipe)
+        self._tasks.start(pipe.gone()).add_done_callback(lambda _: self._pipes.remove(pipe))
+        await pipe.establish(self._connect_or_explain(pipe, host, command), self._closed)
+        asyncio.get_running_loop().call_soon(pipe.deliver_to, receiver)
         return pipe
 
     def stop_prompting(self) -> None:  # noqa: B027 - most dialers never ask
         pass
 
     async def close(self) -> None:
-        if not self._closed().done():
-            self._closed().set_result(None)
+        if not self._closed.done():
+            self._closed.set_result(None)
         for pipe in list(self._pipes):
             pipe.close()
-        if self._pipes:
-            await asyncio.wait(self._pipes.values())
+        await self._tasks.wait()
         await self._release()
         await asyncio.sleep(0)  # receivers hear of the end before we return
 
@@ -162,12 +199,11 @@ class BaseDialer(ABC):
 
     async def _connect_or_explain(self, pipe: CommandPipe, host: Host, command: str) -> None:
         try:
-            if not self._closed().done():
+            if not self._closed.done():
                 await self._connect(pipe, host, command)
         except OSError as error:
             raise reasons.from_os_error(error) from error
 
+    @functools.cached_property
     def _closed(self) -> asyncio.Future[None]:
-        if self._closing is None:
-            self._closing = asyncio.get_running_loop().create_future()
-        return self._closing
+        return asyncio.get_running_loop().create_future()

@@ -21,6 +21,28 @@ _BY_ERRNO = {
     errno.ETIMEDOUT: _IS_IT_UP,
     errno.EMFILE: "raise the launcher's limit with `ulimit -n`",
 }
+# What sshd sends in place of its version when it turns a client away. Before 8.2 it sends nothing.
+BUSY_NOTICE = re.compile(b"Exceeded MaxStartups|Not allowed at this time")
+
+
+class NeedsOpenssh(Exception):
+    """asyncssh cannot honour the setting that the text names. No login has been tried."""
+
+
+class MayNeedOpenssh(NeedsOpenssh):
+    """The host hung up in the key exchange: for want of a common algorithm, or by accident."""
+
+
+class TurnedAway(Exception):
+    """sshd closed the connection before it saw any key or password, so a retry is safe."""
+
+    def __init__(self, proxy: str = "") -> None:
+        self.proxy = proxy  # set if that was the sshd of a jump host, and not the host's own
+
+    def timed_out(self, seconds: float) -> Unreachable:
+        message = f"the host kept closing the connection before login for {seconds:g} s"
+        hint = "sshd does so when logins exceed its MaxStartups; wait, or raise --connect-timeout"
+        return at(self.proxy, Unreachable(message, hint))
 
 
 def printable(text: str) -> str:
@@ -108,11 +130,10 @@ def from_text(text: str) -> Unreachable | None:
     return None
 
 
-def from_stderr(stderr: str) -> Unreachable:
-    """Why ssh, or a ProxyCommand, gave up."""
+def complaint(stderr: str) -> str:
+    """The last line of ssh, or of a ProxyCommand, that says more than that a connection ended."""
     noise = "exchange_identification|Connection (closed|reset)|Permanently added"
-    last = last_line("\n".join(it for it in stderr.splitlines() if not re.search(noise, it)))
-    return from_text(stderr) or (Unreachable(last, TRY_SSH) if last else hung_up())
+    return last_line("\n".join(it for it in stderr.splitlines() if not re.search(noise, it)))
 
 
 def host_named_in(text: str) -> str | None:
@@ -125,4 +146,4 @@ def host_named_in(text: str) -> str | None:
 
 
 def at(where: str, error: Unreachable) -> Unreachable:
-    return type(error)(f"{where}: {error.message}", error.hint)
+    return type(error)(f"{where}: {error.message}", error.hint) if where else error

@@ -6,17 +6,15 @@ import asyncio
 import functools
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from sshlaunch.errors import LoginRefused
 from sshlaunch.transport import reasons
 from sshlaunch.transport.child import capture
-from sshlaunch.transport.config_files import Line, matches, read_config
+from sshlaunch.transport.config_files import Line, Values, evaluate, matches, read_config
 from sshlaunch.transport.limits import ConcurrencyLimit
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings, Target
-
-Values = Mapping[str, Sequence[str]]
 
 # A `%h` in these reaches us unexpanded, or (ControlPath) its expansion does not matter to us.
 _SAME_DESPITE_TOKENS = {
@@ -53,7 +51,7 @@ class Resolver:
             if all(line.keyword == "match" or matches(target.name, line.words) for line in under)
         )
         lines = [line for index in blocks for line in self._blocks[index][1]]
-        alike = self._only_host_lines_choose and _reads_alike_for_all(target.name, lines)
+        alike = self._has_no_selective_match and _is_same_for_all_hosts(target.name, lines)
         key = (blocks, *target.flags()) if alike else target
 
         lock = self._locks.setdefault(key, asyncio.Lock())
@@ -68,12 +66,11 @@ class Resolver:
         asked_for, values = self._answers[key]
         if asked_for != target.name:
             values = {**values, "hostname": [target.name]}
-        return Settings(target, values, {line.keyword: line.words[0] for line in reversed(lines)})
+        written = {line.keyword: line.words[0] for line in reversed(lines)}
+        return Settings(target, values, written, self._quiet)
 
     async def _ask(self, pipe: CommandPipe, target: Target) -> Values:
         if not self.ssh:
-            from sshlaunch.transport.evaluate import evaluate
-
             return await evaluate(pipe, self._lines, target)
         argv = [*self.ssh, "-G", "-T", *target.flags(), "--", target.name]
         status, output, errors = await capture(pipe, argv)
@@ -83,7 +80,7 @@ class Resolver:
             complaints = [line for line in errors.splitlines() if "terminating" not in line]
             message = f"ssh cannot use its config: {reasons.last_line(chr(10).join(complaints))}"
             raise LoginRefused(message, "fix it so that `ssh -G HOST` works")
-        values: dict[str, list[str]] = {}
+        values: Values = {}
         for line in output.splitlines():
             keyword, _, value = line.partition(" ")
             values.setdefault(keyword.lower(), []).append(value)
@@ -96,6 +93,11 @@ class Resolver:
         return read_config(self._config)
 
     @functools.cached_property
+    def _quiet(self) -> bool:
+        levels = {line.words[0].upper() for line in self._lines if line.keyword == "loglevel"}
+        return bool(levels & {"QUIET", "SILENT"})
+
+    @functools.cached_property
     def _blocks(self) -> list[tuple[tuple[Line, ...], list[Line]]]:
         blocks: list[tuple[tuple[Line, ...], list[Line]]] = []
         for line in self._lines:
@@ -105,13 +107,13 @@ class Resolver:
         return blocks
 
     @functools.cached_property
-    def _only_host_lines_choose(self) -> bool:
+    def _has_no_selective_match(self) -> bool:
         """Red Hat's stock `Match final all` treats all hosts alike; any other Match may not."""
         conditions = (line.words for line in self._lines if line.keyword == "match")
         return all({word.lower() for word in words} <= {"all", "final"} for words in conditions)
 
 
-def _reads_alike_for_all(name: str, lines: Sequence[Line]) -> bool:
+def _is_same_for_all_hosts(name: str, lines: Sequence[Line]) -> bool:
     """Whether these lines give any host that they apply to the same settings, but for its name."""
     octet = r"(0|[1-9]\d{0,2})"
     if not re.fullmatch(rf"[a-z][a-z0-9._-]*|({octet}\.){{3}}{octet}", name):

@@ -1,24 +1,40 @@
-"""How ssh would log in to one host."""
+"""How ssh would log in to one host, and as whom it runs here."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
+import pwd
 import re
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sshlaunch.errors import Unreachable
-from sshlaunch.transport.account import account, expand_home
 
 
-class NeedsOpenssh(Exception):
-    """asyncssh cannot honour the setting that the text names. No login has been tried."""
+class Account(NamedTuple):
+    name: str
+    home: str  # from the password file, as for ssh, which ignores $HOME
+    shell: str
 
 
-class MayNeedOpenssh(NeedsOpenssh):
-    """The host hung up in the key exchange: for want of a common algorithm, or by accident."""
+@functools.cache
+def account() -> Account:
+    try:
+        entry = pwd.getpwuid(os.getuid())
+    except KeyError:  # a container run under a bare uid
+        name = os.environ.get("USER") or str(os.getuid())
+        return Account(name, os.environ.get("HOME") or "/", "/bin/sh")
+    return Account(entry.pw_name, entry.pw_dir, entry.pw_shell or "/bin/sh")
+
+
+def expand_home(path: str) -> str:
+    if path == "~" or path.startswith("~/"):
+        return account().home + path[1:]
+    return os.path.expanduser(path)
 
 
 @dataclass(frozen=True)
@@ -40,7 +56,8 @@ class Target:
 class Settings:
     target: Target
     values: Mapping[str, Sequence[str]] = field(repr=False)  # as `ssh -G` prints them
-    written: Mapping[str, str] = field(repr=False)  # what the files may say, defaults apart
+    written: Mapping[str, str] = field(repr=False)  # what the files may say, without defaults
+    quiet: bool = False  # some host has LogLevel QUIET, so its ssh may fail without a word
 
     def get(self, keyword: str) -> str | None:
         value = self.values.get(keyword, ["none"])[0]

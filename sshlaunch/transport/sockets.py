@@ -7,6 +7,7 @@ import contextlib
 import socket
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 Address = tuple[socket.AddressFamily, Any]
@@ -15,27 +16,19 @@ Address = tuple[socket.AddressFamily, Any]
 async def look_up(name: str, port: int, family: int = socket.AF_UNSPEC) -> list[Address]:
     """Each look-up gets a thread: in the loop's small pool, slow names would hold up the rest."""
     loop = asyncio.get_running_loop()
-    answer: asyncio.Future[list[Address] | OSError] = loop.create_future()
-
-    def settle(outcome: list[Address] | OSError) -> None:
-        if not answer.done():
-            answer.set_result(outcome)
+    answer: asyncio.Future[list[Address]] = loop.create_future()
 
     def ask() -> None:
-        outcome: list[Address] | OSError
         try:
             found = socket.getaddrinfo(name.encode(), port, family, socket.SOCK_STREAM)
-            outcome = [(each[0], each[4]) for each in found]
-        except OSError as error:
-            outcome = error
+            settle = partial(answer.set_result, [(each[0], each[4]) for each in found])
+        except Exception as error:
+            settle = partial(answer.set_exception, error)
         with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
-            loop.call_soon_threadsafe(settle, outcome)
+            loop.call_soon_threadsafe(lambda: answer.done() or settle())
 
     threading.Thread(target=ask, daemon=True).start()
-    outcome = await answer
-    if isinstance(outcome, OSError):
-        raise outcome
-    return outcome
+    return await answer
 
 
 def is_ours(address: Address) -> bool:

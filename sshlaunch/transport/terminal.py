@@ -16,12 +16,13 @@ _POLL_SECONDS = 0.02  # kqueue cannot watch /dev/tty on macOS
 
 
 class Terminal:
-    """An answer of None means that nobody can be asked: a question is never left unseen."""
+    """An answer of None means that there is no terminal on which the user would see a question."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._stopped = False
         self._trust_all = False
+        self._trusted: set[str] = set()
         self._secrets: dict[object, str] = {}
 
     def stop(self) -> None:
@@ -56,8 +57,7 @@ class Terminal:
         self, pipe: CommandPipe, prompt: str, server: object, tried: set[str], echo: bool = False
     ) -> str | None:
         """A password is kept for reconnecting, to that server alone. A one-time code is not."""
-        question = prompt.rpartition("\n")[2].strip().lower()
-        if question.endswith("password:") and not re.search(r"one.time|\botp\b|new ", question):
+        if question := password_question(prompt):
             return await self.secret(pipe, prompt, (server, question), tried)
         return await self.ask(pipe, prompt, echo)
 
@@ -65,11 +65,13 @@ class Terminal:
         """Ask about an unknown host key."""
         async with self._my_turn(pipe):
             prompt = f"{description}\nTrust it? (yes, no, or all for each new host of this job) "
-            while not self._trust_all:
+            while not (self._trust_all or description in self._trusted):
                 answer = await self._read(prompt, echo=True)
                 word = (answer or "no").strip().lower()
-                if word in ("yes", "no") or answer == fingerprint:
-                    return word != "no"
+                if word == "no":
+                    return False
+                if word == "yes" or answer == fingerprint:
+                    self._trusted.add(description)
                 self._trust_all = word == "all"
                 prompt = "Please type yes, no or all: "
             return not self._stopped
@@ -129,6 +131,13 @@ class Terminal:
             except BlockingIOError:
                 await asyncio.sleep(_POLL_SECONDS)
         return b""
+
+
+def password_question(prompt: str) -> str | None:
+    """The prompt's last line, if it asks for a password that can be used again."""
+    question = prompt.rpartition("\n")[2].strip().lower()
+    lasting = question.endswith("password:") and not re.search(r"one.time|\botp\b|new ", question)
+    return question if lasting else None
 
 
 def _in_foreground(descriptor: int) -> bool:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import asyncssh
 
 from sshlaunch.transport.config_files import matches
-from sshlaunch.transport.settings import NeedsOpenssh, Settings
+from sshlaunch.transport.reasons import NeedsOpenssh
+from sshlaunch.transport.settings import Settings
 
+_CURVES = ("nistp256", "nistp384", "nistp521")
+_HMACS = ("hmac-sha2-256", "hmac-sha2-512", "hmac-sha1")
 _SIGNATURES = [
     "ssh-ed25519",
-    "ecdsa-sha2-nistp256",
-    "ecdsa-sha2-nistp384",
-    "ecdsa-sha2-nistp521",
+    *(f"ecdsa-sha2-{curve}" for curve in _CURVES),
     "sk-ssh-ed25519@openssh.com",
     "sk-ecdsa-sha2-nistp256@openssh.com",
     "rsa-sha2-512",
@@ -27,9 +28,7 @@ _DEFAULTS = {
         "mlkem768x25519-sha256",
         "curve25519-sha256",
         "curve25519-sha256@libssh.org",
-        "ecdh-sha2-nistp256",
-        "ecdh-sha2-nistp384",
-        "ecdh-sha2-nistp521",
+        *(f"ecdh-sha2-{curve}" for curve in _CURVES),
         "diffie-hellman-group-exchange-sha256",
         "diffie-hellman-group16-sha512",
         "diffie-hellman-group18-sha512",
@@ -37,20 +36,10 @@ _DEFAULTS = {
     ],
     "ciphers": [
         "chacha20-poly1305@openssh.com",
-        "aes128-gcm@openssh.com",
-        "aes256-gcm@openssh.com",
-        "aes128-ctr",
-        "aes192-ctr",
-        "aes256-ctr",
+        *(f"aes{bits}-gcm@openssh.com" for bits in (128, 256)),
+        *(f"aes{bits}-ctr" for bits in (128, 192, 256)),
     ],
-    "macs": [
-        "hmac-sha2-256-etm@openssh.com",
-        "hmac-sha2-512-etm@openssh.com",
-        "hmac-sha1-etm@openssh.com",
-        "hmac-sha2-256",
-        "hmac-sha2-512",
-        "hmac-sha1",
-    ],
+    "macs": [*(f"{name}-etm@openssh.com" for name in _HMACS), *_HMACS],
     "hostkeyalgorithms": _KEYS,
     "pubkeyacceptedalgorithms": _KEYS,
 }
@@ -69,7 +58,7 @@ def _choose(keyword: str, value: str | None, written: str | None) -> Sequence[st
     supported = _supported(keyword)
     wanted = _spell_out(value, _DEFAULTS[keyword], supported)
     usable = [name for name in dict.fromkeys(wanted) if name in supported]
-    # Passing over the user's own first choice, such as a post-quantum one, would weaken it.
+    # Skipping the user's first choice, such as a post-quantum one, would weaken the connection.
     ranked = keyword in ("kexalgorithms", "ciphers") and written and written[0] not in "+-"
     if not usable or (ranked and usable[0] != wanted[0]):
         raise NeedsOpenssh(f"the algorithm {wanted[0] if wanted else value}")

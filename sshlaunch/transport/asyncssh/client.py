@@ -9,7 +9,7 @@ import asyncssh
 
 from sshlaunch.transport import reasons
 from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck
-from sshlaunch.transport.asyncssh.keyring import KeyFile
+from sshlaunch.transport.asyncssh.keyring import KeyFile, Offer
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal
@@ -19,7 +19,7 @@ class Client(asyncssh.SSHClient):
     def __init__(
         self, pipe: CommandPipe, settings: Settings, check: HostKeyCheck, terminal: Terminal
     ) -> None:
-        self.offers: list[asyncssh.SSHKeyPair | KeyFile] = []
+        self.offers: list[Offer] = []
         self.refusal = reasons.login_refused(settings.user)  # why, if the login should fail
         self._pipe = pipe
         self._settings = settings
@@ -34,19 +34,23 @@ class Client(asyncssh.SSHClient):
         self._tries = {"password": tries, "challenge": tries}
         self._logged_in = False
         self._connection: asyncssh.SSHClientConnection | None = None
-        self._saw_host_key = False
+        self.saw_host_key = self.saw_busy_notice = False
 
     @property
-    def is_exchanging_keys(self) -> bool:
-        return bool(self._server_version()) and not self._saw_host_key
-
-    def _server_version(self) -> str:
-        return (
-            str(self._connection.get_extra_info("server_version", "")) if self._connection else ""
-        )
+    def server_version(self) -> str:
+        """Empty until the server has sent it."""
+        connection = self._connection
+        return str(connection.get_extra_info("server_version", "")) if connection else ""
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        def first_data_received(data: bytes, datatype: int | None = None) -> None:
+            del conn.data_received
+            self.saw_busy_notice = bool(reasons.BUSY_NOTICE.match(data))
+            conn.data_received(data, datatype)
+
         self._connection = conn
+        # asyncssh does not show us the lines that come before the server's version.
+        conn.data_received = first_data_received  # type: ignore[method-assign]
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._logged_in:
@@ -60,11 +64,11 @@ class Client(asyncssh.SSHClient):
     def validate_host_public_key(
         self, host: str, addr: str, port: int, key: asyncssh.SSHKey
     ) -> bool:
-        self._saw_host_key = True
+        self.saw_host_key = True
         return self._check.accepts(key)
 
     def validate_host_ca_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        self._saw_host_key = True
+        self.saw_host_key = True
         return self._check.accepts_authority(key)
 
     def auth_banner_received(self, msg: str, lang: str) -> None:
@@ -111,15 +115,14 @@ class Client(asyncssh.SSHClient):
 
     def _prefer_sha2(self, pair: asyncssh.SSHKeyPair) -> None:
         """asyncssh offers an RSA certificate under its SHA-1 name, which only an old sshd takes."""
-        version = self._server_version()
-        old = re.search(r"OpenSSH_([1-6]\.|7\.[0-7])", version)
+        old = re.search(r"OpenSSH_([1-6]\.|7\.[0-7])", self.server_version)
         if pair.algorithm == b"ssh-rsa-cert-v01@openssh.com" and not old:
             pair.algorithm = b"rsa-sha2-512-cert-v01@openssh.com"
             pair.sig_algorithms = (b"rsa-sha2-512",)
 
     def _may_try(self, method: str) -> bool:
         self._tries[method] -= 1
-        return self._tries[method] >= 0 and not self._check.changed  # no secret to an impostor
+        return self._tries[method] >= 0 and not self._check.changed  # it may be an impostor
 
     async def _ask(self, preamble: str, prompt: str, echo: bool) -> str | None:
         lines = [self._banner.strip(), preamble, prompt]

@@ -7,17 +7,19 @@ other program can log in.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import socket
+from dataclasses import dataclass
 
 import asyncssh
 
 from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
-from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, start_command
+from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, connect_over, start_command
 from sshlaunch.transport.child import Child
 from sshlaunch.transport.local import EXIT_PATIENCE, start_like_sshd
-from sshlaunch.transport.pipe import BaseDialer, CommandPipe
+from sshlaunch.transport.pipe import BaseDialer, CommandPipe, TaskSet
 from sshlaunch.transport.sockets import connect_to
 from sshlaunch.transport.tasks import join
 
@@ -34,35 +36,31 @@ class EmbeddedDialer(BaseDialer):
         self._login_key = asyncssh.generate_private_key("ssh-ed25519")
         self._servers: dict[Host, asyncio.Task[asyncssh.SSHAcceptor]] = {}
         self._connections: set[asyncssh.SSHServerConnection] = set()
-        self._exits: set[asyncio.Task[int | None]] = set()
 
     async def _connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
         if host not in self._servers:
-            self._servers[host] = asyncio.create_task(self._listen())
+            self._servers[host] = self._tasks.start(self._listen(), OSError)
         server = await join(self._servers[host])
         sock = await connect_to([(socket.AF_INET, (_LOOPBACK, server.get_port()))])
+        options = {
+            **NOTHING_IMPLICIT,
+            "host": _LOOPBACK,
+            "username": "sshlaunch",
+            "client_keys": [self._login_key],
+            "known_hosts": ([self._host_key.convert_to_public()], [], []),
+            "encryption_algs": _CIPHERS,
+        }
         try:
-            connection = await asyncssh.connect(
-                _LOOPBACK,
-                sock=sock,
-                username="sshlaunch",
-                client_keys=[self._login_key],
-                known_hosts=([self._host_key.convert_to_public()], [], []),
-                encryption_algs=_CIPHERS,
-                **NOTHING_IMPLICIT,
-            )
-        except BaseException as error:
-            sock.close()
-            if isinstance(error, asyncssh.Error):
-                raise Unreachable(f"the embedded server failed: {error.reason}") from error
-            raise
+            connection = await connect_over(sock, options)
+        except asyncssh.Error as error:
+            raise Unreachable(f"the embedded server failed: {error.reason}") from error
         pipe.on_close(connection.close)
         await start_command(pipe, connection, command)
 
     async def _listen(self) -> asyncssh.SSHAcceptor:
         return await asyncssh.listen(
             sock=socket.create_server((_LOOPBACK, 0)),
-            server_factory=lambda: _Server(self._login_key, self._connections, self._exits),
+            server_factory=lambda: _Server(self._login_key, self._connections, self._tasks),
             server_host_keys=[self._host_key],
             encryption_algs=_CIPHERS,
             encoding=None,
@@ -75,28 +73,23 @@ class EmbeddedDialer(BaseDialer):
         )
 
     async def _release(self) -> None:
-        for server in await asyncio.gather(*self._servers.values(), return_exceptions=True):
-            if not isinstance(server, BaseException):
-                server.close()
+        for listening in self._servers.values():
+            with contextlib.suppress(OSError):  # the open that needed this server has failed
+                (await listening).close()
         self._servers.clear()
         for connection in list(self._connections):
             connection.abort()
             await connection.wait_closed()
-        await asyncio.gather(*self._exits)
+        await self._tasks.wait()
 
 
+@dataclass
 class _Server(asyncssh.SSHServer):
     """One client's connection. asyncssh refuses all that is not allowed here."""
 
-    def __init__(
-        self,
-        login_key: asyncssh.SSHKey,
-        connections: set[asyncssh.SSHServerConnection],
-        exits: set[asyncio.Task[int | None]],
-    ) -> None:
-        self._login_key = login_key
-        self._connections = connections
-        self._exits = exits
+    _login_key: asyncssh.SSHKey
+    _connections: set[asyncssh.SSHServerConnection]
+    _tasks: TaskSet
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
@@ -112,15 +105,15 @@ class _Server(asyncssh.SSHServer):
         return key.public_data == self._login_key.public_data
 
     def session_requested(self) -> _Command:
-        return _Command(self._exits)
+        return _Command(self._tasks)
 
 
+@dataclass
 class _Command(asyncssh.SSHServerSession[bytes]):
     """Joins a channel to a process."""
 
-    def __init__(self, exits: set[asyncio.Task[int | None]]) -> None:
-        self._exits = exits
-        self._child: Child | None = None
+    _tasks: TaskSet
+    _child: Child | None = None
 
     def connection_made(self, chan: asyncssh.SSHServerChannel[bytes]) -> None:
         self._channel = chan
@@ -151,9 +144,7 @@ class _Command(asyncssh.SSHServerSession[bytes]):
     def connection_lost(self, exc: Exception | None) -> None:
         if self._child:
             self._child.close_pipes()
-            reaper = asyncio.create_task(self._child.reap(EXIT_PATIENCE))
-            self._exits.add(reaper)
-            reaper.add_done_callback(self._exits.discard)
+            self._tasks.start(self._child.reap(EXIT_PATIENCE))
 
     def got_stdout(self, data: bytes) -> None:
         if not self._channel.is_closing():

@@ -1,14 +1,21 @@
-"""Decides on a server's key by ssh's rules."""
+"""Reads known_hosts, and decides on a server's key by ssh's rules."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import base64
+import contextlib
+import functools
+import hashlib
+import hmac
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import asyncssh
 
 from sshlaunch.errors import LoginRefused
 from sshlaunch.transport import reasons
-from sshlaunch.transport.asyncssh.known_hosts import KnownHosts
+from sshlaunch.transport.config_files import matches
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal
@@ -17,7 +24,7 @@ _POLICIES = {"true": "strict", "yes": "strict", "false": "no", "off": "no"}
 
 
 class HostKeyCheck:
-    """asyncssh wants a verdict at once, so a question to the user costs a second handshake."""
+    """asyncssh cannot wait for the user's answer, so a question needs a second handshake."""
 
     def __init__(self, known: KnownHosts, settings: Settings, policy: str | None) -> None:
         self._known = known
@@ -31,7 +38,7 @@ class HostKeyCheck:
         if settings.port != 22 and not alias:
             self._name = f"[{self._bare_name}]:{settings.port}"
         self._entries = known.find(self._files, self._name)
-        # ssh also accepts, but never holds against a host, what is known of it without the port.
+        # Like ssh, accept a key that is listed without the port, but never call it changed.
         has_port = self._name != self._bare_name
         self._portless = known.find(self._files, self._bare_name) if has_port else []
         self._use_certificates = bool(self._keys("@cert-authority"))
@@ -51,23 +58,21 @@ class HostKeyCheck:
         return certificates + plain if self._use_certificates or not plain else plain
 
     def revoked(self) -> list[asyncssh.SSHKey]:
-        """For asyncssh to hold against the key inside a certificate, which we are not shown."""
+        """asyncssh checks the key inside a certificate against these, since we never see it."""
         keys = []
         for key in self._keys("@revoked") if self._use_certificates else ():
-            try:
+            with contextlib.suppress(asyncssh.KeyImportError):
                 keys.append(asyncssh.public_key.decode_ssh_public_key(key))
-            except asyncssh.KeyImportError:
-                continue
         return keys
 
     def accepts_authority(self, key: asyncssh.SSHKey) -> bool:
         return key.public_data in self._keys("@cert-authority") - self._keys("@revoked")
 
     def accepts(self, key: asyncssh.SSHKey) -> bool:
-        forewarned = self.changed
+        knew_of_change = self.changed
         self._rejected = self._objection(key)
         # A changed key that is let through calls for a new handshake, with no agent forwarded.
-        return self._rejected is None and self.changed == forewarned
+        return self._rejected is None and self.changed == knew_of_change
 
     async def reconsider(self, pipe: CommandPipe, terminal: Terminal, reason: str) -> None:
         """After a refusal: return if another handshake is worth it, or else raise."""
@@ -100,9 +105,8 @@ class HostKeyCheck:
             return reasons.revoked_host_key()
         least_bits = int(settings.get("requiredrsasize") or 1024)
         if key.algorithm == b"ssh-rsa" and key.pyca_key.key_size < least_bits:  # type: ignore[union-attr]
-            return LoginRefused(
-                "its RSA host key is too short", "see RequiredRSASize in ssh_config"
-            )
+            hint = "see RequiredRSASize in ssh_config"
+            return LoginRefused("its RSA host key is too short", hint)
         listed = [entry.key for entry in self._entries if not entry.marker]
         if key.public_data in (listed or self._keys("")):
             return None
@@ -128,3 +132,90 @@ class HostKeyCheck:
             self._own_files[0], self._name, key.get_algorithm(), key.public_data, hashed
         )
         self._entries = self._known.find(self._files, self._name)
+
+
+class Entry(NamedTuple):
+    marker: str  # "", "@cert-authority" or "@revoked"
+    algorithm: str
+    key: bytes
+
+
+class KnownHosts:
+    """Reads each file once. asyncssh's reader would parse every key, stop at a damaged line, and
+    trust a key that is listed only for the host's address.
+    """
+
+    def __init__(self) -> None:
+        self._file = functools.cache(_File)
+
+    def find(self, paths: Iterable[str], name: str) -> list[Entry]:
+        return [entry for path in paths for entry in self._file(path).find(name)]
+
+    def add(self, path: str, name: str, algorithm: str, key: bytes, hashed: bool) -> None:
+        """Like ssh, carry on if the file cannot be written. The key then holds for this job."""
+        if hashed:
+            salt = os.urandom(20)
+            name = f"|1|{_base64(salt)}|{_base64(hmac.digest(salt, name.encode(), 'sha1'))}"
+        line = f"{name} {algorithm} {_base64(key)}"
+        self._file(path).read_line(line)
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
+            with open(path, "ab+") as file:
+                file.seek(max(file.tell() - 1, 0))
+                unfinished = file.read(1) not in (b"", b"\n")
+                file.write(b"\n" * unfinished + f"{line}\n".encode())
+
+
+class _File:
+    def __init__(self, path: str) -> None:
+        self._by_name: dict[str, list[Entry]] = {}
+        self._by_test: list[tuple[Callable[[str], bool], Entry]] = []
+        with contextlib.suppress(OSError), open(path, errors="replace") as file:
+            for line in file:
+                self.read_line(line)
+
+    def find(self, name: str) -> list[Entry]:
+        return self._by_name.get(name, []) + [entry for test, entry in self._by_test if test(name)]
+
+    def read_line(self, line: str) -> None:
+        words = line.split()
+        if not words or words[0].startswith("#"):
+            return
+        marker = words.pop(0) if words[0] in ("@cert-authority", "@revoked") else ""
+        with contextlib.suppress(ValueError):
+            names, algorithm, text = words[:3]
+            entry = Entry(marker, algorithm, base64.b64decode(text, validate=True))
+            if not entry.key[4:].startswith(algorithm.encode()):
+                return
+            if names.startswith("|1|"):
+                salt, digest = map(base64.b64decode, names[3:].split("|"))
+                self._by_test.append((_hash_test(salt, digest), entry))
+            elif any(wild in names for wild in "*?!"):
+                patterns = names.lower().split(",")
+                self._by_test.append((lambda name: matches(name, patterns), entry))
+            else:
+                for name in names.lower().split(","):
+                    self._by_name.setdefault(name, []).append(entry)
+
+
+_INNER_PAD = bytes(byte ^ 0x36 for byte in range(256))
+_OUTER_PAD = bytes(byte ^ 0x5C for byte in range(256))
+
+
+def _hash_test(salt: bytes, digest: bytes) -> Callable[[str], bool]:
+    """HMAC-SHA1 with its key prepared, since every host is tried against every hashed line."""
+    block = salt.ljust(64, b"\0")
+    inner = hashlib.sha1(block.translate(_INNER_PAD))
+    outer = hashlib.sha1(block.translate(_OUTER_PAD))
+
+    def test(name: str) -> bool:
+        first, second = inner.copy(), outer.copy()
+        first.update(name.encode())
+        second.update(first.digest())
+        return second.digest() == digest
+
+    return test
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()

@@ -9,7 +9,7 @@ from typing import Any
 import asyncssh
 
 from sshlaunch.errors import LoginRefused
-from sshlaunch.transport.pipe import CommandPipe
+from sshlaunch.transport.pipe import LOGIN_ERRORS, CommandPipe, TaskSet
 from sshlaunch.transport.tasks import join
 
 LogIn = Callable[[CommandPipe], Coroutine[Any, Any, asyncssh.SSHClientConnection]]
@@ -21,28 +21,35 @@ class Tunnel:
     def __init__(self, log_in: LogIn, timeout: float) -> None:
         self.pipe = CommandPipe(timeout)
         self.users = 0
-        self.suspect = False  # a handshake through it hung: it, or only that host, may be dead
+        self.suspect = False  # a handshake through it hung, so it may be dead
         self._abort: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.login = asyncio.create_task(self._log_in(log_in))
+        self._tasks = TaskSet()
+        login = self.pipe.establish(log_in(self.pipe), self._abort)
+        self.login = self._tasks.start(login, *LOGIN_ERRORS)
+        self._tasks.start(self.pipe.gone())
 
     @property
     def alive(self) -> bool:
         return not self._abort.done() and not self.pipe.ended.done()
 
-    def close(self) -> Coroutine[Any, Any, object]:
-        """Returns something to await until it is gone."""
+    async def connect(self, options: dict[str, Any]) -> asyncssh.SSHClientConnection:
+        try:
+            return await asyncssh.connect(tunnel=self.login.result(), **options)
+        except asyncio.CancelledError:
+            self.suspect = True
+            raise
+
+    def close(self) -> Coroutine[Any, Any, None]:
+        """Closes it at once. Await the result to wait until it is gone."""
         if not self._abort.done():
             self._abort.set_result(None)
         if self.login.done():
             self.pipe.close()
-        return asyncio.wait([self.login, asyncio.ensure_future(self.pipe.gone())])
-
-    async def _log_in(self, log_in: LogIn) -> asyncssh.SSHClientConnection:
-        return await self.pipe.establish(log_in(self.pipe), self._abort)
+        return self._tasks.wait()
 
 
 class JumpHost:
-    """A suspect tunnel is replaced, but kept for its users, and in case no new login works."""
+    """Replaces a suspect tunnel. The old one stays open while it has users or no successor."""
 
     def __init__(self, log_in: LogIn) -> None:
         self._log_in = log_in
@@ -68,7 +75,7 @@ class JumpHost:
         if self._pending is tunnel:
             old, self._current, self._pending = self._current, tunnel, None
             if old and not old.users:
-                pipe.clean_up_later(old.close())
+                pipe.tasks.start(old.close())
         return tunnel
 
     async def close(self) -> None:
@@ -80,7 +87,7 @@ class JumpHost:
         def give_back() -> None:
             tunnel.users -= 1
             if not tunnel.users and tunnel is not self._current:
-                pipe.clean_up_later(tunnel.close())
+                pipe.tasks.start(tunnel.close())
 
         tunnel.users += 1
         pipe.on_close(give_back)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 import asyncssh
 
-from sshlaunch.transport.pipe import CommandPipe
-from sshlaunch.transport.settings import NeedsOpenssh, Settings
+from sshlaunch.transport.pipe import CommandPipe, TaskSet
+from sshlaunch.transport.reasons import NeedsOpenssh
+from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.tasks import join
 from sshlaunch.transport.terminal import Terminal
 
+T = TypeVar("T")
 _UNREADABLE = (OSError, asyncssh.KeyImportError, asyncssh.KeyEncryptionError)
 _PASSPHRASE_TRIES = 3
 
@@ -38,7 +42,8 @@ class KeyFile:
             except _UNREADABLE as error:
                 self.encrypted = "Passphrase" in str(error)
                 self.foreign = not self.encrypted
-        self.public = self.private or _read_public(f"{path}.pub") or _read_public(path)
+        read = asyncssh.read_public_key
+        self.public = self.private or _read(read, f"{path}.pub") or _read(read, path)
         if self.public and self.public.algorithm.startswith(b"sk-"):
             self.foreign = b"PRIVATE KEY" in self._data
 
@@ -64,6 +69,7 @@ class KeyFile:
         )
 
 
+Offer = asyncssh.SSHKeyPair | KeyFile
 Unlock = Callable[[KeyFile], Awaitable[asyncssh.SSHKey | None]]
 
 
@@ -84,28 +90,31 @@ class _LockedPair(asyncssh.SSHKeyPair):
 
 
 class _SharedAgent(asyncssh.SSHAgentClient):
+    def __init__(self, path: str, tasks: TaskSet) -> None:
+        super().__init__(path)
+        self._tasks = tasks
+
     async def sign(self, key_blob: bytes, data: bytes, flags: int = 0) -> bytes:
         """A cancelled login must still collect its signature, or the next login would get it."""
-        return await join(asyncio.create_task(super().sign(key_blob, data, flags)))
+        return await join(self._tasks.start(super().sign(key_blob, data, flags), ValueError))
 
 
 class Keyring:
     def __init__(self) -> None:
-        self._files: dict[str, KeyFile] = {}
-        self._certificates: dict[str, asyncssh.SSHCertificate | None] = {}
+        self._file = functools.cache(KeyFile)
+        self._certificate = functools.cache(lambda path: _read(asyncssh.read_certificate, path))
         self._agents: dict[str, Sequence[asyncssh.SSHKeyPair]] = {}
         self._clients: list[asyncssh.SSHAgentClient] = []
+        self._signing = TaskSet()
         self._asking_agent = asyncio.Lock()
 
-    async def offers(
-        self, settings: Settings, unlock: Unlock
-    ) -> list[asyncssh.SSHKeyPair | KeyFile]:
+    async def offers(self, settings: Settings, unlock: Unlock) -> list[Offer]:
         """In ssh's order, but --identity goes first. A KeyFile must be unlocked to be offered."""
         paths = settings.paths("identityfile")
         files = [self._file(path) for path in dict.fromkeys(paths)]
         in_agent = {pair.public_data: pair for pair in await self._agent_keys(settings)}
-        first: list[asyncssh.SSHKeyPair | KeyFile] = []
-        last: list[asyncssh.SSHKeyPair | KeyFile] = []
+        first: list[Offer] = []
+        last: list[Offer] = []
         for file in files:
             place = first if file.path == settings.target.identity else last
             if file.public and file.public.public_data in in_agent:
@@ -121,7 +130,7 @@ class Keyring:
 
         named = settings.paths("certificatefile") or [f"{path}-cert.pub" for path in paths]
         certificates = [found for path in named if (found := self._certificate(path))]
-        offers: list[asyncssh.SSHKeyPair | KeyFile] = []
+        offers: list[Offer] = []
         for offer in [*first, *in_agent.values(), *last]:
             if isinstance(offer, KeyFile):
                 offers.append(offer)
@@ -134,21 +143,10 @@ class Keyring:
             offers.append(copy.copy(offer))  # a connection writes its choice of algorithm into it
         return offers
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        await self._signing.wait(cancel=True)
         for client in self._clients:
             client.close()
-
-    def _file(self, path: str) -> KeyFile:
-        if path not in self._files:
-            self._files[path] = KeyFile(path)
-        return self._files[path]
-
-    def _certificate(self, path: str) -> asyncssh.SSHCertificate | None:
-        if path not in self._certificates:
-            self._certificates[path] = None
-            with contextlib.suppress(*_UNREADABLE):
-                self._certificates[path] = asyncssh.read_certificate(path)
-        return self._certificates[path]
 
     async def _agent_keys(self, settings: Settings) -> Sequence[asyncssh.SSHKeyPair]:
         path = agent_socket(settings)
@@ -156,11 +154,11 @@ class Keyring:
             return []
         async with self._asking_agent:
             if path not in self._agents:
-                client = _SharedAgent(path)
+                client = _SharedAgent(path, self._signing)
                 self._clients.append(client)
                 try:
                     self._agents[path] = await client.get_keys()
-                except (OSError, ValueError):  # as after tmux has outlived its login
+                except (OSError, ValueError):  # the agent has ended, as is common in an old tmux
                     self._agents[path] = []
         return self._agents[path]
 
@@ -174,8 +172,7 @@ def agent_socket(settings: Settings, keyword: str = "identityagent") -> str | No
     return settings.path(value)
 
 
-def _read_public(path: str) -> asyncssh.SSHKey | None:
-    try:
-        return asyncssh.read_public_key(path)
-    except _UNREADABLE:
-        return None
+def _read(read: Callable[[str], T], path: str) -> T | None:
+    with contextlib.suppress(*_UNREADABLE):
+        return read(path)
+    return None

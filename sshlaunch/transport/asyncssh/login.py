@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import os
 import socket
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +13,16 @@ from sshlaunch.errors import Unreachable
 from sshlaunch.transport import reasons, sockets
 from sshlaunch.transport.asyncssh.algorithms import allowed
 from sshlaunch.transport.asyncssh.client import Client
-from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck
+from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck, KnownHosts
 from sshlaunch.transport.asyncssh.jumps import JumpHost, Tunnel
 from sshlaunch.transport.asyncssh.keyring import Keyring, agent_socket
-from sshlaunch.transport.asyncssh.known_hosts import KnownHosts
-from sshlaunch.transport.asyncssh.proxy import Proxy
-from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, start_command
+from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, connect_over, start_command
+from sshlaunch.transport.child import Child, Collector
 from sshlaunch.transport.limits import ConcurrencyLimit, login_limits
 from sshlaunch.transport.openssh.askpass import Askpass
 from sshlaunch.transport.pipe import CommandPipe
-from sshlaunch.transport.settings import MayNeedOpenssh, NeedsOpenssh, Settings
+from sshlaunch.transport.reasons import MayNeedOpenssh, NeedsOpenssh
+from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal
 
 Addresses = Sequence[sockets.Address]
@@ -56,7 +56,7 @@ class AsyncsshLogins:
     async def close(self) -> None:
         for jump_host in self._jump_hosts.values():
             await jump_host.close()
-        self._keyring.close()
+        await self._keyring.close()
 
     async def _log_in(
         self, pipe: CommandPipe, route: Sequence[Settings], addresses: Addresses = ()
@@ -67,32 +67,44 @@ class AsyncsshLogins:
         tunnel = await self._tunnel(pipe, route[1:]) if route[1:] else None
         server = (settings.first_hop, settings.hostname) if tunnel else settings.first_hop
         limit = self._login_limits[server]
-        while True:
+
+        async def attempt() -> asyncssh.SSHClientConnection | None:
+            """None means that the host key calls for another handshake."""
             client = Client(pipe, settings, check, self._terminal)
             client.offers = await self._keyring.offers(settings, client.unlock)
             options.update(
                 agent_forwarding=not check.changed and _agent_to_forward(settings),
-                client_factory=lambda client=client: client,
-                known_hosts=([], [], check.revoked()),  # so that every key is put to the client
+                client_factory=lambda: client,
+                known_hosts=([], [], check.revoked()),  # so that the client judges every key
                 server_host_key_algs=check.order(allowed(settings, "hostkeyalgorithms")),
             )
             try:
                 async with limit.slot(pipe.deadline), self._limit.slot(pipe.deadline):
-                    connection = await self._handshake(pipe, settings, tunnel, addresses, options)
+                    if tunnel:
+                        return await tunnel.connect(options)
+                    if settings.get("proxycommand"):
+                        return await self._through_proxy(pipe, settings, client, options)
+                    return await _directly(settings, addresses, pipe.deadline.seconds, options)
             except asyncssh.HostKeyNotVerifiable as error:
                 await check.reconsider(pipe, self._terminal, error.reason)
-                continue
+                return None
             except asyncssh.PermissionDenied as error:
                 raise (reasons.changed_host_key() if check.changed else client.refusal) from error
-            except (asyncssh.Error, OSError, ValueError) as error:
+            except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError) as error:
+                if not client.server_version and (not tunnel or tunnel.alive):
+                    raise reasons.TurnedAway from error
                 # sshd hangs up when no algorithm is common, often before asyncssh has seen that.
-                hung_up = isinstance(error, asyncssh.ConnectionLost | ConnectionError)
-                if hung_up and client.is_exchanging_keys:
+                if client.server_version and not client.saw_host_key:
                     raise MayNeedOpenssh("this host's algorithms") from error
+                raise reasons.hung_up() from error
+            except (asyncssh.Error, OSError, ValueError) as error:
                 raise _explain(error) from error
-            pipe.on_close(lambda: pipe.clean_up_later(connection.wait_closed()))  # noqa: B023
-            pipe.on_close(connection.close)
-            return connection
+
+        while not (connection := await pipe.retry_while_turned_away(attempt)):
+            pass
+        pipe.on_close(lambda: pipe.tasks.start(connection.wait_closed()))
+        pipe.on_close(connection.close)
+        return connection
 
     async def _tunnel(self, pipe: CommandPipe, route: Sequence[Settings]) -> Tunnel:
         target = route[0].target
@@ -103,43 +115,43 @@ class AsyncsshLogins:
         except Unreachable as error:
             raise reasons.at(f"jump host {target.name}", error) from error
 
-    async def _handshake(
-        self,
-        pipe: CommandPipe,
-        settings: Settings,
-        tunnel: Tunnel | None,
-        addresses: Addresses,
-        options: dict[str, Any],
+    async def _through_proxy(
+        self, pipe: CommandPipe, settings: Settings, client: Client, options: dict[str, Any]
     ) -> asyncssh.SSHClientConnection:
-        if tunnel:
+        """Run the ProxyCommand in the user's shell. It is often ssh, so it may ask questions."""
+        command = settings.expand(settings.values["proxycommand"][0])
+        argv = [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {command}"]
+        with self._askpass.answering(pipe, settings) as asker:
+            output, (ours, theirs) = Collector(), socket.socketpair()
             try:
-                return await asyncssh.connect(tunnel=tunnel.login.result(), **options)
-            except asyncio.CancelledError:
-                tunnel.suspect = True
+                with theirs:
+                    proxy = Child(argv, output, asker.env, over=theirs)
+            except OSError:
+                ours.close()
                 raise
-        if command := settings.get("proxycommand"):
-            with self._askpass.answering(pipe, settings) as asker:
-                proxy = Proxy(command, asker)
-                try:
-                    return await _over(proxy.socket, options)
-                except (asyncssh.ConnectionLost, OSError) as error:
-                    raise proxy.failure() from error
-                except asyncssh.HostKeyNotVerifiable:
-                    proxy.close()  # another handshake may follow
-                    raise
-        if not addresses:
-            addresses = await sockets.look_up(settings.hostname, settings.port, settings.family)
-        patience = pipe.deadline.seconds / len(addresses)
-        sock = await sockets.connect_to(addresses, settings.get("bindaddress"), patience)
-        return await _over(sock, options)
+            asker.refusal.add_done_callback(lambda _: proxy.kill(group=True))
+            pipe.on_close(lambda: proxy.end(pipe))
+            try:
+                return await connect_over(ours, options)
+            except (asyncssh.ConnectionLost, OSError) as error:
+                proxy.read_stderr()
+                proxy.end(pipe)
+                if not client.server_version:
+                    asker.raise_if_proxy_was_turned_away(output.stderr, client.saw_busy_notice)
+                raise reasons.at("ProxyCommand", asker.explain(output.stderr)) from error
+            except asyncssh.HostKeyNotVerifiable:
+                proxy.end(pipe)  # another handshake may follow
+                raise
 
 
-async def _over(sock: socket.socket, options: dict[str, Any]) -> asyncssh.SSHClientConnection:
-    try:
-        return await asyncssh.connect(sock=sock, **options)
-    except BaseException:
-        sock.close()
-        raise
+async def _directly(
+    settings: Settings, addresses: Addresses, timeout: float, options: dict[str, Any]
+) -> asyncssh.SSHClientConnection:
+    if not addresses:
+        addresses = await sockets.look_up(settings.hostname, settings.port, settings.family)
+    source = settings.get("bindaddress")
+    sock = await sockets.connect_to(addresses, source, timeout / len(addresses))
+    return await connect_over(sock, options)
 
 
 def _options(settings: Settings) -> dict[str, Any]:
@@ -185,8 +197,6 @@ def _agent_to_forward(settings: Settings) -> str | None:
 def _explain(error: Exception) -> Exception:
     if isinstance(error, OSError):
         return reasons.from_os_error(error)
-    if isinstance(error, asyncssh.ConnectionLost):
-        return reasons.hung_up()
     if isinstance(error, asyncssh.KeyExchangeFailed):
         return NeedsOpenssh("this host's algorithms")
     text = reasons.last_line(str(error))

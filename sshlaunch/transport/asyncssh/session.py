@@ -34,8 +34,7 @@ NOTHING_IMPLICIT: dict[str, Any] = {
 class _Session(asyncssh.SSHClientSession[bytes]):
     def __init__(self, pipe: CommandPipe) -> None:
         self._pipe = pipe
-        self._started = False
-        self._over = False
+        self._started = self._over = False
 
     def data_received(self, data: bytes, datatype: int | None) -> None:
         if datatype is None:
@@ -65,6 +64,16 @@ def _acknowledge_at_once(connection: asyncssh.SSHClientConnection) -> None:
     if sock and sys.platform == "linux":
         with contextlib.suppress(OSError):  # a ProxyCommand's is not TCP
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+
+
+async def connect_over(
+    sock: socket.socket, options: dict[str, Any]
+) -> asyncssh.SSHClientConnection:
+    try:
+        return await asyncssh.connect(sock=sock, **options)
+    except BaseException:
+        sock.close()
+        raise
 
 
 async def start_command(

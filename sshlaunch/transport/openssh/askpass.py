@@ -21,12 +21,14 @@ from dataclasses import dataclass, field
 
 from sshlaunch.errors import LoginRefused, Unreachable
 from sshlaunch.transport import reasons
-from sshlaunch.transport.account import account
-from sshlaunch.transport.pipe import CommandPipe
-from sshlaunch.transport.settings import Settings
-from sshlaunch.transport.terminal import Terminal
+from sshlaunch.transport.pipe import CommandPipe, TaskSet
+from sshlaunch.transport.settings import Settings, account
+from sshlaunch.transport.terminal import Terminal, password_question
 
 _CLIENT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "askpass_client.py")
+_PLAIN_SSH = r"(\S*/)?ssh (?!(.* )?-\w*[qEyF]|.*(?i:loglevel))"
+_CLOSED = "Connection (closed|reset)|Broken pipe"
+CLOSED_BEFORE_VERSION = f"exchange_identification.*({_CLOSED})"
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Asker:
     env: dict[str, str] = field(repr=False)
     refusal: asyncio.Future[Unreachable]  # set when the login cannot go on
     locked_key: str | None = None
+    would_ask_again: bool = False  # the user gave an answer that serves only once
     tried: dict[str, set[str]] = field(default_factory=dict, repr=False)
 
     def explain(self, stderr: str) -> Unreachable:
@@ -47,8 +50,30 @@ class Asker:
         if self.locked_key and "Permission denied" in stderr:
             error: Unreachable = reasons.cannot_ask_passphrase(self.settings.user, self.locked_key)
         else:
-            error = reasons.from_stderr(stderr)
+            said = reasons.complaint(stderr)
+            unknown = Unreachable(said, reasons.TRY_SSH) if said else reasons.hung_up()
+            error = reasons.from_text(stderr) or unknown
         return self.place(error, stderr)
+
+    def raise_if_proxy_was_turned_away(self, stderr: str, busy: bool) -> None:
+        """Raise TurnedAway, if that is why a proxy ended before the host sent its version.
+
+        A proxy also ends after a refused key or at a closed port, so we need a clear sign. `stderr`
+        is what the proxy printed, and `busy` says that the host sent sshd's BUSY_NOTICE.
+        """
+        if self.refusal.done() or self.would_ask_again or reasons.from_text(stderr):
+            return
+        if busy:
+            raise reasons.TurnedAway
+        jumps, command = self.settings.get("proxyjump"), self.settings.get("proxycommand") or ""
+        # Newer versions of ssh, which know this keyword, do not say at which step a server hung up.
+        terse = "obscurekeystroketiming" in self.settings.values and not self.tried
+        if re.search(CLOSED_BEFORE_VERSION, stderr) or (terse and re.search(_CLOSED, stderr)):
+            raise reasons.TurnedAway(f"jump host {jumps}" if jumps else "ProxyCommand")
+        # An ssh that is not silenced says so if it fails itself. Other programs may not.
+        would_say = (jumps or re.match(_PLAIN_SSH, command)) and not self.settings.quiet
+        if would_say and not reasons.complaint(stderr) and not re.search(_CLOSED, stderr):
+            raise reasons.TurnedAway
 
     def place(self, error: Unreachable, text: str) -> Unreachable:
         """Name the jump host in the error, if ssh's `text` is about that host."""
@@ -64,7 +89,7 @@ class Askpass:
         self._terminal = terminal
         self._host_keys = host_keys
         self._askers: dict[str, Asker] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._tasks = TaskSet()
         self._folder = ""
         self._listener: socket.socket | None = None
 
@@ -90,9 +115,7 @@ class Askpass:
                 self._stop_listening()
 
     async def close(self) -> None:
-        for task in self._answering:
-            task.cancel()
-        await asyncio.gather(*self._answering, return_exceptions=True)
+        await self._tasks.wait(cancel=True)
 
     def _stop_listening(self) -> None:
         if self._listener:
@@ -117,34 +140,35 @@ class Askpass:
         with contextlib.suppress(OSError):
             client = listener.accept()[0]
             client.setblocking(False)
-            task = asyncio.create_task(self._serve(client))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
+            task = self._tasks.start(self._serve(client), OSError)  # ssh may end at any time
             task.add_done_callback(lambda _: client.close())
 
     async def _serve(self, client: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            request = b""
-            while not request.endswith(b"\n") and (more := await loop.sock_recv(client, 1 << 16)):
-                request += more
+        loop, request = asyncio.get_running_loop(), b""
+        while not request.endswith(b"\n") and (more := await loop.sock_recv(client, 1 << 16)):
+            request += more
+        try:
             ticket, kind, prompt = json.loads(request)
             asker = self._askers[ticket]
-            task = asyncio.current_task()
-            assert task is not None
-            asker.pipe.on_close(lambda: asker.pipe.clean_up_later(_cancel(task)))
-            if kind == "none":  # "touch your key"; ssh ends the client when that is done
-                self._terminal.tell(prompt)
-                return
-            try:
-                answer = await self._answer(asker, kind, prompt)
-            except LoginRefused as refusal:
-                # Any reply, even a failure, would have ssh send an empty password.
-                if not asker.refusal.done():
-                    asker.refusal.set_result(asker.place(refusal, prompt))
-                await asyncio.wait([asker.pipe.ended])
-                return
-            await loop.sock_sendall(client, f"{answer}\n".encode())
+        except (ValueError, KeyError):  # the client was killed, or its login is over
+            return
+        task = asyncio.current_task()
+        assert task is not None
+        asker.pipe.on_close(lambda: asker.pipe.tasks.start(asyncio.wait([task])))
+        asker.pipe.on_close(task.cancel)
+        if kind == "none":  # "touch your key"; ssh ends the client when that is done
+            asker.would_ask_again = True
+            self._terminal.tell(prompt)
+            return
+        try:
+            answer = await self._answer(asker, kind, prompt)
+        except LoginRefused as refusal:
+            # Any reply, even a failure, would have ssh send an empty password.
+            if not asker.refusal.done():
+                asker.refusal.set_result(asker.place(refusal, prompt))
+            await asyncio.wait([asker.pipe.ended])
+            return
+        await loop.sock_sendall(client, f"{answer}\n".encode())
 
     async def _answer(self, asker: Asker, kind: str, prompt: str) -> str:
         pipe, tried = asker.pipe, asker.tried.setdefault(prompt, set())
@@ -153,12 +177,14 @@ class Askpass:
                 return "yes"
             raise reasons.unknown_host_key()
         if kind == "confirm" or "(yes/no" in prompt:
+            asker.would_ask_again = True
             return await self._terminal.ask(pipe, f"{prompt.rstrip()} ", echo=True) or "no"
         if key := re.match(r"Enter passphrase for (?:key )?'?(.*?)'?: $", prompt):
             answer = await self._terminal.secret(pipe, prompt, key[1], tried)
             if answer is None:
                 asker.locked_key = key[1]
             return answer or ""  # an empty one makes ssh go on to its next key
+        asker.would_ask_again |= not password_question(prompt)
         # ssh names the server in the prompt, but not its port, and an old one not always.
         answer = await self._terminal.login_answer(pipe, prompt, asker.settings.target, tried)
         if answer is None:
@@ -174,11 +200,6 @@ class Askpass:
         fingerprint = re.search(r"SHA256:[\w+/]+", prompt)
         description = prompt.rpartition("\n")[0]
         return await self._terminal.trusts(pipe, description, fingerprint[0] if fingerprint else "")
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])
 
 
 def _install_client() -> str:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import math
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from sshlaunch.transport import reasons
 from sshlaunch.transport.child import Child
 from sshlaunch.transport.limits import ConcurrencyLimit, login_limits
-from sshlaunch.transport.openssh.askpass import Asker, Askpass
+from sshlaunch.transport.openssh.askpass import CLOSED_BEFORE_VERSION, Asker, Askpass
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 
@@ -37,20 +39,30 @@ _OVERRIDES_IF_SET = {
     "stdinnull": "no",
     "forkafterauthentication": "no",
 }
+# From OpenSSH 8.5, ssh can log the exchange of versions alone. That shows if we were turned away.
+_TRACE_OPTION = "LogVerbose=*:kex_exchange_identification():*"
+_TRACE_LINE = re.compile(rb"^.*:kex_exchange_identification\(\):.*\n", re.MULTILINE)
+# What ssh itself adds to the stderr of a proxy that has ended.
+_PROXY_ENDED = re.compile(r"(\w+_exchange_identification: .*\n)?(.* UNKNOWN port 65535.*\n)?\Z")
 
 
 class _Login:
-    """Passes ssh's output to the pipe, less the greeting."""
+    """Passes ssh's output to the pipe, without the greeting and the trace."""
 
     def __init__(self, pipe: CommandPipe) -> None:
         self._pipe = pipe
         self._banner = bytearray()
         self.greeted = False
+        self.trace = b""
         self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def got_stderr(self, data: bytes) -> None:
+        if b"kex_exchange_identification()" in data:
+            self.trace += b"".join(_TRACE_LINE.findall(data))
+            data = _TRACE_LINE.sub(b"", data)
         self._pipe.got_stderr(data)
-        self._pipe.drop_stderr_through(_GREETING)  # ssh's own chatter, and the server's banner
+        # Before the greeting come only ssh's own notes and the server's banner.
+        self._pipe.stderr = self._pipe.stderr.rpartition(_GREETING)[2]
 
     def got_stdout(self, data: bytes) -> None:
         if not self.greeted:
@@ -86,15 +98,22 @@ class OpensshLogins:
     ) -> None:
         done = asyncio.get_running_loop().create_future()
         first, finished = self._first_logins.setdefault(settings.first_hop, (pipe, done))
-        if first is not pipe:
+        if first is not pipe and not finished.done():
             await _wait_for_first_login(pipe, first, finished)
-        try:
+        argv = [*self._argv(ssh, settings, pipe.deadline.seconds), f"{_GREET}; {command}"]
+
+        async def attempt() -> None:
+            if pipe.turned_away and not pipe.turned_away.proxy and not done.done():
+                done.set_result(None)  # only this host is busy, so the others need not wait
             limit = self._login_limits[settings.first_hop]
             async with limit.slot(pipe.deadline), self._limit.slot(pipe.deadline):
                 with self._askpass.answering(pipe, settings) as asker:
-                    await self._run(asker, self._argv(ssh, settings, pipe, command))
+                    await self._run(asker, argv)
+
+        try:
+            await pipe.retry_while_turned_away(attempt)
         finally:
-            done.set_result(None)
+            done.cancel()
 
     async def _run(self, asker: Asker, argv: Sequence[str]) -> None:
         pipe, settings, login = asker.pipe, asker.settings, _Login(asker.pipe)
@@ -106,29 +125,37 @@ class OpensshLogins:
         outcomes: list[asyncio.Future[Any]] = [login.settled, asker.refusal]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if login.greeted:
-            return
+            return None
         if asker.refusal.done():
             raise asker.refusal.result()
         status = await child.reap(math.inf)
         child.read_stderr()
-        if status == 255 or (status or 0) < 0:
-            raise asker.explain(pipe.stderr_tail)
-        pipe.close()  # we logged in, but the login shell ended: the receiver gets its output
+        if status != 255 and (status or 0) >= 0:
+            return pipe.close()  # we logged in, but the shell ended: the receiver gets its output
+        child.close_pipes()
+        stderr, pipe.stderr = pipe.stderr.decode(errors="replace"), b""
+        if re.search(CLOSED_BEFORE_VERSION, stderr + login.trace.decode(errors="replace")):
+            if not settings.proxied:
+                raise reasons.TurnedAway
+            from_proxy = _PROXY_ENDED.sub("", stderr, count=1)
+            busy = bool(reasons.BUSY_NOTICE.search(login.trace))
+            asker.raise_if_proxy_was_turned_away(from_proxy, busy)
+        raise asker.explain(stderr)
 
-    def _argv(
-        self, ssh: Sequence[str], settings: Settings, pipe: CommandPipe, command: str
-    ) -> list[str]:
+    def _argv(self, ssh: Sequence[str], settings: Settings, timeout: float) -> list[str]:
         options = list(_OVERRIDES)
         options += [f"{key}={to}" for key, to in _OVERRIDES_IF_SET.items() if settings.get(key)]
+        if "logverbose" in settings.values:
+            options.append(_TRACE_OPTION)
         if self._host_keys:
             policy = "yes" if self._host_keys == "strict" else self._host_keys
             options.append(f"StrictHostKeyChecking={policy}")
         if not _persists(settings):  # or the user's other sessions would end with our pipe
             options.append("ControlMaster=no")
-        if settings.get("connecttimeout"):  # ours is the one that counts, and it allows for prompts
-            options.append(f"ConnectTimeout={math.ceil(pipe.deadline.seconds) + 600}")
+        if settings.get("connecttimeout"):  # ssh's own would go on running during a prompt
+            options.append(f"ConnectTimeout={math.ceil(timeout) + 600}")
         flags = [f"-o{option}" for option in options] + settings.target.flags()
-        return [*ssh, "-T", *flags, "--", settings.target.name, f"{_GREET}; {command}"]
+        return [*ssh, "-T", *flags, "--", settings.target.name]
 
 
 def _persists(settings: Settings) -> bool:
@@ -144,5 +171,8 @@ async def _wait_for_first_login(
     """
     with pipe.deadline.paused():
         await asyncio.wait([finished], timeout=_FIRST_LOGIN_SECONDS)
-        if first.prompted:
-            await asyncio.wait([finished])
+        while not finished.done() and (first.prompted or first.turned_away):
+            await asyncio.wait([finished], timeout=_FIRST_LOGIN_SECONDS)
+    expired = first.deadline.expired
+    if first.turned_away and first.turned_away.proxy and expired.done() and not expired.cancelled():
+        raise first.timed_out()  # we need the same jump host, and have waited as long
