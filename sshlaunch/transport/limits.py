@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 
 class Deadline:
@@ -50,21 +50,11 @@ class ConcurrencyLimit:
     async def slot(self, deadline: Deadline) -> AsyncIterator[None]:
         with deadline.paused():
             await self._slots.acquire()
-        held = True
-
-        def leave() -> None:
-            nonlocal held
-            if held:
-                held = False
-                self._slots.release()
-
-        timer = asyncio.get_running_loop().call_later(self._lease, leave) if self._lease else None
-        try:
+        with ExitStack() as held:
+            held.callback(self._slots.release)
+            if self._lease:
+                held.callback(asyncio.get_running_loop().call_later(self._lease, held.close).cancel)
             yield
-        finally:
-            if timer:
-                timer.cancel()
-            leave()
 
 
 def login_limits() -> defaultdict[object, ConcurrencyLimit]:

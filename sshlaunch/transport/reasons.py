@@ -72,9 +72,8 @@ def login_refused(user: str, hint: str | None = None) -> LoginRefused:
 
 
 def cannot_ask_password(user: str) -> LoginRefused:
-    return login_refused(
-        user, "there is no terminal to ask for a password on; add your key with `ssh-copy-id HOST`"
-    )
+    hint = "there is no terminal to ask for a password on; add your key with `ssh-copy-id HOST`"
+    return login_refused(user, hint)
 
 
 def cannot_ask_passphrase(user: str, path: str) -> LoginRefused:

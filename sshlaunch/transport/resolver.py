@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 
 from sshlaunch.errors import LoginRefused
 from sshlaunch.transport import reasons
@@ -29,7 +30,7 @@ class Resolver:
     def __init__(self, config: str | None) -> None:
         self._config = config
         self._answers: dict[object, tuple[str, Values]] = {}
-        self._locks: dict[object, asyncio.Lock] = {}
+        self._locks: dict[object, ConcurrencyLimit] = defaultdict(lambda: ConcurrencyLimit(1))
         self._limit = ConcurrencyLimit(8, lease=1.0)
 
     @functools.cached_property
@@ -54,15 +55,10 @@ class Resolver:
         alike = self._has_no_selective_match and _is_same_for_all_hosts(target.name, lines)
         key = (blocks, *target.flags()) if alike else target
 
-        lock = self._locks.setdefault(key, asyncio.Lock())
-        with pipe.deadline.paused():
-            await lock.acquire()
-        try:
+        async with self._locks[key].slot(pipe.deadline):
             if key not in self._answers:
                 async with self._limit.slot(pipe.deadline):
                     self._answers[key] = target.name, await self._ask(pipe, target)
-        finally:
-            lock.release()
         asked_for, values = self._answers[key]
         if asked_for != target.name:
             values = {**values, "hostname": [target.name]}
@@ -99,12 +95,7 @@ class Resolver:
 
     @functools.cached_property
     def _blocks(self) -> list[tuple[tuple[Line, ...], list[Line]]]:
-        blocks: list[tuple[tuple[Line, ...], list[Line]]] = []
-        for line in self._lines:
-            if not blocks or blocks[-1][0] is not line.under:
-                blocks.append((line.under, []))
-            blocks[-1][1].append(line)
-        return blocks
+        return [(under, list(lines)) for under, lines in groupby(self._lines, lambda it: it.under)]
 
     @functools.cached_property
     def _has_no_selective_match(self) -> bool:

@@ -92,9 +92,8 @@ class Client(asyncssh.SSHClient):
         return key
 
     async def password_auth_requested(self) -> str | None:
-        if not self._may_try("password"):
-            return None
-        return await self._ask("", f"{self._who}'s password: ", echo=False)
+        prompt = f"{self._who}'s password: "
+        return await self._ask("", prompt, echo=False) if self._may_try("password") else None
 
     def kbdint_auth_requested(self) -> str | None:
         return "" if self._may_try("challenge") else None

@@ -52,9 +52,8 @@ class HostKeyCheck:
         if "ssh-rsa" in known:
             known |= {"rsa-sha2-512", "rsa-sha2-256"}
         certificates = [name for name in algorithms if "-cert-" in name]
-        plain = sorted(
-            (it for it in algorithms if "-cert-" not in it), key=lambda it: it not in known
-        )
+        plain = [name for name in algorithms if "-cert-" not in name]
+        plain.sort(key=lambda name: name not in known)
         return certificates + plain if self._use_certificates or not plain else plain
 
     def revoked(self) -> list[asyncssh.SSHKey]:
@@ -128,9 +127,8 @@ class HostKeyCheck:
 
     def _remember(self, key: asyncssh.SSHKey) -> None:
         hashed = self._settings.enabled("hashknownhosts")
-        self._known.add(
-            self._own_files[0], self._name, key.get_algorithm(), key.public_data, hashed
-        )
+        path = self._own_files[0]
+        self._known.add(path, self._name, key.get_algorithm(), key.public_data, hashed)
         self._entries = self._known.find(self._files, self._name)
 
 

@@ -104,7 +104,7 @@ class Keyring:
         self._file = functools.cache(KeyFile)
         self._certificate = functools.cache(lambda path: _read(asyncssh.read_certificate, path))
         self._agents: dict[str, Sequence[asyncssh.SSHKeyPair]] = {}
-        self._clients: list[asyncssh.SSHAgentClient] = []
+        self._clients = contextlib.ExitStack()
         self._signing = TaskSet()
         self._asking_agent = asyncio.Lock()
 
@@ -145,8 +145,7 @@ class Keyring:
 
     async def close(self) -> None:
         await self._signing.wait(cancel=True)
-        for client in self._clients:
-            client.close()
+        self._clients.close()
 
     async def _agent_keys(self, settings: Settings) -> Sequence[asyncssh.SSHKeyPair]:
         path = agent_socket(settings)
@@ -155,7 +154,7 @@ class Keyring:
         async with self._asking_agent:
             if path not in self._agents:
                 client = _SharedAgent(path, self._signing)
-                self._clients.append(client)
+                self._clients.callback(client.close)
                 try:
                     self._agents[path] = await client.get_keys()
                 except (OSError, ValueError):  # the agent has ended, as is common in an old tmux

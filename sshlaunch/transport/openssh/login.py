@@ -118,20 +118,20 @@ class OpensshLogins:
     async def _run(self, asker: Asker, argv: Sequence[str]) -> None:
         pipe, settings, login = asker.pipe, asker.settings, _Login(asker.pipe)
         child = Child(argv, login, asker.env, one_socket=True)
-
         pipe.send = child.write
         # The group holds ssh's proxy, which a master that persists still needs.
         pipe.on_close(lambda: child.end(pipe, group=not (login.greeted and _persists(settings))))
         outcomes: list[asyncio.Future[Any]] = [login.settled, asker.refusal]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if login.greeted:
-            return None
+            return
         if asker.refusal.done():
             raise asker.refusal.result()
         status = await child.reap(math.inf)
         child.read_stderr()
         if status != 255 and (status or 0) >= 0:
-            return pipe.close()  # we logged in, but the shell ended: the receiver gets its output
+            pipe.close()  # we logged in, but the shell ended: the receiver gets its output
+            return
         child.close_pipes()
         stderr, pipe.stderr = pipe.stderr.decode(errors="replace"), b""
         if re.search(CLOSED_BEFORE_VERSION, stderr + login.trace.decode(errors="replace")):
