@@ -255,3 +255,10 @@ def test_a_killed_launcher_leaves_nothing(cluster, mode):
     launcher.communicate()
     assert nothing_runs(cluster)
     assert not list(cluster.path("head", "/tmp").glob("sshlaunch*"))
+
+
+def test_webauthn_certificates_may_be_among_the_algorithms(cluster):
+    """They are among the defaults of OpenSSH 10.5."""
+    name = "webauthn-sk-ecdsa-sha2-nistp256-cert-v01@openssh.com"
+    configure(cluster, f"PubkeyAcceptedAlgorithms +{name}")
+    assert outcomes(play(cluster, "dial", hosts=["node1"], mode="no-ssh")) == ["root@node1"]

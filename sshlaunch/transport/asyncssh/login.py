@@ -183,7 +183,7 @@ def _options(settings: Settings) -> dict[str, Any]:
 
 
 def _without_certificate(algorithm: str) -> str:
-    suffix = "@openssh.com" if algorithm.startswith("sk-") else ""
+    suffix = "@openssh.com" if algorithm.startswith(("sk-", "webauthn-sk-")) else ""
     return algorithm.replace("-cert-v01@openssh.com", suffix)
 
 
