@@ -9,19 +9,20 @@ import re
 import termios
 from collections.abc import AsyncIterator
 
-from sshlaunch.transport.link import Link
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.reasons import printable
 
 _POLL_SECONDS = 0.02  # kqueue cannot watch /dev/tty on macOS
 
 
 class Terminal:
-    """An answer of None means that nobody can be asked: a question is never left unseen."""
+    """An answer of None means that there is no terminal on which the user would see a question."""
 
     def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._stopped = False
         self._trust_all = False
+        self._trusted: set[str] = set()
         self._secrets: dict[object, str] = {}
 
     def stop(self) -> None:
@@ -34,13 +35,15 @@ class Terminal:
                 os.write(descriptor, f"{printable(text).strip()}\n".encode())
             os.close(descriptor)
 
-    async def ask(self, link: Link, prompt: str, echo: bool = False) -> str | None:
-        async with self._my_turn(link):
+    async def ask(self, pipe: CommandPipe, prompt: str, echo: bool = False) -> str | None:
+        async with self._my_turn(pipe):
             return await self._read(prompt, echo)
 
-    async def secret(self, link: Link, prompt: str, about: object, tried: set[str]) -> str | None:
+    async def secret(
+        self, pipe: CommandPipe, prompt: str, about: object, tried: set[str]
+    ) -> str | None:
         """Asked for once. To ask again with the same `tried` says that the answer was wrong."""
-        async with self._my_turn(link):
+        async with self._my_turn(pipe):
             answer = self._secrets.get(about)
             if answer is None or (answer and answer in tried):
                 self._secrets.pop(about, None)
@@ -51,31 +54,32 @@ class Terminal:
             return answer
 
     async def login_answer(
-        self, link: Link, prompt: str, server: object, tried: set[str], echo: bool = False
+        self, pipe: CommandPipe, prompt: str, server: object, tried: set[str], echo: bool = False
     ) -> str | None:
         """A password is kept for reconnecting, to that server alone. A one-time code is not."""
-        question = prompt.rpartition("\n")[2].strip().lower()
-        if question.endswith("password:") and not re.search(r"one.time|\botp\b|new ", question):
-            return await self.secret(link, prompt, (server, question), tried)
-        return await self.ask(link, prompt, echo)
+        if question := password_question(prompt):
+            return await self.secret(pipe, prompt, (server, question), tried)
+        return await self.ask(pipe, prompt, echo)
 
-    async def trusts(self, link: Link, description: str, fingerprint: str) -> bool:
+    async def trusts(self, pipe: CommandPipe, description: str, fingerprint: str) -> bool:
         """Ask about an unknown host key."""
-        async with self._my_turn(link):
+        async with self._my_turn(pipe):
             prompt = f"{description}\nTrust it? (yes, no, or all for each new host of this job) "
-            while not self._trust_all:
+            while not (self._trust_all or description in self._trusted):
                 answer = await self._read(prompt, echo=True)
                 word = (answer or "no").strip().lower()
-                if word in ("yes", "no") or answer == fingerprint:
-                    return word != "no"
+                if word == "no":
+                    return False
+                if word == "yes" or answer == fingerprint:
+                    self._trusted.add(description)
                 self._trust_all = word == "all"
                 prompt = "Please type yes, no or all: "
             return not self._stopped
 
     @contextlib.asynccontextmanager
-    async def _my_turn(self, link: Link) -> AsyncIterator[None]:
-        link.prompted = True
-        with link.deadline.paused():
+    async def _my_turn(self, pipe: CommandPipe) -> AsyncIterator[None]:
+        pipe.prompted = True
+        with pipe.deadline.paused():
             async with self._turn:
                 yield
 
@@ -127,6 +131,13 @@ class Terminal:
             except BlockingIOError:
                 await asyncio.sleep(_POLL_SECONDS)
         return b""
+
+
+def password_question(prompt: str) -> str | None:
+    """The prompt's last line, if it asks for a password that can be used again."""
+    question = prompt.rpartition("\n")[2].strip().lower()
+    lasting = question.endswith("password:") and not re.search(r"one.time|\botp\b|new ", question)
+    return question if lasting else None
 
 
 def _in_foreground(descriptor: int) -> bool:

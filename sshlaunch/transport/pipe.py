@@ -1,0 +1,209 @@
+"""The part of a pipe and of a dialer that all transports share.
+
+Opening a pipe can end at any await: by an error, a timeout or a cancellation. So the pipe is made
+first, and each socket or process is registered with it at once. Closing the pipe frees them all.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from sshlaunch.errors import Unreachable
+from sshlaunch.spec.model import Host
+from sshlaunch.transport import reasons
+from sshlaunch.transport.base import Pipe, Receiver
+from sshlaunch.transport.limits import Deadline
+
+T = TypeVar("T")
+
+STDERR_TAIL_BYTES = 4096
+LOGIN_ERRORS = (Unreachable, OSError, reasons.NeedsOpenssh)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+
+
+def _report(task: asyncio.Task[Any], expected: tuple[type[Exception], ...]) -> None:
+    if not task.cancelled() and (error := task.exception()) and not isinstance(error, expected):
+        context = {"message": "a task of the transport failed", "exception": error}
+        task.get_loop().call_exception_handler(context)
+
+
+class TaskSet:
+    """Owns tasks that nobody may be waiting for. Their errors go to the loop's handler."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T], *expected: type[Exception]) -> asyncio.Task[T]:
+        """The `expected` errors are not reported: they matter only to a caller that waits."""
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        task.add_done_callback(lambda _: _report(task, expected))
+        return task
+
+    async def wait(self, *, cancel: bool = False) -> None:
+        for task in self._running if cancel else ():
+            task.cancel()
+        while self._running:
+            await asyncio.wait(self._running)
+
+
+class CommandPipe:
+    """A Pipe. Its receiver hears nothing before `open` has returned, nor ever if `open` fails."""
+
+    def __init__(self, timeout: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.deadline = Deadline(timeout)
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        self.send: Callable[[bytes], object] = lambda data: None
+        self.prompted = False
+        self.turned_away: reasons.TurnedAway | None = None  # set while the login is being retried
+        self._receiver: Receiver | None = None
+        self._early: list[bytes] = []
+        self.stderr = b""
+        self._cleanups: list[Callable[[], object]] = []
+        self.tasks = TaskSet()  # clean-up that takes time; `gone` waits for it
+
+    def write(self, data: bytes) -> None:
+        if not self.ended.done():
+            self.send(data)
+
+    def close(self) -> None:
+        if self.ended.done():
+            return
+        self.ended.set_result(None)
+        while self._cleanups:
+            self._cleanups.pop()()
+        if self._receiver:
+            self._loop.call_soon(self._receiver.closed, self.stderr.decode(errors="replace"))
+
+    def got_stdout(self, data: bytes) -> None:
+        if self.ended.done():
+            return
+        if not self._receiver:
+            self._early.append(data)
+            return
+        try:
+            self._receiver.received(data)
+        except Exception as error:  # asyncssh would report this bug as a lost connection
+            self._loop.call_exception_handler({"message": "a receiver failed", "exception": error})
+            self.close()
+
+    def got_stderr(self, data: bytes) -> None:
+        self.stderr = (self.stderr + data)[-STDERR_TAIL_BYTES:]
+
+    def on_close(self, cleanup: Callable[[], object]) -> None:
+        if self.ended.done():
+            cleanup()
+        else:
+            self._cleanups.append(cleanup)
+
+    async def gone(self) -> None:
+        await asyncio.wait([self.ended])
+        await self.tasks.wait()
+
+    async def retry_while_turned_away(self, log_in: Callable[[], Awaitable[T]]) -> T:
+        """The pauses are random, so that clients that were dropped together come back apart."""
+        pause = _FIRST_PAUSE
+        while True:
+            # If this attempt hangs, the last one no longer explains a timeout.
+            forget = self._loop.call_later(3.0, setattr, self, "turned_away", None)
+            try:
+                result, self.turned_away = await log_in(), None
+                return result
+            except reasons.TurnedAway as error:
+                self.turned_away = error
+            finally:
+                forget.cancel()
+            await asyncio.sleep(random.SystemRandom().uniform(pause / 2, pause))
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def timed_out(self) -> Unreachable:
+        explain = self.turned_away.timed_out if self.turned_away else reasons.timed_out
+        return explain(self.deadline.seconds)
+
+    async def establish(self, connect: Coroutine[Any, Any, T], abort: asyncio.Future[None]) -> T:
+        """Run `connect` within the deadline, or until `abort`. If it fails, nothing is left."""
+        task = self._loop.create_task(connect)
+        try:
+            outcomes: list[asyncio.Future[Any]] = [task, self.deadline.expired, abort]
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if abort.done():
+                raise Unreachable("the connection was given up")
+            if not task.done():
+                raise self.timed_out()
+            return task.result()
+        except BaseException as error:
+            task.cancel()
+            self.tasks.start(self._close_after(task, error))
+            await self.gone()
+            raise
+        finally:
+            self.deadline.cancel()
+
+    def deliver_to(self, receiver: Receiver) -> None:
+        if self.ended.done():
+            self._loop.call_soon(receiver.closed, self.stderr.decode(errors="replace"))
+        else:
+            self._receiver = receiver
+        early, self._early = b"".join(self._early), []
+        if early:
+            receiver.received(early)
+
+    async def _close_after(self, task: asyncio.Task[Any], raised: BaseException) -> None:
+        await asyncio.wait([task])
+        if not task.cancelled() and task.exception() is not raised:
+            _report(task, LOGIN_ERRORS)
+        self.close()
+
+
+class BaseDialer(ABC):
+    """The bookkeeping of a Dialer. A subclass says only how to connect a pipe."""
+
+    def __init__(self, timeout: float = 20.0) -> None:
+        self._timeout = timeout
+        self._pipes: set[CommandPipe] = set()
+        self._tasks = TaskSet()
+
+    async def open(self, host: Host, command: str, receiver: Receiver) -> Pipe:
+        pipe = CommandPipe(self._timeout)
+        self._pipes.add(pipe)
+        self._tasks.start(pipe.gone()).add_done_callback(lambda _: self._pipes.remove(pipe))
+        await pipe.establish(self._connect_or_explain(pipe, host, command), self._closed)
+        asyncio.get_running_loop().call_soon(pipe.deliver_to, receiver)
+        return pipe
+
+    def stop_prompting(self) -> None:  # noqa: B027 - most dialers never ask
+        pass
+
+    async def close(self) -> None:
+        if not self._closed.done():
+            self._closed.set_result(None)
+        for pipe in list(self._pipes):
+            pipe.close()
+        await self._tasks.wait()
+        await self._release()
+        await asyncio.sleep(0)  # receivers hear of the end before we return
+
+    @abstractmethod
+    async def _connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
+        """Log in, start the command, and wire `pipe` to it."""
+
+    async def _release(self) -> None:  # noqa: B027
+        """Give up whatever the pipes shared."""
+
+    async def _connect_or_explain(self, pipe: CommandPipe, host: Host, command: str) -> None:
+        try:
+            if not self._closed.done():
+                await self._connect(pipe, host, command)
+        except OSError as error:
+            raise reasons.from_os_error(error) from error
+
+    @functools.cached_property
+    def _closed(self) -> asyncio.Future[None]:
+        return asyncio.get_running_loop().create_future()
