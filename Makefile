@@ -23,6 +23,7 @@ test-frameworks: .venv/ready
 	$(BIN)/python -m pytest tests/frameworks
 
 soak: .venv/ready
+	$(BIN)/python -m tests.lifecycle.simulation
 	$(BIN)/python -m tests.soak
 
 bench: .venv/ready

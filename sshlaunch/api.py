@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from sshlaunch.agent.protocol import STDOUT
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.jobs import background
 from sshlaunch.jobs.catalogue import find_job
 from sshlaunch.jobs.handle import Handle
-from sshlaunch.output.entries import Chunk
+from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.lines import Multiplexer
+from sshlaunch.protocol.frames import STDOUT
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
 
@@ -56,22 +57,22 @@ class Job:
 
     @property
     def id(self) -> str:
-        return self._handle.record.id
+        return self._handle.id
 
     async def lines(self) -> AsyncIterator[Line]:
         """All of the job's output from its start, until it ends."""
-        batches = _batches(self._handle)
+        batches = _batches(self._handle.in_this_process())
         while (batch := await _await(_next(batches))) is not None:
             for line in batch:
                 yield line
 
     async def wait(self) -> Result:
         """Cancelling this leaves the job running."""
-        return _result(await _await(self._handle.wait()))
+        return _result(await _await(self._handle.in_this_process().wait()))
 
     async def stop(self) -> Result:
         """Returns when nothing is left on the nodes that could be reached."""
-        return _result(await _await(self._handle.stop()))
+        return _result(await _await(self._handle.in_this_process().stop()))
 
 
 class BlockingJob:
@@ -82,18 +83,18 @@ class BlockingJob:
 
     @property
     def id(self) -> str:
-        return self._handle.record.id
+        return self._handle.id
 
     def lines(self) -> Iterator[Line]:
-        batches = _batches(self._handle)
+        batches = _batches(self._handle.in_this_process())
         while (batch := _block(_next(batches))) is not None:
             yield from batch
 
     def wait(self) -> Result:
-        return _result(_block(self._handle.wait()))
+        return _result(_block(self._handle.in_this_process().wait()))
 
     def stop(self) -> Result:
-        return _result(_block(self._handle.stop()))
+        return _result(_block(self._handle.in_this_process().stop()))
 
 
 async def launch(spec: JobSpec) -> Job:
@@ -120,7 +121,7 @@ def find_blocking(job: str, **options: object) -> BlockingJob:
 async def _launch(spec: JobSpec) -> Handle:
     if spec.dry_run or spec.stdin is not None:
         raise InputError("dry_run and stdin are for the command line only")
-    handle = Handle.begin(spec)
+    handle = await Handle.launch(spec)
     if not spec.detach:
         background.own(handle)
     try:
@@ -138,8 +139,8 @@ async def _launch(spec: JobSpec) -> Handle:
 
 async def _batches(handle: Handle) -> AsyncIterator[list[Line]]:
     lines = Multiplexer()
-    async for entry in handle.entries():
-        yield [line for run in lines.take(entry) for line in _split(lines, *run)]
+    async for entries in handle.entries():
+        yield [line for entry in entries for line in _lines_of(lines, entry)]
     yield [line for run in lines.flush() for line in _split(lines, *run)]
 
 
@@ -161,6 +162,20 @@ def _block(work: Coroutine[Any, Any, T]) -> T:
 
 def _result(outcome: Outcome) -> Result:
     return Result(outcome.state, outcome.exit_code, outcome.report[-1].text)
+
+
+def _lines_of(lines: Multiplexer, entry: Entry) -> Iterator[Line]:
+    for run in lines.take(entry):
+        yield from _split(lines, *run)
+    if not isinstance(entry, Chunk) and entry["op"] == "gap":
+        node = entry["node"] or 0
+        yield Line(
+            lines.host(node),
+            node,
+            "stderr",
+            f"sshlaunch: gap in the output: {entry['why']}",
+            time.time(),
+        )
 
 
 def _split(lines: Multiplexer, chunk: Chunk, text: bytes) -> Iterator[Line]:

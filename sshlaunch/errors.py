@@ -7,6 +7,7 @@ class LaunchError(Exception):
     """Something the user can act on. Both texts are plain, never markup."""
 
     exit_code = 1
+    temporary = False  # the same step may work later
 
     def __init__(self, message: str, hint: str | None = None) -> None:
         super().__init__(message)

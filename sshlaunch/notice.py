@@ -7,11 +7,13 @@ from typing import Literal, NamedTuple
 
 from sshlaunch.spec.ranges import fold_names, fold_numbers
 
+Level = Literal["info", "detail", "warning", "error"]
+
 
 class Notice(NamedTuple):
     """Plain text. --quiet hides `info`; `detail` is shown as it is, with no label."""
 
-    level: Literal["info", "detail", "warning", "error"]
+    level: Level
     text: str
     hint: str | None = None
 

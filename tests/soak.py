@@ -1,6 +1,6 @@
-"""Runs many jobs, each with a random fault at a random moment, and counts what is left.
+"""Runs many jobs, each with two random faults close together, and counts what went wrong.
 
-python -m tests.soak [--jobs 200] [--seed 1] [--clusters 4]
+python -m tests.soak [--jobs 500] [--seed 1] [--clusters 6] [--only SEED]
 """
 
 import argparse
@@ -9,30 +9,42 @@ import contextlib
 import os
 import random
 import re
+import shutil
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.cluster import Cluster
-from tests.cluster.processes import SSHD_NAMES
+from tests.cluster.processes import SSHD_NAMES, wait_until
 from tests.support import Launcher
 
 # Each line also goes to a file, just after it is printed, as the truth to compare with.
 WORKER = """
     import os, socket, subprocess, sys, time
-    host, truth = socket.gethostname(), sys.argv[1]
+    host, attempt = socket.gethostname(), os.environ["SSHLAUNCH_RESTART_COUNT"]
     subprocess.run(["setsid", "-f", "sh", "-c", "trap '' TERM; exec sleep 600"])
     if os.environ["RANK"] == "0":
         master = socket.create_server(("", int(os.environ["MASTER_PORT"])))
-    with open(f"{truth}.{host}", "wb", buffering=0) as printed:
+    with open(f"{sys.argv[1]}.{host}.{attempt}", "xb", buffering=0) as printed:
         for number in range(200):
-            os.write(1, f"{host} {number}\\n".encode())
+            os.write(1, f"{host} {attempt} {number} {'.' * 100}\\n".encode())
             printed.write(b".")
             time.sleep(0.01)
 """
-LAST_MOMENT = 3.5
-COUNTS = ("leftover processes", "held ports", "lost lines", "repeated lines", "wrong statuses")
+STATE, ELSEWHERE = "/home/lab/.local/state", {"XDG_STATE_HOME": "/tmp/another-machine"}
+LAST_MOMENT, LONGEST_GAP = 3.5, 0.5
+COUNTS = (
+    "leftover processes",
+    "held ports",
+    "lost lines",
+    "repeated lines",
+    "wrong statuses",
+    "machines that disagree",
+    "runs after a stop",
+    "tracebacks",
+)
 
 
 class Trial:
@@ -40,9 +52,14 @@ class Trial:
 
     def __init__(self, lab, seed):
         self.lab, self.rng, self.name = lab, random.Random(seed), f"job{seed}"
-        self.node = self.rng.choice(lab.cluster.names)
-        self.fault = self.rng.choice([name for name in dir(self) if name.startswith("fault_")])
-        self.detach = self.rng.random() < 0.5
+        self.faults = self.rng.choices(
+            [name for name in dir(self) if name.startswith("fault_")], k=2
+        )
+        self.detach, self.restarts = self.rng.random() < 0.6, self.rng.choice([0, 2])
+        self.node = None
+        self.repairs, self.commands, self.unread = [], [], set()
+        self.is_elsewhere = False
+        self.when_stopped = []  # the attempts that had run when a `stop` exited with 0
 
     def fault_signal(self):
         number = self.rng.choice([signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -50,85 +67,206 @@ class Trial:
         return {128 + number, 143}
 
     def fault_stop(self):
-        self.lab.call("stop", self.name, status=None)
+        self.stop()
         return {143}
 
+    def fault_stop_from_elsewhere(self):
+        self.is_elsewhere = True
+        self.stop(*self.lab.hosts, env=ELSEWHERE)
+        return {143}
+
+    def fault_takeover(self):
+        self.is_elsewhere = True
+        self.commands.append(self.lab.start("logs", *self.lab.hosts, self.name, env=ELSEWHERE))
+        return set()
+
     def fault_kill_launcher(self):
-        self.kill("head", lambda one: "sshlaunch" in " ".join(one.argv))
+        self.signal_launcher(signal.SIGKILL)
         return {255, 143}
+
+    def fault_sleeping_launcher(self):
+        asleep, seconds = self.signal_launcher(signal.SIGSTOP), self.rng.uniform(0.5, 7)
+        if self.rng.random() < 0.5:
+            for host in self.lab.cluster.names:
+                self.kill(host, lambda one: one.name in SSHD_NAMES)
+        self.repairs.append((time.monotonic() + seconds, lambda: send(asleep, signal.SIGCONT)))
+        return {255} if not (self.detach and self.attempts()) else set()
 
     def fault_kill_rank(self):
         self.kill(self.node, lambda one: "worker.py" in one.argv)
         return {137}
 
     def fault_kill_agent(self):
+        self.unread.add(self.node)
         return self.kill_named("sshlaunch-agent")
 
     def fault_kill_guardian(self):
         return self.kill_named("sshlaunch-guard")
 
     def fault_kill_session(self):
-        return self.kill_named(*SSHD_NAMES)
+        self.kill_named(*SSHD_NAMES)
+        return self.unless_started(255)
 
     def fault_brief_cut(self):
-        self.lab.cluster.cut_from_head(self.node)
-        time.sleep(self.rng.uniform(0.1, 3))
-        self.lab.cluster.mend_from_head(self.node)
-        return {255}  # only if it came before the start
+        node = self.node
+        self.lab.cluster.cut_from_head(node)
+        mend = time.monotonic() + self.rng.uniform(0.1, 3)
+        self.repairs.append((mend, lambda: self.lab.cluster.mend_from_head(node)))
+        return self.unless_started(255)
 
     def fault_reboot(self):
+        self.unread.add(self.node)
         self.lab.cluster.reboot(self.node)
         return {255}
+
+    def fault_full_launcher_disk(self):
+        return self.fill("head", STATE)
+
+    def fault_full_node_disk(self):
+        return self.fill(self.node, "/var/tmp")
+
+    def fault_cleaner(self):
+        self.lab.cluster.run(self.node, ["sh", "-c", "rm -f /var/tmp/*/*/socket"])
+        return set()
+
+    def fill(self, host, folder):
+        """For a moment, or until the job has ended."""
+        run = self.lab.cluster.run
+        run(host, ["sh", "-c", f"cat /dev/zero >> {folder}/filler"])
+        until = time.monotonic() + self.rng.choice([0.5, float("inf")])
+        self.repairs.append((until, lambda: run(host, ["rm", "-f", f"{folder}/filler"])))
+        return self.unless_started(125)
+
+    def unless_started(self, status):
+        return set() if len(self.attempts()) >= len(self.lab.cluster.names) else {status}
+
+    def attempts(self):
+        return sorted(self.lab.folder.glob(f"{self.name}.*"))
+
+    def stop(self, *words, **options):
+        stopping = self.lab.start("stop", *words, self.name, **options)
+        self.commands.append(stopping)
+
+        def note():
+            if stopping.process.wait() == 0:
+                self.when_stopped.append({path: path.stat().st_size for path in self.attempts()})
+
+        threading.Thread(target=note).start()
+
+    def signal_launcher(self, number):
+        """`run` and its daemon, but not the commands of other faults."""
+        ours = lambda one: "run" in one.argv or "jobs.daemon" in " ".join(one.argv)  # noqa: E731
+        pids = [one.pid for one in self.lab.cluster.processes("head") if ours(one)]
+        send(pids, number)
+        return pids
 
     def kill_named(self, *names):
         self.kill(self.node, lambda one: one.name in names)
         return {255}
 
     def kill(self, host, chosen):
-        for one in filter(chosen, self.lab.cluster.processes(host)):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(one.pid, signal.SIGKILL)
+        send([one.pid for one in self.lab.cluster.processes(host) if chosen(one)], signal.SIGKILL)
+
+    def repair(self, until):
+        self.repairs.sort(key=lambda repair: repair[0])
+        while self.repairs and self.repairs[0][0] <= until:
+            when, undo = self.repairs.pop(0)
+            time.sleep(max(0, when - time.monotonic()) if when < float("inf") else 0)
+            undo()
 
     def run(self):
-        lab, counts = self.lab, collections.Counter({self.fault: 1})
-        words = ["--name", self.name, "--grace", "1", "--orphan-timeout", "10", "--per-rank"]
-        self.launch = lab.begin(*words, *["-d"] * self.detach, "worker.py", self.name)
-        # Half of the faults fall in the first moments, while nodes connect and start.
+        lab, counts = self.lab, collections.Counter(self.faults)
+        words = ["--name", self.name, "--grace", "1", "--orphan-timeout", "15", "--per-rank"]
+        words += ["--max-restarts", self.restarts, *["-d"] * self.detach]
+        self.launch = lab.begin(*words, "worker.py", self.name)
+        # Half of the first faults fall in the first moments, while nodes connect and start.
         time.sleep(self.rng.uniform(0, self.rng.choice([LAST_MOMENT / 3, LAST_MOMENT])))
-        allowed = {0, *getattr(self, self.fault)()}
-        self.launch.finish()
+        allowed = {0}
+        for fault in self.faults:
+            self.node = self.rng.choice(lab.cluster.names)
+            allowed |= getattr(self, fault)()
+            time.sleep(self.rng.uniform(0, LONGEST_GAP))
+        self.repair(until=time.monotonic() + 60)
+        for command in (self.launch, *self.commands):
+            command.process.wait(200)
         waited = lab.call("wait", self.name, status=None)
+        self.repair(until=float("inf"))
         never_recorded = waited.status == 2 and self.launch.status != 0
         counts["wrong statuses"] += not (waited.status in allowed or never_recorded)
-        self.count_lines(counts, lab.call("logs", self.name, status=None).lines, whole=True)
+        if not self.detach and self.launch.status >= 0 and waited.status != 2:
+            counts["machines that disagree"] += self.launch.status != waited.status
+        logs = [lab.call("logs", self.name, status=None)]
+        if self.detach and self.attempts():
+            theirs = lab.call("wait", *lab.hosts, self.name, env=ELSEWHERE, status=None)
+            self.commands.append(theirs)
+            counts["machines that disagree"] += theirs.status not in (waited.status, 2)
+        if self.is_elsewhere:
+            logs.append(lab.call("logs", self.name, env=ELSEWHERE, status=None))
+        self.count_lines(counts, logs, whole=True)
         if not self.detach:
-            self.count_lines(counts, self.launch.lines, whole=self.launch.status >= 0)
-        counts["before the start"] += not list(lab.folder.glob(f"{self.name}.*"))
-        with contextlib.suppress(AssertionError):
-            lab.until_nothing_left()
-        counts["leftover processes"] += len(lab.leftovers())
-        for name in lab.cluster.names:
-            listening = lab.cluster.run(name, ["ss", "-Hltnx"]).stdout
-            counts["held ports"] += len([x for x in listening.splitlines() if ":22 " not in x])
-        if any(counts[name] for name in COUNTS):
+            self.count_lines(
+                counts, [self.launch], whole=self.launch.status >= 0 and not self.is_elsewhere
+            )
+        counts["before the start"] += not self.attempts()
+        counts["restarted"] += any(path.suffix != ".0" for path in self.attempts())
+        self.count_leftovers(counts)
+        sizes = {path: path.stat().st_size for path in self.attempts()}
+        counts["runs after a stop"] += any(then != sizes for then in self.when_stopped)
+        said = [one.stderr for one in (self.launch, waited, *logs, *self.commands)]
+        counts["tracebacks"] += sum("/sshlaunch/" in text and "Traceback" in text for text in said)
+        if wrong := [name for name in COUNTS if counts[name]]:
+            about = (self.name, self.faults, f"detach {self.detach}", f"restarts {self.restarts}")
             print(
-                self.name, self.fault, self.node, dict(counts), self.launch, waited, lab.leftovers()
+                *about,
+                wrong,
+                self.launch,
+                waited,
+                *logs,
+                *self.commands,
+                lab.leftovers(),
+                flush=True,
             )
         return counts
 
-    def count_lines(self, counts, lines, whole):
-        for host in self.lab.cluster.names:
-            seen = [
-                int(match[1]) for one in lines if (match := re.fullmatch(rf"{host} (\d+)", one))
-            ]
-            truth = self.lab.folder / f"{self.name}.{host}"
-            printed = truth.stat().st_size if truth.exists() else 0
+    def count_leftovers(self, counts):
+        cluster = self.lab.cluster
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: not (self.lab.leftovers() or cluster.processes("head")), "the end")
+        counts["leftover processes"] += len(self.lab.leftovers()) + len(cluster.processes("head"))
+        for name in cluster.names:
+            listening = cluster.run(name, ["ss", "-Hltnx"]).stdout
+            counts["held ports"] += len([x for x in listening.splitlines() if ":22 " not in x])
+        for folder in (f"{STATE}/sshlaunch/jobs", f"{ELSEWHERE['XDG_STATE_HOME']}/sshlaunch/jobs"):
+            for log in cluster.path("head", folder).glob("*/daemon.log"):
+                if text := log.read_text():
+                    counts["tracebacks"] += 1
+                    print(text)
+            shutil.rmtree(cluster.path("head", folder), ignore_errors=True)
+
+    def count_lines(self, counts, commands, whole):
+        """A line is lost if no machine has it. Those in a gap that was warned of count apart."""
+        is_marked = any("gap in the output" in command.stderr for command in commands)
+        for truth in self.attempts():
+            _, host, attempt = truth.name.split(".")
+            pattern = rf"^\[\S+\] {host} {attempt} (\d+) "
+            each = [list(map(int, re.findall(pattern, one.stdout, re.M))) for one in commands]
+            seen = {number for numbers in each for number in numbers}
             # What a dying agent had not yet read from the pipe goes with it.
-            unread = host == self.node and self.fault in ("fault_kill_agent", "fault_reboot")
-            expected = max([0, *seen]) if unread or not whole else printed
+            expected = (
+                truth.stat().st_size if whole and host not in self.unread else max([0, *seen])
+            )
             counts["lines"] += len(seen)
-            counts["repeated lines"] += len(seen) - len(set(seen))
-            counts["lost lines"] += len(set(range(expected)) - set(seen))
+            counts["repeated lines"] += sum(len(numbers) - len(set(numbers)) for numbers in each)
+            missing = len(set(range(expected)) - seen)
+            counts["lines in marked gaps" if is_marked else "lost lines"] += missing
+            if missing and is_marked and self.detach:
+                print(self.name, self.faults, "has a marked gap:", commands[0].stderr, flush=True)
+
+
+def send(pids, number):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def soak(seeds):
@@ -136,6 +274,11 @@ def soak(seeds):
     with Cluster(3) as cluster:
         lab = Launcher(cluster.shared, cluster)
         lab.write("worker.py", WORKER)
+        for host, folder in (("head", STATE), *((name, "/var/tmp") for name in cluster.names)):
+            cluster.path(host, folder).mkdir(parents=True, exist_ok=True)
+            cluster.run(
+                host, ["mount", "-t", "tmpfs", "-o", "size=16m", "none", folder], check=True
+            )
         for seed in seeds:
             total += Trial(lab, seed).run()
     return total
@@ -143,15 +286,17 @@ def soak(seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in (("--jobs", 200), ("--seed", 1), ("--clusters", 4)):
+    for flag, default in (("--jobs", 500), ("--seed", 1), ("--clusters", 6), ("--only", None)):
         parser.add_argument(flag, type=int, default=default)
     options = parser.parse_args()
     seeds = range(options.seed * 10000, options.seed * 10000 + options.jobs)
+    if options.only:
+        seeds = [options.only] * options.jobs
     with ProcessPoolExecutor(options.clusters) as pool:
         shares = [seeds[first :: options.clusters] for first in range(options.clusters)]
         total = sum(pool.map(soak, shares), collections.Counter())
     for name in (*sorted(set(total) - set(COUNTS)), *COUNTS):
-        print(f"{name.replace('_', ' '):24}{total[name]:8}")
+        print(f"{name.replace('_', ' '):34}{total[name]:8}")
     return any(total[name] for name in COUNTS)
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
+from ..protocol.frames import NO_RANK, STDERR, STDOUT
+from .channel import enlarge_pipe
 from .loop import Loop
-from .pipes import enlarge_pipe
-from .protocol import NO_RANK, STDERR, STDOUT
 from .spool import MAX_CHUNK, Spool
 
 TAIL_SIZE = 4096

@@ -2,40 +2,51 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import socket
 import struct
+import sys
 
-from . import protocol
+from ..protocol import frames
 from .loop import Loop
-from .protocol import Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Any, Callable, Mapping
 
 READ_SIZE = 1 << 18
 DESCRIPTOR = struct.Struct("i")
+F_SETPIPE_SZ = 1031
+
+
+def enlarge_pipe(fd: int) -> None:
+    """A busy reader then wakes 16 times less often. Does nothing to what is not a pipe."""
+    if sys.platform == "linux":
+        try:
+            fcntl.fcntl(fd, F_SETPIPE_SZ, 1 << 20)
+        except OSError:
+            return
 
 
 class Channel:
     """Owns its descriptors. Assign the `on_*` callbacks to hear from it."""
 
     def __init__(self, loop: Loop, read_fd: int, write_fd: int) -> None:
-        self.on_message: Callable[[Message], object] = lambda message: None
+        self.on_message: Callable[[Any], object] = lambda message: None
         self.on_close: Callable[[], object] = lambda: None
         self.more: Callable[[], bytes] = lambda: b""  # asked whenever all else has been sent
         self.closed = False
         self._loop = loop
         self._read_fd, self._write_fd = read_fd, write_fd
-        self._decoder = protocol.Decoder()
+        self._decoder = frames.Decoder()
         self._unsent: list[memoryview] = []
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
         loop.on_readable(read_fd, self._read)
 
-    def send(self, message: Message) -> None:
-        self._unsent.append(memoryview(protocol.encode(message)))
+    def send(self, message: Mapping[str, object]) -> None:
+        self._unsent.append(memoryview(frames.encode(message)))
         self.flush()
 
     def flush(self) -> None:
@@ -77,14 +88,17 @@ class Channel:
     def _read(self) -> None:
         try:
             data = self._receive()
-            messages = [protocol.decode(payload) for _, payload in self._decoder.feed(data)]
+            messages = [frames.decode(payload) for _, payload in self._decoder.feed(data)]
         except BlockingIOError:
             return
-        except (OSError, protocol.ProtocolError):
+        except (OSError, frames.ProtocolError):
             data, messages = b"", []
         for message in messages:
-            if not self.closed:
-                self.on_message(message)
+            try:
+                if not self.closed:
+                    self.on_message(message)
+            except (LookupError, TypeError, ValueError):  # a malformed message never ends the job
+                sys.excepthook(*sys.exc_info())
         if not data:
             self.close()
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 
+from ..protocol.frames import DEBUGGER
 from .capture import Capture
 from .channel import Channel
 from .loop import Loop
-from .protocol import DEBUGGER, Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
+
+    from ..protocol import messages
 
 
 class Console:
@@ -40,7 +42,7 @@ class Console:
         channel.on_message = lambda message: self._capture.emit(rank, DEBUGGER, message["data"])
         channel.on_close = ended
 
-    def write(self, request: Message, done: Callable[[], object]) -> None:
+    def write(self, request: messages.Input, done: Callable[[], object]) -> None:
         """Deliver input, where no bytes mean its end. A repeat after a reconnect is dropped."""
         repeated, self._last_input = request["token"] == self._last_input, request["token"]
         if repeated:

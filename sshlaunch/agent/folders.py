@@ -1,6 +1,7 @@
 """Every file name that the agent uses on a node.
 
 Homes may be on NFS and $XDG_RUNTIME_DIR vanishes at logout, so all of it is under /var/tmp.
+Cleaners delete old files there, and disks fill up, so a folder remembers what it should hold.
 """
 
 from __future__ import annotations
@@ -8,10 +9,15 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import stat
 import time
 
-from .protocol import Message, Refusal
+from ..protocol import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..protocol.status import Status
 
 BASES = ("/var/tmp", "/tmp")
 KEEP_SECONDS = 30 * 86400
@@ -35,18 +41,45 @@ def private_root() -> str:
     raise Refusal("; ".join(problems), "remove that folder, or make room for it")
 
 
-def write_atomically(path: str, content: bytes) -> None:
-    draft = path + ".new"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content)
-    os.replace(draft, path)
+def write_atomically(path: str, content: bytes | bytearray) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}.new"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    except OSError:
+        remove_tree(draft)
+        raise
+
+
+def touch(path: str) -> None:
+    """An empty file needs no block, so it can be made on a full disk."""
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def stamp(path: str) -> tuple[int, int, int, int] | None:
+    """Changes whenever somebody replaces, edits or removes the file."""
+    try:
+        info = os.lstat(path)
+    except OSError:
+        return None
+    return info.st_ino, info.st_size, info.st_mtime_ns, info.st_mode
+
+
+def is_open_as(path: str, fd: int) -> bool:
+    try:
+        return os.path.samestat(os.lstat(path), os.fstat(fd))
+    except OSError:
+        return False
 
 
 def lock_or_close(fd: int, how: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> int | None:
     try:
         fcntl.flock(fd, how)
-    except BlockingIOError:
+    except OSError as error:
         os.close(fd)
+        if not isinstance(error, BlockingIOError):
+            raise
         return None
     return fd
 
@@ -69,7 +102,12 @@ class JobFolder:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.path = os.path.join(private_root(), name)
+        self.job = name.partition(".")[0]
+        self._kept: dict[str, tuple[bytes, object]] = {}  # name -> content, and the file's stamp
+        self.locate()
+
+    def locate(self) -> None:
+        self.path = os.path.join(private_root(), self.name)
         self.socket = self.path + "/socket"
         self.status = self.path + "/status.json"
         self.manifest = self.path + "/manifest"
@@ -93,20 +131,79 @@ class JobFolder:
             os.close(fd)
         return fd is None
 
-    def read_status(self) -> Message | None:
+    def keep(self, name: str, content: bytes) -> None:
+        """Write a file. If that raises OSError, `restore` tries again."""
+        path = f"{self.path}/{name}"
+        self._kept[name] = content, False
+        if "/" in name:
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        write_atomically(path, content)
+        self._kept[name] = content, stamp(path)
+
+    def missing(self) -> list[str]:
+        return [
+            name for name, kept in self._kept.items() if stamp(f"{self.path}/{name}") != kept[1]
+        ]
+
+    def restore(self) -> None:
+        for name in self.missing():
+            if os.path.isdir(f"{self.path}/{name}"):
+                remove_tree(f"{self.path}/{name}")
+            self.keep(name, self._kept[name][0])
+
+    def remove_scratch(self) -> None:
+        self._kept = {name: kept for name, kept in self._kept.items() if "/" not in name}
+        remove_tree(self.scratch)
+
+    def read_status(self) -> Status | None:
+        """None if the attempt never started here. A damaged file reads as a lost attempt."""
         try:
             with open(self.status, "rb") as file:
-                status: Message = json.load(file)
-        except (OSError, ValueError):
-            return None
+                status: Status = json.load(file)
+            if {"phase", "stop", "code", "warnings", "survivors", "epoch"} <= status.keys():
+                return status
+        except (OSError, ValueError, AttributeError):
+            if not os.path.exists(self.manifest):
+                return None
+        status = new_status()
+        status.update({"phase": "finished", "started": True, "detached": True})
+        status["stop"] = {"reason": "lost", "detail": f"{self.status} is damaged or missing"}
         return status
 
-    def write_status(self, status: Message) -> None:
-        """Best effort: on a full disk the live agent still has the truth."""
+    def write_status(self, status: Status) -> None:
         try:
-            write_atomically(self.status, json.dumps(status).encode())
+            self.keep("status.json", json.dumps(status).encode())
         except OSError:
-            return
+            return  # the agent stays until this is written or a coordinator has it
+
+    def beacon_name(self) -> str:
+        """An abstract socket that a live agent holds. It cannot be deleted, and takes no data."""
+        return _beacon_prefix() + self.name
+
+
+def new_status() -> Status:
+    return {
+        "phase": "preparing",
+        "stop": None,
+        "code": 0,
+        "warnings": [],
+        "survivors": [],
+        "epoch": [0, ""],
+    }
+
+
+def _beacon_prefix() -> str:
+    base = os.stat(next(filter(os.path.isdir, BASES), "/"))  # containers may share a network
+    return f"sshlaunch-{os.getuid()}-{base.st_dev}-{base.st_ino}-"
+
+
+def live_folders() -> set[str]:
+    """The names of the folders whose agents are alive, whether or not the folders are there."""
+    try:
+        with open("/proc/net/unix", errors="replace") as sockets:
+            return set(re.findall(rf"@{_beacon_prefix()}([\w.]+)\n", sockets.read()))
+    except OSError:
+        return set()
 
 
 def job_folders() -> list[JobFolder]:
@@ -115,12 +212,13 @@ def job_folders() -> list[JobFolder]:
 
 
 def remove_expired() -> None:
-    for folder in job_folders():
+    root = private_root()
+    for name in os.listdir(root):
         try:
-            if (
-                time.time() - os.stat(folder.path).st_mtime > KEEP_SECONDS
-                and not folder.is_served()
+            is_old = time.time() - os.lstat(f"{root}/{name}").st_mtime > KEEP_SECONDS
+            if is_old and (
+                "+" in name or (name.count(".") == 2 and not JobFolder(name).is_served())
             ):
-                remove_tree(folder.path)
+                remove_tree(f"{root}/{name}")
         except OSError:
             continue

@@ -11,19 +11,22 @@ import socket
 import sys
 import time
 
-from . import folders, processes, protocol
+from ..protocol import frames
+from . import folders, processes
 from .folders import JobFolder
-from .protocol import Message
 from .server import Agent
+from .upkeep import listen
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..protocol.messages import Join
+    from ..protocol.status import Survivor
 
 
-def start_agent(folder: JobFolder, lock: int, request: Message, hook_files: dict[str, str]) -> None:
+def start_agent(folder: JobFolder, lock: int, request: Join, hook_files: dict[str, str]) -> None:
     """Return in the caller, with the agent's socket already taking connections."""
-    folders.remove_tree(folder.socket)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(folder.socket)
-    listener.listen(1024)
-    log = os.open(folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    listener = listen(folder)
+    log = os.open(folder.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
     if os.fork() == 0:
         try:
             _leave_session(log)
@@ -51,7 +54,7 @@ def _guard(
     folder: JobFolder,
     lock: int,
     listener: socket.socket,
-    request: Message,
+    request: Join,
     hook_files: dict[str, str],
 ) -> None:
     processes.become_subreaper(processes.GUARDIAN_NAME)
@@ -60,7 +63,7 @@ def _guard(
     if agent == 0:
         held.close()
         processes.become_subreaper("sshlaunch-agent")
-        Agent(folder, listener, lifeline, request, hook_files).run()
+        Agent(folder, lock, listener, lifeline, request, hook_files).run()
         os._exit(0)
     listener.close()
     lifeline.close()
@@ -72,7 +75,7 @@ def _guard(
 
 
 def _clean_up_after_agent(folder: JobFolder) -> None:
-    survivors: list[Message] = []
+    survivors: list[Survivor] = []
     for pause in processes.kill_descendants(survivors):
         time.sleep(pause)
         processes.reap()
@@ -80,8 +83,9 @@ def _clean_up_after_agent(folder: JobFolder) -> None:
     if status is None:
         folders.remove_tree(folder.path)
     elif status["phase"] != "finished":
-        with open(folder.log, errors="replace") as log:
-            crash = log.read().strip()[-2000:]
+        crash = (
+            os.pread(2, 2000, max(0, os.fstat(2).st_size - 2000)).decode(errors="replace").strip()
+        )
         detail = f"its agent crashed:\n{crash}" if crash else "its agent was killed"
         stop = status["stop"] or {"reason": "lost", "detail": detail}
         folder.write_status({**status, "phase": "finished", "stop": stop, "survivors": survivors})
@@ -89,10 +93,10 @@ def _clean_up_after_agent(folder: JobFolder) -> None:
 
 def _tell_peers(lifeline: socket.socket, lock: int) -> None:
     """A detached job may have no coordinator to spread the news."""
-    frames = protocol.Decoder().feed(lifeline.recv(4096))
-    if frames and os.fork() == 0:  # a keeper waits for the guardian to exit
+    settings = frames.Decoder().feed(lifeline.recv(4096))
+    if settings and os.fork() == 0:  # a keeper waits for the guardian to exit
         from .peers import spread_stop
 
         os.close(lock)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        spread_stop(protocol.decode(frames[0][1]))
+        spread_stop(frames.decode(settings[0][1]))

@@ -8,14 +8,13 @@ import pwd
 import re
 import resource
 import subprocess
-import time
 
 from . import folders, programs
-from .protocol import Message
 from .settings import logind_hazards, read_settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from ..protocol import messages
     from .survey import Workplace
 
 PATH_LISTS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
@@ -23,36 +22,34 @@ NETWORK_SETTINGS = ("NCCL_", "GLOO_", "UCX_", "FI_")
 SYSTEM_FOLDERS = "/sbin:/usr/sbin:/usr/local/sbin"
 
 
-def inspect(request: Message, place: Workplace) -> Message:
-    if request["step"] == "clock":
-        return {"time": time.time()}
+def inspect(request: messages.Inspect, place: Workplace) -> messages.Inspection:
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         user = f"uid {os.getuid()}"
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]  # as raised for the job
+    python = request["python"]
+    paths = {"shm": "/dev/shm", "folder": place.workdir, "spool": folders.private_root()}
     return {
         "user": user,
-        **(read_python(request["python"], place.env, place.workdir) if request["python"] else {}),
+        "versions": read_python(python, place.env, place.workdir) if python else {},
         "mtus": {path.split("/")[-2]: _read(path) for path in glob.glob("/sys/class/net/*/mtu")},
         "rdma_ports": read_rdma_ports("/sys/class/infiniband"),
         "rdma_usable": any(os.access(one, os.W_OK) for one in glob.glob("/dev/infiniband/uverbs*")),
         "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
-        "shm": _room("/dev/shm"),
-        "folder": _room(place.workdir),
-        "spool": _room(folders.private_root()),
+        "rooms": {name: _room(path) for name, path in paths.items()},
         "logind": logind_hazards(),
-        **read_container("/proc/1", place.env),
+        "process_1": read_container("/proc/1", place.env),
     }
 
 
-def read_python(python: str, env: dict[str, str], workdir: str) -> Message:
+def read_python(python: str, env: dict[str, str], workdir: str) -> dict[str, str | None]:
     try:
         said = subprocess.run([python, "-V"], env=env, capture_output=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         said = b""
     version = re.search(r"Python (\S+)", said.decode(errors="replace"))
-    found = {"python_version": version and version[1]}
+    found = {"python_version": version[1] if version else None}
     torch = programs.find_torch(python, env, workdir)
     if torch:
         for name, value in read_settings(f"{torch}/version.py").items():
@@ -63,7 +60,7 @@ def read_python(python: str, env: dict[str, str], workdir: str) -> Message:
     return found
 
 
-def read_rdma_ports(root: str) -> list[Message]:
+def read_rdma_ports(root: str) -> list[dict[str, str]]:
     return [
         {
             "name": "{0}:{2}".format(*port.split("/")[-3:]),
@@ -75,7 +72,7 @@ def read_rdma_ports(root: str) -> list[Message]:
     ]
 
 
-def read_container(first: str, env: dict[str, str]) -> Message:
+def read_container(first: str, env: dict[str, str]) -> messages.Container:
     """An image's ENV lines reach process 1, but sshd gives its sessions a fresh environment."""
     marked = os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
     if not marked and _read(f"{first}/comm") in ("systemd", "init", ""):
@@ -84,7 +81,7 @@ def read_container(first: str, env: dict[str, str]) -> Message:
     theirs = {name: value for name, _, value in pairs}
     if "PATH" not in theirs:  # another user's, or overwritten by a process title
         return {"container": True}
-    lacking: Message = {}
+    lacking: dict[str, str | None] = {}
     for name, value in sorted(theirs.items()):
         if name in PATH_LISTS:
             ours = set(map(os.path.realpath, f"{env.get(name, '')}:{SYSTEM_FOLDERS}".split(":")))
@@ -97,7 +94,7 @@ def read_container(first: str, env: dict[str, str]) -> Message:
     return {"container": True, "lacking": lacking}
 
 
-def _room(path: str) -> Message | None:
+def _room(path: str) -> tuple[str, int, bool, str, str] | None:
     try:
         info = os.statvfs(path)
     except OSError:
@@ -109,13 +106,7 @@ def _room(path: str) -> Message | None:
         point = fields[1].replace("\\040", " ").rstrip("/") + "/" if fields[2:] else ""
         if point and inside.startswith(point) and len(point) >= len(longest):
             source, longest, kind = fields[0], point, fields[2]
-    return {
-        "path": path,
-        "free": info.f_bavail * info.f_frsize,
-        "writable": os.access(path, os.W_OK),
-        "kind": kind,
-        "source": source,
-    }
+    return path, info.f_bavail * info.f_frsize, os.access(path, os.W_OK), kind, source
 
 
 def _read(path: str) -> str:

@@ -6,11 +6,11 @@ import socket
 import struct
 import sys
 
-from .protocol import Message
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
+
+    from ..protocol import messages
 
 NETLINK_HEADER = struct.Struct("=IHHII")
 ADDRESS_HEADER = struct.Struct("=BBBBI")
@@ -20,7 +20,7 @@ IFA_ADDRESS, IFA_LOCAL = 1, 2
 TUNNEL = "65534"  # a tun device's speed is made up
 
 
-def list_interfaces() -> list[Message]:
+def list_interfaces() -> list[messages.Address]:
     """One entry per address. `speed` is in Mb/s, or 0 where it is unknown."""
     if sys.platform != "linux":
         return [{"name": "lo0", "address": "127.0.0.1", "prefix": 8, "speed": 0}]

@@ -38,5 +38,5 @@ class BundleImporter:
 
 def boot(modules: dict[str, str | bytes], hook_files: dict[str, str]) -> None:
     sys.meta_path.insert(0, BundleImporter(modules))
-    __import__(PACKAGE + ".session")
-    sys.modules[PACKAGE + ".session"].main(hook_files)
+    __import__(PACKAGE + ".agent.session")
+    sys.modules[PACKAGE + ".agent.session"].main(hook_files)

@@ -6,8 +6,8 @@ import os
 import subprocess
 import tempfile
 
+from ..protocol import Refusal
 from . import programs
-from .protocol import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,9 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Iterator
+    from typing import Callable, Iterator
+
+    from ..protocol.messages import Reply, T
 
 
 class Loop:
@@ -51,11 +53,12 @@ class Loop:
         if delay is not None:
             self.later(delay, lambda: self.drive(steps))
 
-    def in_thread(self, work: Callable[[], Any], done: Callable[[Any], object]) -> None:
+    def in_thread(self, work: Callable[[], T], done: Reply[T]) -> None:
         """Call `done` on the loop with what `work` returns, or with the exception it raises."""
         from _thread import start_new_thread
 
         def run() -> None:
+            outcome: T | Exception
             try:
                 outcome = work()
             except Exception as error:

@@ -14,12 +14,14 @@ import time
 
 from .loop import Loop
 from .probes import family_of, start_connecting
-from .protocol import Message
 from .wire import Wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
+
+    from ..protocol.messages import PeerLink
+    from ..protocol.status import Status, Stop
 
 MAX_STRANGERS = 256
 STALE_SECONDS = 10.0
@@ -27,7 +29,7 @@ LAST_WORD_SECONDS = 3.0  # for a stand-in; those who miss it stop at the timeout
 
 
 class Peers:
-    def __init__(self, loop: Loop, settings: Message, stop: Callable[[Message], object]) -> None:
+    def __init__(self, loop: Loop, settings: PeerLink, stop: Callable[[Stop], object]) -> None:
         self._loop = loop
         self.settings = settings
         self._stop = stop
@@ -38,7 +40,7 @@ class Peers:
     def begin(self) -> None:
         self._loop.drive(self._beat())
 
-    def announce(self, status: Message) -> None:
+    def announce(self, status: Status) -> None:
         if self._word == "run" and (status["stop"] or status["phase"] == "finished"):
             self._word = "stop" if status["stop"] else "done"
             self._speak()
@@ -64,10 +66,10 @@ class Peers:
 
 
 class Hub(Peers):
-    def __init__(self, loop: Loop, settings: Message, stop: Callable[[Message], object]) -> None:
+    def __init__(self, loop: Loop, settings: PeerLink, stop: Callable[[Stop], object]) -> None:
         super().__init__(loop, settings, stop)
         address = settings["address"]
-        where = (address, settings.get("port", 0))
+        where = (address, settings["port"])
         self._listener = socket.create_server(where, family=family_of(address), backlog=1024)
         self._listener.setblocking(False)
         self.port = settings["port"] = self._listener.getsockname()[1]
@@ -123,7 +125,7 @@ class Hub(Peers):
 
 
 class Spoke(Peers):
-    def __init__(self, loop: Loop, settings: Message, stop: Callable[[Message], object]) -> None:
+    def __init__(self, loop: Loop, settings: PeerLink, stop: Callable[[Stop], object]) -> None:
         super().__init__(loop, settings, stop)
         self._wire: Wire | None = None
         self._heard = time.monotonic()
@@ -166,12 +168,12 @@ class Spoke(Peers):
             )
 
 
-def spread_stop(settings: Message) -> None:
+def spread_stop(settings: PeerLink) -> None:
     """Take a dead agent's place just long enough to tell the others."""
     loop = Loop()
-    peers = (Spoke if "node" in settings else Hub)(loop, settings, lambda cause: None)
+    peers = (Spoke if settings["node"] else Hub)(loop, settings, lambda cause: None)
     peers.begin()
-    peers.announce({"stop": True})
+    peers.announce({"stop": {"reason": "peer"}})
 
     def until_heard() -> Iterator[float]:
         deadline = time.monotonic() + LAST_WORD_SECONDS

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import time
+
 from .folders import JobFolder
 from .loop import Loop
 from .probes import Prober
-from .protocol import Message
 from .survey import Workplace
 from .work import Work
 
@@ -13,10 +14,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+    from ..protocol import messages
+    from ..protocol.messages import Reply
     from .resources import Resources
     from .sync import Copy
-
-    Reply = Callable[[Any], None]
 
 
 class Preparation:
@@ -31,33 +32,54 @@ class Preparation:
         work.on_start.append(self._prober.close)
         work.on_finish.append(self.place.release)
 
-    def on_sync(self, request: Message, reply: Reply) -> None:
+    def requests(self) -> dict[str, Callable[[Any, Reply[Any]], object]]:
+        in_thread = self._loop.in_thread
+        return {
+            "offer_files": lambda request, reply: in_thread(
+                lambda: self._sync().offer(request), reply
+            ),
+            "put_files": lambda request, reply: in_thread(lambda: self._sync().put(request), reply),
+            "commit_files": lambda request, reply: in_thread(
+                lambda: self._sync().commit(request), reply
+            ),
+            "survey": self._survey,
+            "inspect": self._inspect,
+            "read_clock": self._read_clock,
+            "look": lambda request, reply: self._gpus().look(request, reply),
+            "check_health": lambda request, reply: self._gpus().check_health(request, reply),
+            "take": lambda request, reply: self._gpus().take(request, reply),
+            "give_back": lambda request, reply: self._gpus().give_back(reply),
+            "settle": lambda request, reply: self._gpus().settle(request, reply),
+            "hold_port": self._hold_port,
+            "probe": self._prober.probe,
+        }
+
+    def _sync(self) -> Copy:
         from .sync import Copy
 
         if self._copy is None:
             self._copy = Copy()
             self._work.on_finish.append(self._copy.release)
-        steps = {"offer": self._copy.offer, "put": self._copy.put, "commit": self._copy.commit}
-        self._loop.in_thread(lambda: steps[request["step"]](request), reply)
+        return self._copy
 
-    def on_survey(self, request: Message, reply: Reply) -> None:
-        listening = self._prober.listen(request["loopback_only"])
-        self._loop.in_thread(lambda: {**self.place.survey(request), **listening}, reply)
-
-    def on_inspect(self, request: Message, reply: Reply) -> None:
-        from .inspection import inspect
-
-        self._loop.in_thread(lambda: inspect(request, self.place), reply)
-
-    def on_resources(self, request: Message, reply: Reply) -> None:
+    def _gpus(self) -> Resources:
         from .resources import Resources
 
         if self._resources is None:
             self._resources = Resources(self._loop, self._work, self.place, self._folder)
-        self._resources.handle(request, reply)
+        return self._resources
 
-    def on_hold_port(self, request: Message, reply: Reply) -> None:
+    def _survey(self, request: messages.Survey, reply: Reply[messages.SurveyFacts]) -> None:
+        port, nonce = self._prober.listen(request["loopback_only"])
+        self._loop.in_thread(lambda: self.place.survey(request, port, nonce), reply)
+
+    def _inspect(self, request: messages.Inspect, reply: Reply[messages.Inspection]) -> None:
+        from .inspection import inspect
+
+        self._loop.in_thread(lambda: inspect(request, self.place), reply)
+
+    def _read_clock(self, request: messages.ReadClock, reply: Reply[messages.Clock]) -> None:
+        reply({"time": time.time()})
+
+    def _hold_port(self, request: messages.HoldPort, reply: Reply[messages.Port]) -> None:
         reply({"port": self._prober.hold_master_port(request["port"])})
-
-    def on_probe(self, request: Message, reply: Reply) -> None:
-        self._prober.probe(request, reply)

@@ -12,15 +12,18 @@ import socket
 import sys
 import time
 
+from ..protocol import Refusal
 from .loop import Loop
-from .protocol import Message, Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Iterator
+
+    from ..protocol import messages
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes it before torch does.
 MASTER_PORTS = range(20000, 29400)
+NEIGHBOUR_SECONDS = 2.5  # two tries of a SYN
 
 
 def family_of(address: str) -> int:
@@ -40,6 +43,24 @@ def start_connecting(address: str, port: int) -> socket.socket:
     return connection
 
 
+def try_neighbours(
+    neighbours: list[tuple[int, str, int]], found: list[tuple[int, bool]]
+) -> Iterator[float]:
+    """Add to `found` whether each node answers at all. A refusal is an answer."""
+    dialled = [(node, (ip, port), socket.socket(family_of(ip))) for node, ip, port in neighbours]
+    deadline = time.monotonic() + NEIGHBOUR_SECONDS
+    while dialled:
+        for entry in list(dialled):
+            node, address, connection = entry
+            connection.setblocking(False)
+            code = connection.connect_ex(address)
+            if code not in (errno.EINPROGRESS, errno.EALREADY) or time.monotonic() > deadline:
+                found.append((node, code in (0, errno.EISCONN, errno.ECONNREFUSED)))
+                connection.close()
+                dialled.remove(entry)
+        yield 0.01
+
+
 class Prober:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -48,10 +69,10 @@ class Prober:
         self._listeners: list[socket.socket] = []
         self._port_claim: socket.socket | None = None
 
-    def listen(self, loopback_only: bool) -> Message:
-        """Listen on a port of the kernel's choice, as gloo and NCCL will."""
+    def listen(self, loopback_only: bool) -> tuple[int, str]:
+        """Listen on a port of the kernel's choice, as gloo and NCCL will. Also gives the nonce."""
         self._loopback_only = loopback_only
-        return {"probe_port": self._listen_on(0), "nonce": self._nonce}
+        return self._listen_on(0), self._nonce
 
     def hold_master_port(self, wanted: int | None) -> int:
         draws = (int.from_bytes(os.urandom(4), "big") % len(MASTER_PORTS) for _ in range(200))
@@ -69,7 +90,7 @@ class Prober:
             listener.close()
         self._listeners = []
 
-    def probe(self, request: Message, reply: Callable[[Message], object]) -> None:
+    def probe(self, request: messages.Probe, reply: messages.Reply[messages.Probed]) -> None:
         _Round(self._loop, request, reply)
 
     def _claim(self, port: int) -> None:
@@ -104,24 +125,26 @@ class Prober:
 class _Round:
     """Dials all targets at once. After one success, the others get only `linger` seconds more."""
 
-    def __init__(self, loop: Loop, request: Message, reply: Callable[[Message], object]) -> None:
+    def __init__(
+        self, loop: Loop, request: messages.Probe, reply: messages.Reply[messages.Probed]
+    ) -> None:
         self._loop = loop
         self._request = request
-        self._reply: Callable[[Message], object] | None = reply
-        self._results: list[Message] = [{"problem": "no answer"} for _ in request["targets"]]
+        self._reply: messages.Reply[messages.Probed] | None = reply
+        self._results = [{"problem": "no answer"} for _ in request["targets"]]
         self._open: dict[int, socket.socket] = {}
         self._started = time.monotonic()
         for number, target in enumerate(request["targets"]):
-            self._dial(number, target)
+            self._dial(number, *target)
         loop.later(request["timeout"] if self._open else 0, self._finish)
 
-    def _dial(self, number: int, target: Message) -> None:
+    def _dial(self, number: int, address: str, port: int, nonce: str) -> None:
         try:
-            connection = self._open[number] = start_connecting(target["address"], target["port"])
+            connection = self._open[number] = start_connecting(address, port)
         except OSError as error:
             self._results[number] = {"problem": str(error.strerror).lower()}
             return
-        self._loop.on_readable(connection.fileno(), lambda: self._hear(number, target["nonce"]))
+        self._loop.on_readable(connection.fileno(), lambda: self._hear(number, nonce))
 
     def _hear(self, number: int, nonce: str) -> None:
         connection = self._open.pop(number)

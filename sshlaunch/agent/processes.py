@@ -7,11 +7,11 @@ import signal
 import sys
 import time
 
-from .protocol import Message
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
+
+    from ..protocol.status import Survivor
 
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 GUARDIAN_NAME = "sshlaunch-guard"
@@ -35,12 +35,20 @@ class Process:
         except OSError:
             return self.name in SHELLS
 
+    def is_torchrun(self) -> bool:
+        words = self._read("cmdline").split(b"\0")[:4]
+        launchers = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
+        return not self.is_shell() and any(os.path.basename(word) in launchers for word in words)
+
     def has_variable(self, name: str) -> bool:
+        return f"\0{name}=".encode() in b"\0" + self._read("environ")
+
+    def _read(self, name: str) -> bytes:
         try:
-            with open(f"/proc/{self.pid}/environ", "rb") as file:
-                return f"\0{name}=".encode() in b"\0" + file.read()
+            with open(f"/proc/{self.pid}/{name}", "rb") as file:
+                return file.read()
         except OSError:
-            return False
+            return b""
 
     def pipe(self, fd: int) -> int | None:
         """The inode of that descriptor, if it is a pipe."""
@@ -97,6 +105,15 @@ def descendants() -> dict[int, Process]:
     return {process.pid: process for process in found if process.alive}
 
 
+def has_open(pid: int, name: str) -> bool:
+    """Whether the process has a file of this name open. Without /proc, it is taken to."""
+    try:
+        links = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
+        return any(os.path.basename(os.path.realpath(link)) == name for link in links)
+    except OSError:
+        return sys.platform != "linux"
+
+
 def send(pid: int, number: int) -> None:
     try:
         os.kill(pid, number)
@@ -117,7 +134,7 @@ def reap() -> list[tuple[int, int]]:
         ended.append((pid, -os.WTERMSIG(status) if os.WIFSIGNALED(status) else status >> 8))
 
 
-def kill_descendants(survivors: list[Message]) -> Iterator[float]:
+def kill_descendants(survivors: list[Survivor]) -> Iterator[float]:
     """Kill until none is left, yielding pauses. Those that will not die go into `survivors`."""
     deadline = time.monotonic() + KILL_PATIENCE
     left = descendants()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .protocol import Refusal
+from ..protocol import Refusal
 from .settings import read_settings
 
 FALLBACK_PYTHONS = ("python3", "python", "/opt/conda/bin/python")

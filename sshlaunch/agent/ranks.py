@@ -11,11 +11,13 @@ from .capture import Capture
 from .channel import LocalChannel
 from .loop import Loop
 from .oom import OomWatch
-from .protocol import Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
+
+    from ..protocol import messages
+    from ..protocol.status import Rank, Torchrun
 
 KEPT_FRAMES = 12
 OUTLIVED_SECONDS = 1.0
@@ -31,19 +33,11 @@ class Interpreter:
         self.is_torchrun = False
         self.exiting = False
         self.asked = 0
-        self.answer: Message = {"id": 0}
+        self.answer: messages.HookAnswer = {"id": 0}
 
 
 class Ranks:
-    """Keeps one record per global rank, which the coordinator gets as it is.
-
-    pid, code, ended   the process, its exit code or negated signal, and when (monotonic)
-    signalled          we sent it a signal, so its end proves nothing
-    error              its uncaught exception, or the one in flight when the stop began
-    where              its innermost frames when the stop began
-    joining, world     the process group that it asked for, and the one that it got
-    left               when it destroyed that group
-    """
+    """Keeps one record per global rank, which the coordinator gets as it is."""
 
     def __init__(
         self,
@@ -53,8 +47,8 @@ class Ranks:
         changed: Callable[[], object],
         failed: Callable[[], object],
     ) -> None:
-        self.records: dict[int, Message] = {}
-        self.torchrun: Message | None = None  # the settings of the latest torchrun
+        self.records: dict[int, Rank] = {}
+        self.torchrun: Torchrun | None = None  # the settings of the latest torchrun
         self.interpreters: list[Interpreter] = []
         self.oom = OomWatch()
         self._loop = loop
@@ -63,24 +57,24 @@ class Ranks:
         self._changed = changed
         self._failed = failed
 
-    def add(self, channel: LocalChannel, greeting: Message) -> None:
+    def add(self, channel: LocalChannel, greeting: messages.HookGreeting) -> None:
         interpreter = Interpreter(channel, greeting["pid"])
         self.interpreters.append(interpreter)
         channel.on_message = lambda message: self._handle(interpreter, message)
         channel.on_close = lambda: self._forget(interpreter)
-        for fd, stream in zip(channel.descriptors, greeting["streams"]):
-            self._capture.add(fd, greeting["rank"], stream)
         if greeting["rank"] is not None:
+            for fd, stream in zip(channel.descriptors, greeting["streams"]):
+                self._capture.add(fd, greeting["rank"], stream)
             self._adopt(interpreter, greeting["rank"])
 
     def spawned(self, rank: int, pid: int) -> None:
-        if self.records.get(rank, {}).get("pid") != pid:
+        if rank not in self.records or self.records[rank]["pid"] != pid:
             self.records[rank] = {"rank": rank, "pid": pid}
 
     def ended(self, rank: int, code: int) -> None:
         record = self.records[rank]
-        record.update(code=code, ended=time.monotonic())
-        if record.get("error", {}).get("pid", record["pid"]) != record["pid"] and code != 1:
+        record.update({"code": code, "ended": time.monotonic()})
+        if _raiser(record) != record["pid"] and code != 1:
             del record["error"]  # it was a helper's, which the rank's script got over
         if code == -signal.SIGKILL and not record.get("signalled"):
             record["oom"] = self.oom.killed_lately()
@@ -108,10 +102,11 @@ class Ranks:
             answer = interpreter.answer if interpreter.answer["id"] == interpreter.asked else {}
             record = self.records[interpreter.rank]
             record["where"] = answer.get("frames", [])[-KEPT_FRAMES:]
-            if answer.get("error"):
-                record.setdefault("error", answer["error"])
+            error = answer.get("error")
+            if error:
+                record.setdefault("error", error)
 
-    def collect_stacks(self, done: Callable[[list[Message]], object]) -> Iterator[float]:
+    def collect_stacks(self, done: Callable[[list[messages.Stack]], object]) -> Iterator[float]:
         asked = [interpreter for interpreter in self.interpreters if interpreter.rank is not None]
         asked = asked or list(self.interpreters)
         yield from self._ask(asked, "stack", patience=1.0)
@@ -119,19 +114,26 @@ class Ranks:
         stuck = self._unanswered(asked)
         dumped = {interpreter.pid: len(self._dump(interpreter.pid)) for interpreter in stuck}
         for interpreter in stuck:
-            processes.send(interpreter.pid, signal.SIGURG)
+            # The job may have closed the dump's descriptor, and have a file of its own there.
+            if processes.has_open(interpreter.pid, f"stack.{interpreter.pid}"):
+                processes.send(interpreter.pid, signal.SIGURG)
         if stuck:
             yield 0.3
         stacks = []
         for interpreter in asked:
-            stack: Message = {"rank": interpreter.rank, "pid": interpreter.pid}
+            stack: messages.Stack = {"rank": interpreter.rank}
             if interpreter.pid in dumped:
                 stack["dump"] = self._dump(interpreter.pid)[dumped[interpreter.pid] :]
             else:
                 stack["frames"] = interpreter.answer.get("frames", [])
             stacks.append(stack)
         seen = {interpreter.rank for interpreter in asked}
-        done(stacks + [record for rank, record in self.records.items() if rank not in seen])
+        for rank, record in self.records.items():
+            if rank not in seen:
+                stacks.append(
+                    {"rank": rank, "code": record["code"]} if "code" in record else {"rank": rank}
+                )
+        done(stacks)
 
     def _dump(self, pid: int) -> str:
         try:
@@ -156,9 +158,7 @@ class Ranks:
         def drop_outlived_error() -> None:
             for record in self.records.values():
                 lives_on = "code" not in record and "signalled" not in record
-                if lives_on and record["pid"] != interpreter.pid == record.get("error", {}).get(
-                    "pid"
-                ):
+                if lives_on and record["pid"] != interpreter.pid == _raiser(record):
                     del record["error"]
 
         self.interpreters.remove(interpreter)
@@ -173,36 +173,43 @@ class Ranks:
             record.pop("error", None)
             record.pop("left", None)
 
-    def _handle(self, interpreter: Interpreter, message: Message) -> None:
-        op = message.pop("op")
-        if op == "answer":
+    def _handle(self, interpreter: Interpreter, message: messages.HookReport) -> None:
+        if message["op"] == "answer":
             interpreter.answer = message
-        elif op == "torchrun":
+        elif message["op"] == "torchrun":
             interpreter.is_torchrun, interpreter.rank = True, None
             self.torchrun = message
             self._changed()
-        elif op == "spawned":
+        elif message["op"] == "spawned":
             self.spawned(message["rank"], message["pid"])
-        elif op == "ended":
+        elif message["op"] == "ended":
             self.ended(message["rank"], message["code"])
-        elif op == "exiting":
+        elif message["op"] == "exiting":
             interpreter.exiting = True
         else:
-            self._note(interpreter, op, message)
+            self._note(interpreter, message)
 
-    def _note(self, interpreter: Interpreter, op: str, message: Message) -> None:
-        if interpreter.rank is None and message.get("rank", -1) >= 0:
+    def _note(
+        self, interpreter: Interpreter, message: messages.GroupChanged | messages.Raised
+    ) -> None:
+        if interpreter.rank is None and message["op"] != "error" and message.get("rank", -1) >= 0:
             self._adopt(interpreter, message["rank"])  # as under torch.multiprocessing.spawn
         if interpreter.rank is None:
             return
         record = self.records[interpreter.rank]
         if record.get("signalled"):
             return  # what a rank does once we have signalled it is our doing
-        if op == "left":
+        if message["op"] == "error":
+            message.update({"at": time.monotonic(), "pid": interpreter.pid})
+            record["error"] = message
+        elif message["op"] == "left":
             record["left"] = time.monotonic()
-        elif op == "error":
-            record["error"] = {**message, "at": time.monotonic(), "pid": interpreter.pid}
         else:
-            record[op] = message
+            record[message["op"]] = message
             record.pop("left", None)
             self._changed()
+
+
+def _raiser(record: Rank) -> int:
+    """The process whose error the record has: the rank's own, or a helper that its script ran."""
+    return record["error"].get("pid", record["pid"]) if "error" in record else record["pid"]

@@ -6,21 +6,25 @@ import signal
 import socket
 import time
 
-from . import folders, protocol, spawn
-from .channel import Channel, LocalChannel
+from ..protocol import VERSION, Refusal, frames
+from ..protocol.rules import is_final, objection_to_start
+from . import folders, spawn
+from .channel import Channel, LocalChannel, enlarge_pipe
 from .folders import JobFolder
 from .loop import Loop
-from .pipes import enlarge_pipe
+from .marks import JobMarks, update_marks
 from .preparation import Preparation
-from .protocol import Message, Refusal
+from .upkeep import Upkeep
 from .work import Work
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Iterator
+    from typing import Any, Callable, Iterator, Mapping
 
+    from ..protocol import messages
+    from ..protocol.messages import Done, Reply
+    from ..protocol.status import Marks, Phase, Status
     from .peers import Peers
-    from .preparation import Reply
 
 CLOSED_LINK_SECONDS = 10.0
 STEERING_SECONDS = 20.0
@@ -30,59 +34,78 @@ TICK_SECONDS = 1.0
 class Client:
     """A coordinator. It steers if its epoch is the newest that this node has seen."""
 
-    def __init__(self, channel: Channel, greeting: Message) -> None:
+    def __init__(self, channel: Channel, greeting: messages.Join) -> None:
         self.channel = channel
-        self.epoch: list[Any] | None = greeting.get("epoch")
+        self.epoch = greeting["epoch"]
         self.offset: int | None = greeting["offset"]  # None once it has had everything
+        self.held = False  # it wants no output for now
         self.heard = time.monotonic()
+
+    def send(self, report: messages.Report) -> None:
+        self.channel.send(report)
 
 
 class Agent:
     def __init__(
         self,
         folder: JobFolder,
+        lock: int,
         listener: socket.socket,
         lifeline: socket.socket,
-        request: Message,
+        request: messages.Join,
         hook_files: dict[str, str],
     ) -> None:
         self.loop = Loop()
         self.folder = folder
         self.work = Work(self.loop, folder, self._changed)
         self.status = self.work.status
-        self.status.setdefault("epoch", request.get("epoch"))
+        self._upkeep = Upkeep(self.loop, folder, self.work.spool, lock, listener)
         self._preparation = Preparation(self.loop, self.work, folder)
-        self._listener = listener
         self._lifeline = lifeline
         self._hook_files = hook_files
-        self._orphan_timeout: float = request["orphan_timeout"]
+        self._orphan_timeout = request["orphan_timeout"]
         self._clients: list[Client] = []
         self._peers: Peers | None = None
-        self._handover = b""  # the spec with its secrets, for a successor that must restart the job
+        self._marks: Marks = {}
+        self._handover = b""
         self._last_steered = time.monotonic()
         self._is_steered = False
         self._publishing = False
+        # Each request's handler, and the only phase in which it makes sense.
+        self._requests: dict[str, tuple[Callable[[Client, Any, Any], object], Phase | None]] = {
+            "open_hub": (self._open_hub, "preparing"),
+            "start": (self._start, "preparing"),
+            "ping": (self._ping, None),
+            "hold_output": (self._hold_output, None),
+            "steer": (self._steer, None),
+            "mark": (self._mark, None),
+            "stop": (self._stop, None),
+            "stacks": (self._stacks, None),
+            "input": (self._input, None),
+            "conclude": (self._conclude, "finished"),
+            "release": (self._conclude, "finished"),
+            "bye": (self._bye, None),
+        }
+        for op, handler in self._preparation.requests().items():
+            self._requests[op] = (_for_any_client(handler), "preparing")
 
     def run(self) -> None:
         spawn.raise_limits()
         self.work.spool.on_append = self._pump
-        self.loop.on_readable(self._listener.fileno(), self._accept)
+        self._upkeep.on_connection = self._accept
         self.loop.on_readable(self._lifeline.fileno(), self._guardian_died)
         self.loop.on_signal(signal.SIGTERM, lambda: self._lose("its agent got SIGTERM"))
         self.loop.later(TICK_SECONDS, lambda: self.loop.drive(self._tick()))
         self.loop.run()
-        self._listener.close()
+        self._upkeep.close()
         if not self.status.get("started"):
             folders.remove_tree(self.folder.path)
 
-    def _accept(self) -> None:
-        try:
-            channel = LocalChannel(self.loop, self._listener.accept()[0])
-        except OSError:
-            return
+    def _accept(self, connection: socket.socket) -> None:
+        channel = LocalChannel(self.loop, connection)
         channel.on_message = lambda greeting: self._greet(channel, greeting)
 
-    def _greet(self, channel: LocalChannel, greeting: Message) -> None:
+    def _greet(self, channel: LocalChannel, greeting: messages.Greeting) -> None:
         if greeting["role"] == "hook":
             self.work.ranks.add(channel, greeting)
         elif greeting["role"] == "debugger":
@@ -90,7 +113,7 @@ class Agent:
         else:
             self._add_client(channel, greeting)
 
-    def _add_client(self, session: LocalChannel, greeting: Message) -> None:
+    def _add_client(self, session: LocalChannel, greeting: messages.Join) -> None:
         enlarge_pipe(session.descriptors[1])
         channel = Channel(self.loop, *session.descriptors)
         client = Client(channel, greeting)
@@ -113,9 +136,11 @@ class Agent:
         for other in list(self._clients):
             if client.epoch and other.epoch == client.epoch and other is not client:
                 other.channel.close()  # its owner has given up on it, but sshd may never learn
-        if greeting["op"] == "attach" and self.status["phase"] == "preparing":
+        is_reconnect = greeting["op"] == "attach" and self._steers(client)
+        if is_reconnect and self.status["phase"] == "preparing":
             self._lose("its link broke just before the start")
-        channel.send({"op": "hello", "version": protocol.VERSION, "status": self._report()})
+        can = list(self._requests)
+        client.send({"op": "hello", "version": VERSION, "can": can, "status": self._report()})
         channel.more = lambda: self._output_for(client)
         channel.flush()
 
@@ -126,23 +151,28 @@ class Agent:
         self._is_steered = self._is_steered or self._steers(client)
 
     def _steers(self, client: Client) -> bool:
-        return bool(client.epoch == self.status["epoch"])
+        return client.epoch == self.status["epoch"]
 
     def _output_for(self, client: Client) -> bytes:
-        if client.offset is None:
+        if client.offset is None or client.held:
             return b""
         client.offset, block = self.work.spool.read(client.offset)
         if block or self.status["phase"] != "finished":
             return block
         client.offset = None
-        return protocol.encode({"op": "drained", "status": self._report()})
+        drained: messages.StatusReport = {"op": "drained", "status": self._report()}
+        return frames.encode(drained)
 
     def _pump(self) -> None:
         for client in list(self._clients):
             client.channel.flush()
 
-    def _report(self) -> Message:
+    def _report(self) -> Status:
         return {**self.work.snapshot(), "now": time.monotonic(), "steered": self._is_steered}
+
+    def _broadcast(self, report: messages.Report) -> None:
+        for client in list(self._clients):
+            client.send(report)
 
     def _changed(self) -> None:
         if not self._publishing:
@@ -155,8 +185,7 @@ class Agent:
         report = self._report()
         if self.status.get("started"):
             self.folder.write_status(self.status)
-        for client in list(self._clients):
-            client.channel.send({"op": "status", "status": report})
+        self._broadcast({"op": "status", "status": report})
         if self._peers:
             self._peers.announce(self.status)
         self._review()
@@ -164,31 +193,51 @@ class Agent:
     def _tick(self) -> Iterator[float]:
         while True:
             self.work.ranks.oom.sample()
+            yield from self._upkeep.restore()
+            for chore in (*self.work.on_tick, self._notice_marks):
+                _try(chore)
             self._review()
             yield TICK_SECONDS
+
+    def _notice_marks(self) -> None:
+        """Between attempts, marks come through other agents of the job too."""
+        if self.status["phase"] in ("preparing", "finished"):
+            marks = update_marks(self.folder.job, {})
+            if marks != self._marks:
+                self._marks = marks
+                self._broadcast({"op": "marks", "marks": marks})
+            if "stopped" in marks:  # give back the GPUs, even if the coordinator is frozen
+                self.work.stop({"reason": "user", "code": marks["stopped"]}, hurry=True)
 
     def _review(self) -> None:
         """Stop a job that nobody steers, and exit when nobody needs us."""
         now, phase = time.monotonic(), self.status["phase"]
         heard = [client.heard for client in self._clients if self._steers(client)]
-        self._note_steering(any(now - when < STEERING_SECONDS for when in heard))
+        is_steered = any(now - when < STEERING_SECONDS for when in heard)
+        if is_steered != self._is_steered:  # watchers need to know if anybody will restart the job
+            self._is_steered = is_steered
+            _try(self._notice_marks)
+            self._broadcast({"op": "status", "status": self._report()})
         if phase == "finished":
-            needed = any(now - client.heard < self._orphan_timeout for client in self._clients)
-            if not (needed or self._publishing or (self._peers and not self._peers.settled())):
-                self.loop.running = False
+            self.loop.running = self.loop.running and self._is_needed(now)
         elif self.status.get("detached"):
             return
+        elif phase == "preparing":
+            if not heard or now - max(heard) > self._orphan_timeout:
+                self._lose("its link broke just before the start")
         elif heard and now - max(heard) > self._orphan_timeout:
             self.work.stop({"reason": "orphaned", "detail": "the launcher fell silent"})
-        elif not heard and (phase == "preparing" or now - self._last_steered > CLOSED_LINK_SECONDS):
-            self.work.stop({"reason": "orphaned", "detail": "the link to the launcher closed"})
+        elif not heard and now - self._last_steered > CLOSED_LINK_SECONDS:
+            detail = f"the link to the launcher closed, and stayed so for {CLOSED_LINK_SECONDS:g}s"
+            self.work.stop({"reason": "orphaned", "detail": detail})
 
-    def _note_steering(self, is_steered: bool) -> None:
-        """Watchers need to know whether anybody is there to restart the job."""
-        if is_steered != self._is_steered:
-            self._is_steered = is_steered
-            for client in list(self._clients):
-                client.channel.send({"op": "status", "status": self._report()})
+    def _is_needed(self, now: float) -> bool:
+        if self._publishing or (self._peers and not self._peers.settled()):
+            return True
+        if any(now - client.heard < self._orphan_timeout for client in self._clients):
+            return True
+        awaited = self.status.get("detached") or now - self._last_steered < self._orphan_timeout
+        return bool(awaited and self.status.get("started") and not self._upkeep.is_stored())
 
     def _guardian_died(self) -> None:
         self.loop.on_readable(self._lifeline.fileno(), None)
@@ -197,95 +246,148 @@ class Agent:
     def _lose(self, detail: str) -> None:
         self.work.stop({"reason": "lost", "detail": detail})
 
-    def _serve(self, client: Client, request: Message) -> None:
+    def _serve(self, client: Client, request: Mapping[str, Any]) -> None:
+        """Whatever is wrong with a request, its sender gets an error and the job goes on."""
         client.heard = time.monotonic()
 
-        def reply(outcome: Any) -> None:
-            if "id" in request:
-                client.channel.send({"op": "reply", "id": request["id"], **_as_message(outcome)})
+        def reply(outcome: Mapping[str, Any] | Exception) -> None:
+            if "id" in request or isinstance(outcome, Exception):
+                fields = describe_failure(outcome) if isinstance(outcome, Exception) else outcome
+                client.channel.send({"op": "reply", "id": request.get("id"), **fields})
 
         try:
-            if hasattr(self._preparation, "on_" + request["op"]):
-                getattr(self._preparation, "on_" + request["op"])(request, reply)
-            else:
-                getattr(self, "_on_" + request["op"])(client, request, reply)
+            op = request.get("op")
+            if op not in self._requests:
+                raise Refusal(f"its agent does not know the request {op!r}")
+            handler, phase = self._requests[op]
+            if phase not in (None, self.status["phase"]):
+                why = self.status["stop"] and self.status["stop"].get("detail")
+                text = f"its agent is {self.status['phase']}, and cannot take the request {op!r}"
+                raise Refusal(f"{text}: {why}" if why else text, temporary=True)
+            handler(client, request, reply)
         except Exception as error:
-            if "id" not in request:
-                raise  # nobody would hear of it, so let the guardian end the job and tell
             reply(error)
 
-    # Requests. Each calls `reply` once, now or later.
+    # Requests. Each calls `reply` at most once, now or later.
 
-    def _on_ping(self, client: Client, request: Message, reply: Reply) -> None:
-        client.channel.send({"op": "pong", "now": time.monotonic()})
+    def _ping(self, client: Client, request: messages.Ping, reply: Reply[Done]) -> None:
+        client.send({"op": "pong", "now": time.monotonic()})
         if self._steers(client) and not self.status.get("detached"):
             self.work.spool.discard_before(request["collected"])
 
-    def _on_open_hub(self, client: Client, request: Message, reply: Reply) -> None:
+    def _hold_output(self, client: Client, request: messages.HoldOutput, _: Reply[Done]) -> None:
+        client.held = request["held"]
+        client.channel.flush()
+
+    def _open_hub(self, _: Client, request: messages.OpenHub, reply: Reply[messages.Port]) -> None:
         from .peers import Hub
 
-        self._peers = hub = Hub(self.loop, request, self.work.stop)
+        self._peers = hub = Hub(self.loop, request["link"], self.work.stop)
         reply({"port": hub.port})
 
-    def _on_start(self, client: Client, request: Message, reply: Reply) -> None:
-        if self.status["phase"] != "preparing":
-            raise Refusal("its agent is already stopping")
-        self._handover = bytes.fromhex(request["handover"])
-        self.status.update(started=True, detached=request["detached"])
+    def _start(self, client: Client, request: messages.Start, reply: Reply[Done]) -> None:
         try:
-            folders.write_atomically(self.folder.manifest, request["data"])
+            with JobMarks(self.folder.job) as marks:
+                self._marks = marks.read()
+                objection = objection_to_start(self._marks, request["attempt"], client.epoch or [])
+                if objection:
+                    client.send({"op": "marks", "marks": self._marks})
+                    self.work.stop(objection)
+                    return
+                self._store_manifest(request["data"])
+            self._handover = bytes.fromhex(request["handover"])
+            self.status.update({"started": True, "detached": request["detached"]})
+            self._upkeep.show_alive()
+            if request["link"] and request["node"]:
+                from .peers import Spoke
+
+                self._peers = Spoke(self.loop, request["link"], self.work.stop)
+            if self._peers:
+                self._peers.begin()
+                self._lifeline.send(frames.encode(self._peers.settings))  # in case we are killed
+            self.work.start(request, self._preparation.place, self._hook_files)
+        except Exception as error:  # the other nodes are starting, and must not wait for this one
+            self._lose(f"it could not start the job: {describe_failure(error)['error']}")
+            raise
+
+    def _store_manifest(self, manifest: bytes) -> None:
+        """That the file exists is what says that the attempt has started here."""
+        try:
+            self.folder.keep("manifest", manifest)
         except OSError as error:
             self.work.warn(f"cannot store the job ({error.strerror}); no peer can take it over")
-        if request["hub"]:
-            from .peers import Spoke
+            folders.touch(self.folder.manifest)
 
-            self._peers = Spoke(self.loop, request["hub"], self.work.stop)
-        if self._peers:
-            self._peers.begin()
-            self._lifeline.send(protocol.encode(self._peers.settings))  # in case we are killed
-        self.work.start(request, self._preparation.place, self._hook_files)
-
-    def _on_steer(self, client: Client, request: Message, reply: Reply) -> None:
-        client.epoch = request["epoch"]
+    def _steer(
+        self, client: Client, request: messages.Steer, reply: Reply[messages.Handover]
+    ) -> None:
+        client.epoch = [int(request["epoch"][0]), str(request["epoch"][1])]
         self._claim(client)
+        if self.status["phase"] == "preparing" and self._steers(client):
+            self._lose("its launcher went away just before the start")
         reply({"data": self._handover})
 
-    def _on_stop(self, client: Client, request: Message, reply: Reply) -> None:
-        if request["cancel"]:
-            self.status["cancelled"] = True  # whoever steers must not restart it
-            self._changed()
-        if request["cancel"] or self._steers(client):
-            self.work.stop(request["cause"], request["hurry"])
+    def _mark(self, client: Client, request: messages.Mark, reply: Reply[Done]) -> None:
+        self._marks = update_marks(self.folder.job, request["marks"])
+        self._broadcast({"op": "marks", "marks": self._marks})
         reply({})
 
-    def _on_stacks(self, client: Client, request: Message, reply: Reply) -> None:
+    def _stop(self, client: Client, request: messages.StopJob, reply: Reply[Done]) -> None:
+        cause, hurry = request["cause"], request["hurry"]
+        if cause["reason"] != "peer" and not (cause["reason"] == "user" and cause["code"]):
+            raise Refusal(f"a coordinator cannot stop a job for the reason {cause['reason']!r}")
+        if request["cancel"]:
+            self.status["cancelled"] = True
+            self._changed()
+        if request["cancel"] or self._steers(client):
+            self.work.stop(cause, hurry)
+        reply({})
+
+    def _stacks(
+        self, client: Client, _: messages.ReadStacks, reply: Reply[messages.Stacks]
+    ) -> None:
         self.loop.drive(self.work.ranks.collect_stacks(lambda found: reply({"stacks": found})))
 
-    def _on_input(self, client: Client, request: Message, reply: Reply) -> None:
+    def _input(self, client: Client, request: messages.Input, reply: Reply[Done]) -> None:
         self.work.console.write(request, lambda: reply({}))
 
-    def _on_bye(self, client: Client, request: Message, reply: Reply) -> None:
-        if self.status.get("started") or self.status["phase"] == "finished":
+    def _conclude(self, client: Client, request: messages.Conclude, reply: Reply[Done]) -> None:
+        result, everyone = request["result"], request["everyone"]
+        is_last = result["state"] != "restarting"
+        if is_last and not {"exit_code", "report", "unreached"} <= result.keys():
+            raise Refusal("the verdict is incomplete")
+        if not is_final(self.status.get("result")):
+            self.status["result"] = result
+        if everyone:
+            self._peers = None
+        may_release = self._steers(client) or not any(map(self._steers, self._clients))
+        if request["op"] == "release" and may_release:
+            # A detached job leaves its result, for other machines to find.
+            self._upkeep.release(keep_result=bool(self.status.get("detached")) or not is_last)
+        self._publish()
+        reply({})
+
+    def _bye(self, client: Client, request: messages.Bye, reply: Reply[Done]) -> None:
+        settled = self.status.get("started") or self.status["phase"] == "finished"
+        if settled or not self._steers(client):
             client.channel.close()
         else:
-            self.work.stop({"reason": "user"}, hurry=True)
-            self.loop.later(0.005, lambda: self._on_bye(client, request, reply))
-
-    def _on_release(self, client: Client, request: Message, reply: Reply) -> None:
-        """The output is collected. A detached job leaves its result, for other peers to find."""
-        if self._steers(client) or not any(map(self._steers, self._clients)):
-            self.status["result"] = request["result"]
-            if request["everyone"]:
-                self._peers = None
-            folders.remove_tree(
-                self.folder.scratch if self.status["detached"] else self.folder.path
-            )
-            self._publish()
+            self.work.stop({"reason": "lost", "detail": "its launch was given up"}, hurry=True)
+            self.loop.later(0.005, lambda: self._bye(client, request, reply))
 
 
-def _as_message(outcome: Any) -> Message:
-    if isinstance(outcome, Refusal):
-        return {"error": outcome.message, "hint": outcome.hint}
-    if isinstance(outcome, Exception):
-        return {"error": f"{type(outcome).__name__}: {outcome}"}
-    return dict(outcome)
+def _try(chore: Callable[[], object]) -> None:
+    try:
+        chore()
+    except (OSError, Refusal):
+        return  # it is tried again at the next tick
+
+
+def _for_any_client(handler: Callable[[Any, Any], object]) -> Callable[[Client, Any, Any], object]:
+    return lambda client, request, reply: handler(request, reply)
+
+
+def describe_failure(error: Exception) -> messages.Failure:
+    if isinstance(error, Refusal):
+        return {"error": error.message, "hint": error.hint, "temporary": error.temporary}
+    return {"error": f"{type(error).__name__}: {error}"}

@@ -11,60 +11,99 @@ import os
 import socket
 import sys
 import time
+import zlib
 
-from . import folders, protocol
+from ..protocol import VERSION, Refusal, frames
+from . import folders
 from .channel import DESCRIPTOR
 from .folders import JobFolder
-from .protocol import Message, Refusal
+from .marks import update_marks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..protocol import messages
+
+MENDING_SECONDS = 3.0  # a live agent mends its folder once a second
+SOCKET_PATIENCE = 15.0  # a guardian may take this long to clean up
 
 
 def main(hook_files: dict[str, str]) -> None:
     try:
         # Buffered reading is safe: the coordinator sends no more until it has had a hello.
-        size, _ = protocol.HEADER.unpack(sys.stdin.buffer.read(protocol.HEADER.size))
-        request = protocol.decode(sys.stdin.buffer.read(size))
+        size, _ = frames.HEADER.unpack(sys.stdin.buffer.read(frames.HEADER.size))
+        request: messages.ListJobs | messages.Join = frames.decode(sys.stdin.buffer.read(size))
         if request["op"] == "list":
-            _answer({"op": "hello", "jobs": _list_jobs()})
+            _answer({"op": "hello", "version": VERSION, "jobs": _list_jobs()})
         else:
             _join(JobFolder(request["folder"]), request, hook_files)
     except Refusal as refusal:
-        _answer({"op": "hello", "error": refusal.message, "hint": refusal.hint})
+        _answer(
+            {
+                "op": "hello",
+                "version": VERSION,
+                "error": refusal.message,
+                "hint": refusal.hint,
+                "temporary": refusal.temporary,
+            }
+        )
     except OSError as error:
-        _answer({"op": "hello", "error": f"the agent cannot start: {error}"})
+        _answer({"op": "hello", "version": VERSION, "error": f"the agent cannot start: {error}"})
     finally:
         os._exit(0)  # any other status would have the shell try the next Python
 
 
-def _answer(message: Message) -> None:
+def _answer(report: messages.Report) -> None:
     with open(1, "wb", closefd=False) as link:
-        link.write(protocol.encode({**message, "version": protocol.VERSION}))
+        link.write(frames.encode(report))
 
 
-def _list_jobs() -> list[Message]:
-    jobs = []
+def _list_jobs() -> list[messages.Listing]:
+    deadline = time.monotonic() + MENDING_SECONDS
+    for name in folders.live_folders():
+        while not _has_manifest(JobFolder(name)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    jobs: list[messages.Listing] = []
     for folder in folders.job_folders():
         try:
             with open(folder.manifest, "rb") as file:
                 manifest = file.read().hex()
-            served = folder.is_served()
+            live = folder.is_served()
         except OSError:
             continue
         status = folder.read_status()
-        jobs.append({"folder": folder.name, "manifest": manifest, "status": status, "live": served})
+        jobs.append(
+            {
+                "folder": folder.name,
+                "path": folder.manifest,
+                "manifest": manifest,
+                "status": status,
+                "live": live,
+            }
+        )
     return jobs
 
 
-def _join(folder: JobFolder, request: Message, hook_files: dict[str, str]) -> None:
+def _has_manifest(folder: JobFolder) -> bool:
+    try:
+        with open(folder.manifest, "rb") as file:
+            return bool(zlib.decompress(file.read())) and os.path.exists(folder.status)
+    except (OSError, zlib.error):
+        return False
+
+
+def _join(folder: JobFolder, request: messages.Join, hook_files: dict[str, str]) -> None:
     fresh = request["op"] == "create"
     if fresh:
         folders.remove_expired()
         folder.create()
     connection = _connect(folder, fresh, request, hook_files)
+    # Marks are this process's work, since the agent may be gone, or of the first release.
+    _answer({"op": "marks", "marks": update_marks(folder.job, request["marks"])})
     if connection is None:
-        _answer({"op": "hello", "gone": True})
+        _answer({"op": "hello", "version": VERSION, "gone": True})
         return
     link = DESCRIPTOR.pack(0) + DESCRIPTOR.pack(1)
-    greeting = protocol.encode({**request, "role": "link"})
+    greeting = frames.encode({**request, "role": "link"})
     connection.sendmsg([greeting], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, link)])
     if connection.recv(1):  # the agent is exiting; let the link outlast its guardian too
         try:
@@ -74,19 +113,22 @@ def _join(folder: JobFolder, request: Message, hook_files: dict[str, str]) -> No
 
 
 def _connect(
-    folder: JobFolder, fresh: bool, request: Message, hook_files: dict[str, str]
+    folder: JobFolder, fresh: bool, request: messages.Join, hook_files: dict[str, str]
 ) -> socket.socket | None:
-    while True:
+    deadline = time.monotonic() + SOCKET_PATIENCE
+    while time.monotonic() < deadline:
         connection = socket.socket(socket.AF_UNIX)
         if connection.connect_ex(folder.socket) == 0:
             return connection
         connection.close()
         try:
-            lock = folder.try_lock()
-        except FileNotFoundError:
+            is_alive = not fresh and folder.name in folders.live_folders()
+            lock = None if is_alive else folder.try_lock()
+        except (FileNotFoundError, NotADirectoryError):
             return None
         if lock is None:
-            time.sleep(0.05)  # an agent is just starting, or its guardian is cleaning up
+            time.sleep(0.05)  # an agent is starting or mending, or its guardian is cleaning up
+            folder.locate()
         elif fresh or folder.read_status():
             from .guardian import start_agent
 
@@ -95,3 +137,5 @@ def _connect(
         else:
             folders.remove_tree(folder.path)
             return None
+    hint = "on that node, send SIGTERM to the job's sshlaunch-agent process to stop the job"
+    raise Refusal(f"the job's agent does not answer at {folder.socket}", hint, temporary=True)

@@ -23,10 +23,7 @@ def raise_limits() -> None:
 
 def install_hook(folder: JobFolder, files: dict[str, str], env: dict[str, str]) -> None:
     for name, text in files.items():
-        path = os.path.join(folder.hook, name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
+        folder.keep(f"scratch/hook/{name}", text.encode())
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [folder.hook, env.get("PYTHONPATH")]))
     env["_SSHLAUNCH_SOCKET"] = folder.socket
     env["_SSHLAUNCH_SCRATCH"] = folder.scratch

@@ -2,6 +2,7 @@
 
 The spool is a run of segment files, each named after the offset where it starts. Past the cap the
 oldest goes. On a full disk, segments live in memory under a much smaller cap. Writing never waits.
+Segments stay open, so one that is deleted can be written again.
 """
 
 from __future__ import annotations
@@ -9,11 +10,12 @@ from __future__ import annotations
 import os
 import time
 
-from . import folders, protocol
+from ..protocol import frames
+from . import folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Callable, Iterator
 
 DEFAULT_CAP = 1 << 30
 MEMORY_CAP = 16 << 20
@@ -27,13 +29,14 @@ class _Segment:
         self.start = start
         self.path = path
         self._memory = bytearray()
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600) if path else -1
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600) if path else -1
         self.size = os.fstat(self._fd).st_size if path else 0
 
     def append(self, head: bytes, data: bytes) -> None:
         if not self.path:
             self._memory += head + data
         elif os.writev(self._fd, [head, data]) != len(head) + len(data):
+            os.ftruncate(self._fd, self.size)
             raise OSError(28, os.strerror(28))
         self.size += len(head) + len(data)
 
@@ -43,6 +46,18 @@ class _Segment:
         if self.path:
             return os.pread(self._fd, size, position)
         return bytes(self._memory[position : position + size])
+
+    def is_at(self, path: str) -> bool:
+        return self.path == path and folders.is_open_as(path, self._fd)
+
+    def copy_to(self, path: str) -> _Segment:
+        folders.write_atomically(
+            path, os.pread(self._fd, self.size, 0) if self.path else self._memory
+        )
+        copy = _Segment(self.start, path)
+        if self.path:
+            os.close(self._fd)
+        return copy
 
     def discard(self) -> None:
         if self.path:
@@ -58,14 +73,15 @@ class Spool:
         self.on_append: Callable[[], object] = lambda: None
         self._folder = folder
         self._warn = warn
-        starts = sorted(map(int, os.listdir(folder))) if os.path.isdir(folder) else []
+        names = os.listdir(folder) if os.path.isdir(folder) else []
+        starts = sorted(int(name) for name in names if name.isdigit())
         self._segments = [_Segment(start, f"{folder}/{start}") for start in starts]
         self.end = starts[-1] + self._segments[-1].size if starts else 0
 
     def append(self, label: int, rank: int, stream: int, data: bytes) -> None:
         """Add a chunk of at most MAX_CHUNK bytes. An empty one ends its stream."""
-        head = protocol.HEADER.pack(protocol.CHUNK.size + len(data), protocol.OUTPUT)
-        head += protocol.CHUNK.pack(
+        head = frames.HEADER.pack(frames.CHUNK.size + len(data), frames.OUTPUT)
+        head += frames.CHUNK.pack(
             self.end, time.time(), self.attempt, self.node, label, rank, stream
         )
         try:
@@ -73,7 +89,8 @@ class Spool:
                 self._segments.append(_Segment(self.end, f"{self._folder}/{self.end}"))
             self._segments[-1].append(head, data)
         except OSError as error:
-            self._warn(f"cannot spool output to disk ({error.strerror}); the job goes on")
+            if not isinstance(error, FileNotFoundError):  # then the folder is about to be restored
+                self._warn(f"cannot spool output to disk ({error.strerror}); the job goes on")
             if self._segments and not self._segments[-1].size:
                 self._segments.pop().discard()
             self._segments.append(_Segment(self.end, None))
@@ -85,13 +102,29 @@ class Spool:
     def read(self, offset: int) -> tuple[int, bytes]:
         """Whole frames from `offset` on, or from the next that is left, and where they end."""
         for segment in self._segments:
-            if offset < segment.start + segment.size:
-                start = max(offset, segment.start)
-                block = segment.read(start)
-                size = protocol.whole_frames(block)
+            offset = max(offset, segment.start)
+            while offset < segment.start + segment.size:
+                block = segment.read(offset)
+                size = _whole_chunks(block, offset)
                 if size:
-                    return start + size, block[:size]
+                    return offset + size, block[:size]
+                found = frames.find_frame(block[1:])  # the reader will see a gap
+                offset += MAX_CHUNK if found is None else 1 + found
+                offset = min(offset, segment.start + segment.size)
         return max(offset, self.end), b""
+
+    def restore(self, folder: str) -> Iterator[float]:
+        """Put on disk what was deleted or did not fit, with a turn for the loop in between."""
+        self._folder = folder
+        for segment in list(self._segments):
+            path = f"{folder}/{segment.start}"
+            if segment in self._segments and not segment.is_at(path):
+                os.makedirs(folder, 0o700, exist_ok=True)
+                self._segments[self._segments.index(segment)] = segment.copy_to(path)
+                yield 0
+
+    def is_on_disk(self) -> bool:
+        return all(one.is_at(f"{self._folder}/{one.start}") for one in self._segments)
 
     def discard_before(self, offset: int) -> None:
         while len(self._segments) > 1 and self._segments[1].start <= offset:
@@ -106,3 +139,16 @@ class Spool:
         in_memory = [segment for segment in self._segments if not segment.path]
         if sum(segment.size for segment in in_memory) > MEMORY_CAP:
             self._segments.remove(in_memory[0])
+
+
+def _whole_chunks(block: bytes, offset: int) -> int:
+    """How many leading bytes of `block` are complete chunks that belong at this offset."""
+    end = 0
+    while end + frames.HEADER.size + frames.CHUNK.size <= len(block):
+        size, kind = frames.HEADER.unpack_from(block, end)
+        claimed = frames.CHUNK.unpack_from(block, end + frames.HEADER.size)[0]
+        fits = frames.is_header(size, kind) and end + frames.HEADER.size + size <= len(block)
+        if kind != frames.OUTPUT or claimed != offset + end or not fits:
+            break
+        end += frames.HEADER.size + size
+    return end

@@ -8,6 +8,9 @@ exited, torchrun signals the others again and kills them after 30 s. So:
 2. send each rank SIGTERM, once, and wait for them;
 3. send SIGTERM to the rest, and let the shells run their traps;
 4. when the grace is over, kill all that remains.
+
+A torchrun whose ranks have ended may be waiting for the other nodes in native code, where it
+ignores SIGTERM. It has nothing to save, so it never gets the whole grace.
 """
 
 from __future__ import annotations
@@ -17,12 +20,13 @@ import time
 
 from . import processes
 from .processes import Process
-from .protocol import Message
 from .ranks import Ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Generator, Iterator
+
+    from ..protocol.status import Survivor
 
 POLL_SECONDS = 0.05
 LEFTOVER_GRACE = 3.0  # for what remains once the command itself has ended
@@ -33,7 +37,7 @@ class Stopper:
     def __init__(self, ranks: Ranks, roots: dict[int, int]) -> None:
         """`roots` is the live table of the processes that the agent itself started."""
         self.deadline = float("inf")
-        self.survivors: list[Message] = []
+        self.survivors: list[Survivor] = []
         self._ranks = ranks
         self._roots = roots
 
@@ -78,7 +82,8 @@ class Stopper:
                 break
             yield POLL_SECONDS
         patience = time.monotonic() + REPORT_PATIENCE
-        yield from self._wait_while(lambda: self._codes_are_due() and time.monotonic() < patience)
+        while self._codes_are_due() and time.monotonic() < min(patience, self.deadline):
+            yield POLL_SECONDS
         return targets
 
     def _stop_the_rest(self, signalled: set[int]) -> Iterator[float]:
@@ -91,7 +96,15 @@ class Stopper:
                 self._terminate(pid)
         for pid in rest:
             processes.send(pid, signal.SIGCONT)
-        yield from self._wait_while(lambda: bool(processes.descendants()))
+        patience = time.monotonic() + LEFTOVER_GRACE
+        while time.monotonic() < self.deadline:
+            rest = processes.descendants()
+            if not rest:
+                break
+            if time.monotonic() > patience:
+                for pid in _idle_torchruns(rest):
+                    processes.send(pid, signal.SIGKILL)
+            yield POLL_SECONDS
 
     def _is_heir(self, process: Process) -> bool:
         return process.name.startswith("python") and process.pid not in self._torchruns()
@@ -104,10 +117,6 @@ class Stopper:
         processes.send(pid, signal.SIGTERM)
         processes.send(pid, signal.SIGCONT)
 
-    def _wait_while(self, condition: Callable[[], bool]) -> Iterator[float]:
-        while condition() and time.monotonic() < self.deadline:
-            yield POLL_SECONDS
-
     def _codes_are_due(self) -> bool:
         """torchrun looks at its workers ten times a second."""
         records = self._ranks.records.values()
@@ -119,7 +128,7 @@ class Stopper:
         outputs = {process.pipe(1) for process in tree.values()} - {None}
         fed = {pid for pid, process in tree.items() if process.pipe(0) in outputs}
         hooked = [one for one in self._ranks.interpreters if one.pid in tree]
-        torchruns = self._torchruns()
+        torchruns = self._torchruns() | _idle_torchruns(tree)
         ranks = {one.pid for one in hooked if one.rank is not None}
         ranks = ranks - fed or ranks
         wrappers = torchruns | {above for rank in ranks for above in _ancestors(tree, rank)}
@@ -132,7 +141,7 @@ class Stopper:
                 process.has_variable("LOCAL_RANK") and is_program(process)
             )
 
-        pythons = {one.pid for one in hooked}
+        pythons = {one.pid for one in hooked} - torchruns
         return (
             ranks | self._topmost(tree, is_rank)
             or pythons - fed
@@ -147,6 +156,11 @@ class Stopper:
             if pid in self._roots or process.parent in passed:
                 (found if wanted(process) else passed).add(pid)
         return found
+
+
+def _idle_torchruns(tree: dict[int, Process]) -> set[int]:
+    parents = {process.parent for process in tree.values()}
+    return {pid for pid, process in tree.items() if pid not in parents and process.is_torchrun()}
 
 
 def _ancestors(tree: dict[int, Process], pid: int) -> Iterator[int]:

@@ -6,10 +6,14 @@ import os
 import socket
 import zlib
 
+from ..protocol import Refusal
 from . import programs
 from .interfaces import list_interfaces
-from .protocol import Message, Refusal
 from .settings import logind_hazards, read_settings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ..protocol import messages
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
@@ -30,7 +34,7 @@ class Workplace:
         if self._copy_in_use is not None:
             os.close(self._copy_in_use)
 
-    def survey(self, request: Message) -> Message:
+    def survey(self, request: messages.Survey, probe_port: int, nonce: str) -> messages.SurveyFacts:
         self.workdir = _find_workdir(request["workdirs"])
         if programs.SYNC_MARK in self.workdir:  # also when a restart runs there
             from .sync import mark_in_use
@@ -51,19 +55,24 @@ class Workplace:
         self.site_path = self.env.get("PATH", os.defpath)
         python, torch_version = self._settle_python(request["python"], pythons)
         try:
-            command = self._find_command(request["kind"], request["entry"])
+            launcher, checksum = self._find_command(request["kind"], request["entry"])
         except Refusal:
-            if not request["lenient"]:  # a rehearsal skips what would have brought it here
+            if not request["lenient"]:  # a dry run skips what would have brought it here
                 raise
-            launcher = request["entry"] if request["kind"] == "program" else "bash"
-            command = {"launcher": [launcher], "checksum": None}
+            launcher, checksum = (
+                [request["entry"] if request["kind"] == "program" else "bash"],
+                None,
+            )
         return {
             "workdir": self.workdir,
             "python": python,
             "torch_version": torch_version,
             "lacking": lacking,
             "has_nvidia_smi": self.find_tool("nvidia-smi") is not None,
-            **command,
+            "launcher": launcher,
+            "checksum": checksum,
+            "probe_port": probe_port,
+            "nonce": nonce,
             "machine": _machine(),
             "folder_identity": _folder_identity(self.workdir),
             "interfaces": list_interfaces(),
@@ -74,7 +83,7 @@ class Workplace:
         }
 
     def _usable(
-        self, forwarded: dict[str, str], paths: dict[str, list[Message]]
+        self, forwarded: dict[str, str], paths: dict[str, list[messages.PathNeeds]]
     ) -> tuple[dict[str, str], list[str]]:
         """Leave out the launcher's paths that lead nowhere here."""
         usable, lacking = dict(forwarded), []
@@ -102,19 +111,19 @@ class Workplace:
             self.env["PATH"] = os.path.dirname(python) + ":" + self.env.get("PATH", os.defpath)
         return python, torch_version
 
-    def _find_command(self, kind: str, entry: str) -> Message:
+    def _find_command(self, kind: str, entry: str) -> tuple[list[str], int | None]:
         """The words that start a once-per-node command, and the checksum of an entry script."""
-        found: Message = {"launcher": [], "checksum": None}
+        launcher, checksum = [], None
         if kind in ("script", "bash"):
             path = programs.find_entry(entry, self.workdir)
             with open(path, "rb") as file:
-                found["checksum"] = zlib.crc32(file.read())
+                checksum = zlib.crc32(file.read())
         if kind == "program":
-            found["launcher"] = programs.find_program(entry, self.env, self.workdir)
+            launcher = programs.find_program(entry, self.env, self.workdir)
         elif kind in ("bash", "text"):
             words = (kind == "bash" and programs.read_interpreter(path)) or ["bash"]
-            found["launcher"] = programs.find_program(words[0], self.env, self.workdir) + words[1:]
-        return found
+            launcher = programs.find_program(words[0], self.env, self.workdir) + words[1:]
+        return launcher, checksum
 
     def _preset_interfaces(self) -> dict[str, str]:
         """NCCL's own order: the environment, the user's file, the site's file."""

@@ -15,11 +15,12 @@ import os
 import stat
 
 from . import folders
-from .protocol import Message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Dict, Iterator, List
+
+    from ..protocol import messages
 
     # Path -> [digest, size, mtime] of each version that may be there.
     Ledger = Dict[str, List[List[Any]]]
@@ -81,7 +82,7 @@ class Copy:
         self._obsolete: list[str] = []
         self._kept: list[str] = []
 
-    def offer(self, request: Message) -> Message:
+    def offer(self, request: messages.OfferFiles) -> messages.FilesWanted:
         self._offered = request["files"]
         first = os.path.join(os.path.expanduser(ROOT), request["name"])
         os.makedirs(os.path.dirname(_own_file(first, "")), 0o700, exist_ok=True)
@@ -96,7 +97,7 @@ class Copy:
         os.makedirs(self._folder, 0o700, exist_ok=True)
         return {"folder": self._folder, "wanted": self._wanted, "diverted": self._folder != usual}
 
-    def put(self, request: Message) -> Message:
+    def put(self, request: messages.PutFiles) -> messages.Done:
         """Append pieces to wanted files, which are named by their place in that list."""
         start = 0
         for number, size in request["pieces"]:
@@ -105,7 +106,7 @@ class Copy:
             start += size
         return {}
 
-    def commit(self, request: Message) -> Message:
+    def commit(self, request: messages.CommitFiles) -> messages.FilesKept:
         staged = {name: self._finish(number, name) for number, name in enumerate(self._wanted)}
         # Both versions are listed first, so that a crash leaves no file of ours unaccounted for.
         for name, path in staged.items():
@@ -144,7 +145,7 @@ class Copy:
         try:
             with open(_own_file(self._folder, ".json")) as file:
                 self._ledger = json.load(file)["files"]
-        except (FileNotFoundError, ValueError):  # then no file counts as ours
+        except (FileNotFoundError, ValueError, KeyError, TypeError):  # then no file counts as ours
             self._ledger = {}
         self._wanted, self._kept = [], []
         self._obsolete = [n for n in self._ledger if n not in self._offered and self._ours(n)]

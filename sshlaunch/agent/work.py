@@ -7,12 +7,13 @@ import os
 import signal
 import time
 
+from ..protocol.frames import NO_RANK, STDERR, STDOUT
 from . import processes, spawn
 from .capture import Capture
 from .console import Console
-from .folders import JobFolder
+from .folders import JobFolder, new_status
 from .loop import Loop
-from .protocol import NO_RANK, STDERR, STDOUT, Message
+from .probes import try_neighbours
 from .ranks import Ranks
 from .spool import Spool
 from .stopping import LEFTOVER_GRACE, Stopper
@@ -21,32 +22,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
+    from ..protocol import messages
+    from ..protocol.status import Status, Stop
     from .survey import Workplace
 
 
 class Work:
-    """Its phase goes from preparing through running and stopping to finished.
-
-    `status["stop"]` is the first reason to stop that this node heard of:
-
-    failure    a process of this node failed       peer       another node failed
-    user       a signal or `sshlaunch stop`         timeout    --timeout ran out
-    orphaned   the launcher went away              lost       a node or an agent went away
-    limit      the job took more than its share
-    """
+    """Its phase goes from preparing through running and stopping to finished."""
 
     def __init__(self, loop: Loop, folder: JobFolder, changed: Callable[[], object]) -> None:
-        self.status: Message = folder.read_status() or {
-            "phase": "preparing",
-            "stop": None,
-            "code": 0,
-            "warnings": [],
-            "survivors": [],
-        }
+        self.status = folder.read_status() or new_status()
         self.spool = Spool(folder.spool, self.warn)
         self.capture = Capture(loop, self.spool)
         self.console = Console(loop, self.capture)
         self.ranks = Ranks(loop, self.capture, folder.scratch, changed, self._fail)
+        self.on_tick: list[Callable[[], object]] = []
         self.on_start: list[Callable[[], object]] = []
         # Run once nothing of the job is left. One that takes time returns steps for the loop.
         self.on_finish: list[Callable[[], Iterator[float] | None]] = []
@@ -55,14 +45,16 @@ class Work:
         self._changed = changed
         self._grace = 0.0
         self._roots: dict[int, int] = {}  # pid -> rank
+        self._neighbours: list[tuple[int, str, int]] = []
         self._stopper: Stopper | None = None
         if self.status["phase"] in ("running", "stopping"):
             stop = self.status["stop"] or {"reason": "lost", "detail": "it was restarted"}
-            self.status.update(phase="finished", stop=stop)
+            self.status.update({"phase": "finished", "stop": stop})
 
-    def snapshot(self) -> Message:
+    def snapshot(self) -> Status:
         if self.status["phase"] != "finished":
-            self.status.update(ranks=[*self.ranks.records.values()], torchrun=self.ranks.torchrun)
+            self.status["ranks"] = list(self.ranks.records.values())
+            self.status["torchrun"] = self.ranks.torchrun
         self.status["end"] = max(self.status.get("end", 0), self.spool.end)
         return self.status
 
@@ -71,8 +63,8 @@ class Work:
             self.status["warnings"].append(text)
             self._changed()
 
-    def start(self, order: Message, place: Workplace, hook_files: dict[str, str]) -> None:
-        self._grace = order["grace"]
+    def start(self, order: messages.Start, place: Workplace, hook_files: dict[str, str]) -> None:
+        self._grace, self._neighbours = order["grace"], order["neighbours"]
         self.spool.attempt, self.spool.node = order["attempt"], order["node"]
         self.spool.cap = order["spool_cap"] or self.spool.cap
         self.capture.label_by_rank = order["per_rank"]
@@ -87,7 +79,7 @@ class Work:
                 spawn.install_hook(self._folder, hook_files, env)
             except OSError as error:
                 self.warn(f"runs without the hook, which cannot be written: {error.strerror}")
-        if order["torchrun"]:
+        if order["torchrun"] and not self._folder.missing():  # not on a full disk
             env.setdefault("PET_LOG_DIR", self._folder.scratch)  # or it leaves a folder in /tmp
         for prepare in self.on_start:
             prepare()
@@ -98,7 +90,7 @@ class Work:
         self._loop.post(self._reap)
         self._changed()
 
-    def stop(self, cause: Message, hurry: bool = False) -> None:
+    def stop(self, cause: Stop, hurry: bool = False) -> None:
         if self._stopper is None and self.status["phase"] != "finished":
             self.status["stop"] = cause
             self._wind_up()
@@ -106,7 +98,7 @@ class Work:
             self._stopper.hurry()
 
     def _start_process(
-        self, argv: list[str], env: dict[str, str], process: Message, workdir: str
+        self, argv: list[str], env: dict[str, str], process: messages.Process, workdir: str
     ) -> None:
         rank = process["rank"]
         stdin = self.console.open_stdin() if process["stdin"] else os.open(os.devnull, os.O_RDONLY)
@@ -161,6 +153,11 @@ class Work:
         self._loop.drive(self._finish(self._stopper))
 
     def _finish(self, stopper: Stopper) -> Iterator[float]:
+        # If the network failed, this shows which node is cut off. Ranks blame whom they waited for.
+        reaches: list[tuple[int, bool]] = []
+        stop = self.status["stop"]
+        asked = self._neighbours if stop and stop["reason"] in ("failure", "peer", "lost") else []
+        self._loop.drive(try_neighbours(asked, reaches))
         yield from stopper.steps(
             self._grace if self.status["stop"] else min(self._grace, LEFTOVER_GRACE)
         )
@@ -173,6 +170,10 @@ class Work:
                 record["tail"] = self.capture.tail(rank)
         for release in self.on_finish:
             yield from release() or ()
+        while len(reaches) < len(asked):
+            yield 0.01
         self.snapshot()
-        self.status.update(phase="finished", survivors=stopper.survivors)
+        self.status.update(
+            {"phase": "finished", "survivors": stopper.survivors, "reaches": reaches}
+        )
         self._changed()

@@ -9,14 +9,14 @@ from dataclasses import replace
 
 from sshlaunch.checkup.trial import run_trial
 from sshlaunch.checkup.visit import visit
-from sshlaunch.coordinator.link import make_job_dialer
-from sshlaunch.coordinator.network import NetworkSearch
-from sshlaunch.coordinator.node import Context, Node, on_all
-from sshlaunch.coordinator.roster import Roster
-from sshlaunch.coordinator.sync import Sync
+from sshlaunch.coordinator.agents.connection import make_job_dialer
+from sshlaunch.coordinator.agents.node import Context, Node
+from sshlaunch.coordinator.agents.pool import Pool
+from sshlaunch.coordinator.launch.network import NetworkSearch, hold_port
+from sshlaunch.coordinator.launch.sync import Sync
 from sshlaunch.diagnose.cluster.model import Cluster, Seen, Trial
 from sshlaunch.errors import LaunchError, Refused, Unreachable
-from sshlaunch.jobs.attendant import allow_descriptors, check_before_launch
+from sshlaunch.jobs.local import allow_descriptors, check_before_launch
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice, Say, count
 from sshlaunch.plan.model import Facts
@@ -86,17 +86,17 @@ async def _look_around(spec: JobSpec, cluster: Cluster, limit: float, say: Say) 
     if sync:
         await sync.scan()
     context = Context(spec, make_job_dialer(spec, own=True), epoch=[0, ""])
-    roster = Roster(context, new_job_id(), 0, say)
-    nodes = dict(zip(roster.nodes, cluster.nodes, strict=True))
+    pool = Pool(context, spec.hosts, new_job_id(), 0, say)
+    nodes = dict(zip(pool.nodes, cluster.nodes, strict=True))
     try:
-        connected = await roster.take_the_rest()
+        connected = await pool.take_the_rest()
         for node in nodes.keys() - connected:
             nodes[node].errors["login"] = node.problem or Unreachable("the login failed")
         await asyncio.gather(*(visit(spec, node, nodes[node], sync, limit) for node in connected))
         nodes = _master_first(spec, nodes)
         await _try_network(spec, nodes, cluster)
     finally:
-        await roster.keep_only([])
+        await pool.keep_only([])
         await context.dialer.close()
     return nodes
 
@@ -126,16 +126,12 @@ async def _try_network(spec: JobSpec, nodes: Mapping[Node, Seen], cluster: Clust
         node.rank = rank
     spec = _unless_master_is_out(spec, list(nodes.values()), [nodes[node] for node in members])
 
-    async def hold(port: int | None) -> int:
-        (held,) = await on_all(members[:1], lambda node: node.call("hold_port", port=port))
-        return int(held["port"])
-
     try:
         try:
-            port = await hold(spec.master_port)
+            port = await hold_port(members[0], spec.master_port)
         except Refused as error:
             cluster.port_error = error
-            port = await hold(None)
+            port = await hold_port(members[0], None)
         search = NetworkSearch(spec, members, list(facts.values()))
         route = await search.find_route(port, every_pair=True)
     except LaunchError as error:

@@ -61,13 +61,13 @@ def _as_job(spec: JobSpec, hosts: Iterable[Host], limit: float) -> JobSpec:
 
 
 async def _attempt(spec: JobSpec, nodes: Mapping[Host, Seen], limit: float) -> Trial:
-    handle = Handle.begin(spec, with_feed=True, trial=True)
+    handle = await Handle.launch(spec, with_feed=True, trial=True)
     assert handle.feed is not None
     try:
         # The job's own --timeout counts from its start, so it does not cover the preparation.
         await asyncio.wait_for(handle.until_underway(), limit + spec.ssh.connect_timeout)
         outcome = await asyncio.wait_for(handle.wait(), limit + 2 * PATIENCE_SECONDS)
-        plan = handle.record.load().manifest.plan
+        plan = (await handle.load()).manifest.plan
         if plan is None:
             return Trial(failure=_as_error(outcome))
         _hand_out(plan, handle.feed, nodes)

@@ -6,12 +6,12 @@ import asyncio
 import time
 from dataclasses import replace
 
-from sshlaunch.coordinator.node import Node
-from sshlaunch.coordinator.survey import survey
-from sshlaunch.coordinator.sync import Sync
+from sshlaunch.coordinator.agents.node import Node
+from sshlaunch.coordinator.launch.reserve import look
+from sshlaunch.coordinator.launch.survey import survey
+from sshlaunch.coordinator.launch.sync import Sync
 from sshlaunch.diagnose.cluster.model import Clock, Details, Seen
 from sshlaunch.errors import LaunchError, Refused
-from sshlaunch.plan.inventory import Inventory
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
 
@@ -50,13 +50,12 @@ async def _ask(spec: JobSpec, node: Node, seen: Seen, copy: str | None) -> None:
             topic, simpler = _do_without(spec, node, error)
             seen.errors.setdefault(topic, error)
             spec = simpler
-    answer = await node.call("inspect", step="details", python=seen.facts.python)
+    answer = await node.agent.call({"op": "inspect", "python": seen.facts.python})
     seen.details = Details.from_json(answer)
     readings = [await _read_clock(node) for _ in range(CLOCK_READINGS)]
     seen.clock = min(readings, key=lambda clock: clock.doubt)
     try:
-        answer = await node.call("resources", step="look", gpus=True, cpus=False, memory=False)
-        seen.details = replace(seen.details, gpus=Inventory.from_json(answer).gpus)
+        seen.details = replace(seen.details, gpus=(await look(node)).gpus)
     except Refused as error:
         if spec.gpu != "none":
             seen.errors["GPUs"] = error
@@ -84,6 +83,6 @@ def _do_without(spec: JobSpec, node: Node, error: Refused) -> tuple[str, JobSpec
 
 async def _read_clock(node: Node) -> Clock:
     before = time.time()
-    theirs = (await node.call("inspect", step="clock"))["time"]
+    theirs = (await node.agent.call({"op": "read_clock"}))["time"]
     after = time.time()
     return Clock(theirs - (before + after) / 2, (after - before) / 2)

@@ -24,8 +24,8 @@ def gpus(
     """Show every GPU of the cluster, and who holds it."""
     import asyncio
 
-    from sshlaunch.coordinator.gpu_census import take_census
-    from sshlaunch.coordinator.node import combine
+    from sshlaunch.coordinator.agents.node import combine
+    from sshlaunch.coordinator.launch.reserve import take_census
     from sshlaunch.errors import LaunchError
     from sshlaunch.jobs.record import new_job_id
     from sshlaunch.spec.build import build_hosts, build_spec

@@ -10,23 +10,26 @@ from typing import NoReturn
 
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.screen import Screen, leave
-from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError, Unreachable
+from sshlaunch.errors import InputError, LaunchError, Unreachable
 from sshlaunch.jobs.catalogue import find_job
 from sshlaunch.jobs.handle import Handle
+from sshlaunch.jobs.record import Damaged
 from sshlaunch.notice import Notice
-from sshlaunch.output.journal import JournalReader
 from sshlaunch.output.printer import View
-from sshlaunch.output.tail import last_lines
 from sshlaunch.output.terminal import Outlet
 from sshlaunch.spec.ranges import fold_names
+from sshlaunch.tasks import TaskOwner
 
 
 def act(
     options: Mapping[str, object], job: str, action: Callable[[Handle], Awaitable[int]]
 ) -> NoReturn:
     async def find_and_act() -> int:
-        return await action(await find_job(job, options))
+        handle = await find_job(job, options)
+        try:
+            return await action(handle)
+        finally:
+            _tell_warnings(handle)
 
     leave(asyncio.run(find_and_act()))
 
@@ -36,18 +39,17 @@ async def logs(
 ) -> int:
     try:
         await handle.catch_up()
-    except Unreachable as error:
+    except (Unreachable, Damaged) as error:
         Outlet(2).tell(Notice("warning", f"showing only what is stored here: {error.message}"))
-    nodes = _choose_nodes(handle, node)
+        follow = follow and not isinstance(error, Damaged)
+    _tell_warnings(handle)
+    nodes = None if node is None else await _choose_nodes(handle, node)
     view = View(lambda chunk: nodes is None or chunk.node in nodes, timestamps, notices=False)
-    reader = JournalReader(handle.record.journal)
-    history = (
-        reader.read() if tail is None else last_lines(reader.read(), view.wanted, tail, follow)
-    )
+    history, reader = await handle.read_output(tail, view.wanted, follow)
     screen = Screen(view)
     screen.on_closed = lambda: leave(128 + signal.SIGPIPE)
     if follow:
-        screen.follow(reader, history)
+        screen.follow(history, reader)
         await handle.wait()
     else:
         screen.show(history)
@@ -57,16 +59,19 @@ async def logs(
 
 async def attach(handle: Handle, timestamps: bool) -> int:
     # A foreground job's own terminal answers its debuggers.
-    detached = handle.record.load().manifest.spec["detach"]
+    stored = await handle.load()
+    detached = stored.manifest.spec["detach"]
+    if stored.outcome:
+        await handle.catch_up()
     screen = Screen(View(timestamps=timestamps, interactive=detached))
     screen.on_closed = lambda: leave(128 + signal.SIGPIPE)
     waiting = asyncio.ensure_future(handle.wait())
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, waiting.cancel)
     Keyboard(handle, screen.printer)
-    screen.follow(JournalReader(handle.record.journal))
+    screen.follow(*await handle.read_output())
     await asyncio.wait([waiting])
     if waiting.cancelled():
-        text = f"the job is still running; `sshlaunch stop {handle.record.id}` stops it"
+        text = f"the job is still running; `sshlaunch stop {handle.id}` stops it"
         await screen.abandon(Notice("info", text))
         return 128 + signal.SIGINT
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, screen.cut_short)
@@ -76,30 +81,45 @@ async def attach(handle: Handle, timestamps: bool) -> int:
 
 async def wait(handle: Handle) -> int:
     outcome = await handle.wait()
+    _tell_warnings(handle)
     _tell(outcome.report)
     return outcome.exit_code
 
 
 async def stop(handle: Handle) -> int:
-    ended = await handle.poll()
+    try:
+        ended = (await handle.load()).outcome
+    except Damaged as damage:
+        ended = None
+        if handle.left_nothing:
+            _tell(
+                [
+                    Notice("warning", damage.message),
+                    Notice("info", f"job {handle.id} is not running"),
+                ]
+            )
+            return 0
     if ended and not ended.unreached:
-        _tell([Notice("info", f"job {handle.record.id} had already ended: {ended.state}")])
+        _tell([Notice("info", f"job {handle.id} had already ended: {ended.state}")])
         return 0
-    hurried: list[asyncio.Task[Outcome]] = []
+    hurrying = TaskOwner()
 
     def hurry() -> None:
-        if hurried:
-            leave(128 + signal.SIGINT)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, leave, 128 + signal.SIGINT)
         _tell([Notice("info", "killing the job")])
-        hurried.append(asyncio.create_task(handle.stop(hurry=True)))
+        hurrying.start(handle.stop(hurry=True))
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, hurry)
     outcome = await handle.stop()
+    await hurrying.close()
+    _tell_warnings(handle)
     _tell(outcome.report)
     if outcome.unreached:
         raise Unreachable(
             f"could not reach {fold_names(outcome.unreached)}; the job may live on there"
         )
+    if outcome.survivors:
+        raise LaunchError("some processes of the job could not be killed")
     return 0
 
 
@@ -113,9 +133,14 @@ def _tell(notices: Sequence[Notice]) -> None:
         Outlet(2).tell(notice)
 
 
-def _choose_nodes(handle: Handle, wanted: str | None) -> set[int] | None:
-    plan = handle.record.load().manifest.plan
-    if wanted is None or plan is None:
+def _tell_warnings(handle: Handle) -> None:
+    _tell(handle.warnings)
+    handle.warnings.clear()
+
+
+async def _choose_nodes(handle: Handle, wanted: str) -> set[int] | None:
+    plan = (await handle.load()).manifest.plan
+    if plan is None:
         return None
     ranks = {node.rank for node in plan.nodes if wanted in (node.host, str(node.rank))}
     if not ranks:

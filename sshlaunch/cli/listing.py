@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import json
 import shlex
 import time
@@ -12,14 +11,11 @@ from collections.abc import Mapping
 from sshlaunch.cli.tables import print_table
 from sshlaunch.errors import LaunchError
 from sshlaunch.jobs.catalogue import read_catalogue
-from sshlaunch.jobs.handle import Handle
-from sshlaunch.jobs.record import Record, Stored
+from sshlaunch.jobs.record import Stored
 from sshlaunch.notice import Notice
 from sshlaunch.output.terminal import Outlet
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
-
-PICK_UP_SECONDS = 5.0
 
 
 def list_jobs(options: Mapping[str, object], everything: bool, as_json: bool) -> None:
@@ -36,22 +32,21 @@ def list_jobs(options: Mapping[str, object], everything: bool, as_json: bool) ->
 
 async def _gather(options: Mapping[str, object]) -> list[Stored]:
     catalogue = await read_catalogue(options)
-    warnings = catalogue.warnings()
+    warnings = [Notice("warning", text) for text in catalogue.warnings()]
 
-    async def pick_up(record: Record) -> None:
-        """What the record says of a job that lost its coordinator may be long out of date."""
+    async def refresh(job_id: str) -> None:
+        handle = catalogue.handle(job_id)
         try:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(Handle(record, catalogue.ssh).catch_up(), PICK_UP_SECONDS)
-            catalogue.jobs[record.id] = record.load()
+            catalogue.jobs[job_id] = await handle.describe()
         except LaunchError as error:
-            warnings.append(f"job {record.id}: {error.message}")
+            warnings.append(Notice("warning", f"job {job_id}: {error.message}"))
+        warnings.extend(handle.warnings)
 
-    unfinished = [Record(job_id) for job_id, job in catalogue.jobs.items() if not job.outcome]
-    orphans = [record for record in unfinished if record.exists() and not record.is_attended()]
-    await asyncio.gather(*map(pick_up, orphans))
-    for warning in warnings:
-        Outlet(2).tell(Notice("warning", warning))
+    await asyncio.gather(
+        *(refresh(one) for one in catalogue.recorded if not catalogue.jobs[one].outcome)
+    )
+    for warning in dict.fromkeys(warnings):
+        Outlet(2).tell(warning)
     return sorted(catalogue.jobs.values(), key=lambda job: job.manifest.created)
 
 

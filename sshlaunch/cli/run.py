@@ -8,21 +8,21 @@ import signal
 from collections.abc import Mapping
 from typing import NoReturn
 
+from sshlaunch.api import make_spec
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.screen import Screen, leave
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice
-from sshlaunch.output.journal import JournalReader
 from sshlaunch.output.printer import Printer, View
-from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
+from sshlaunch.tasks import TaskOwner
 
 
 def run_job(options: Mapping[str, object]) -> NoReturn:
-    spec = build_spec(options)
-    mode = _rehearse if spec.dry_run else _detach if spec.detach else _stay
+    spec = make_spec(**options)
+    mode = _dry_run if spec.dry_run else _detach if spec.detach else _stay
     leave(asyncio.run(mode(spec)))
 
 
@@ -33,15 +33,12 @@ class _Stopper:
         self._spec = spec
         self._handle = handle
         self._screen = screen
-        self._tasks: list[asyncio.Task[object]] = []
+        self.stopping = False
+        self.tasks = TaskOwner()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             # nohup ignores SIGHUP for us, and means it.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, self.stop, number)
-
-    @property
-    def stopping(self) -> bool:
-        return bool(self._tasks)
 
     def stop(self, number: int) -> None:
         hurry = self.stopping and number == signal.SIGINT
@@ -50,7 +47,8 @@ class _Stopper:
         if self._screen.finishing or (self.stopping and not hurry):
             return
         self._screen.impatient = True
-        self._tasks.append(asyncio.create_task(self._handle.stop(128 + number, hurry=hurry)))
+        self.stopping = True
+        self.tasks.start(self._handle.stop(128 + number, hurry=hurry))
         if hurry:
             self._screen.tell(Notice("info", "killing the job"))
         elif number != signal.SIGPIPE:
@@ -68,7 +66,7 @@ async def _stay(spec: JobSpec) -> int:
         interactive=True,
     )
     screen = Screen(view)
-    handle = Handle.begin(spec, with_feed=True)
+    handle = await Handle.launch(spec, with_feed=True)
     assert handle.feed is not None
     stopper = _Stopper(spec, handle, screen)
     screen.on_closed = lambda: stopper.stop(signal.SIGPIPE)
@@ -77,28 +75,30 @@ async def _stay(spec: JobSpec) -> int:
     if await handle.until_underway() and spec.stdin is not None:
         keyboard.forward_everything()
     outcome = await handle.wait()
+    stopper.tasks.check()
     await screen.finish(outcome.report)
     return outcome.exit_code
 
 
 async def _detach(spec: JobSpec) -> int:
     screen = Screen(View(wanted=lambda chunk: False, quiet=spec.quiet))
-    handle = Handle.begin(spec)
+    handle = await Handle.launch(spec)
     stopper = _Stopper(spec, handle, screen)
-    screen.follow(JournalReader(handle.record.journal))
+    screen.follow(*await handle.read_output())
     if not await handle.until_underway() or stopper.stopping:
         outcome = await handle.wait()
+        stopper.tasks.check()
         await screen.finish(outcome.report)
         return outcome.exit_code
-    job = spec.name or handle.record.id
+    job = spec.name or handle.id
     await screen.finish([Notice("info", f"detached; follow it with `sshlaunch logs -f {job}`")])
-    screen.printer.stdout.write([f"{handle.record.id}\n".encode()])
+    screen.printer.stdout.write([f"{handle.id}\n".encode()])
     return 0
 
 
-async def _rehearse(spec: JobSpec) -> int:
-    from sshlaunch.coordinator.rehearsal import rehearse
+async def _dry_run(spec: JobSpec) -> int:
+    from sshlaunch.coordinator.launch.prepare import dry_run
 
     printer = Printer(View(quiet=spec.quiet))
-    printer.stdout.write([os.fsencode(await rehearse(spec, new_job_id(), printer.tell) + "\n")])
+    printer.stdout.write([os.fsencode(await dry_run(spec, new_job_id(), printer.tell) + "\n")])
     return 0

@@ -38,6 +38,7 @@ class Screen:
         self._report: Sequence[Notice] = ()
         self._finishing = threading.Event()
         self._done = asyncio.Event()
+        self._failure: Exception | None = None
 
     @property
     def finishing(self) -> bool:
@@ -50,12 +51,14 @@ class Screen:
                 self._finishing.wait()
                 for notice in self._report:
                     self.printer.tell(notice)
+            except Exception as error:
+                self._failure = error
             finally:
                 self._loop.call_soon_threadsafe(self._done.set)
 
         threading.Thread(target=print_all, daemon=True).start()
 
-    def follow(self, reader: JournalReader, history: Iterable[Entry] = ()) -> None:
+    def follow(self, history: Iterable[Entry], reader: JournalReader) -> None:
         """Show a journal that another process writes."""
 
         def entries() -> Iterator[Entry | None]:
@@ -89,6 +92,8 @@ class Screen:
                     written, moved = self.printer.written, time.monotonic()
                 elif time.monotonic() - moved > STALL_SECONDS:
                     return
+        if self._failure:
+            raise self._failure
 
     def cut_short(self) -> None:
         """Do not wait for a slow reader to take a backlog."""

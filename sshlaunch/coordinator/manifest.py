@@ -57,6 +57,7 @@ class Manifest:
                 "upgrade sshlaunch to a newer version",
             )
         plan = Plan.from_json(data["plan"]) if data["plan"] else None
+        spec_from_json(data["spec"])  # damage shows here, and not in the middle of a command
         return cls(data["id"], data["created"], data["spec"], data["started"], plan)
 
     def pack(self) -> bytes:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
 
 from sshlaunch.diagnose.model import NodeState
 from sshlaunch.diagnose.stacks import Frame, read_frames
 from sshlaunch.diagnose.symptoms import is_communication_error, is_timeout
+from sshlaunch.protocol.status import Error, Rank
 
 _TORCHRUN_LINE = r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)"
 _TORCHRUN_SUMMARY = r"Root Cause.*?rank +: \d+ \(local_rank: (\d+)\)\s+exitcode +: (-?\d+)"
@@ -40,7 +40,7 @@ class Suspect:
     evidence: Evidence
     time: float
     code: int | None  # negative for a signal; None if it had none of its own
-    error: Mapping[str, Any] | None
+    error: Error | None
     tail: str
     out_of_memory: bool = False
     stack: tuple[Frame, ...] = ()
@@ -77,7 +77,9 @@ def _absentees(nodes: Sequence[NodeState], timed_out: int) -> list[Suspect]:
                 error.get("in_flight") and not is_communication_error(error["traceback"])
             )
             if record.get("signalled") and "where" in record and harmless:
-                stack = read_frames({"frames": record["where"]}, node.plan.workdir)
+                stack = read_frames(
+                    {"rank": record["rank"], "frames": record["where"]}, node.plan.workdir
+                )
                 tail = _tail_of(node, record)
                 one = Suspect(
                     node, record["rank"], Evidence.ABSENT, 0, None, None, tail, stack=stack
@@ -96,27 +98,27 @@ def _absentees(nodes: Sequence[NodeState], timed_out: int) -> list[Suspect]:
 def _suspects_on(node: NodeState) -> Iterator[Suspect]:
     status = node.status
     records = status.get("ranks", [])
-    stop = status.get("stop") or {}
+    stop = status.get("stop")
     for record in records:
         suspect = _judge_rank(node, record)
         if suspect:
             yield suspect
     rank_failed = any(one.get("code") and not one.get("signalled") for one in records)
     if status.get("code") and not rank_failed:
-        yield _judge_command(node, stop.get("at", 0.0) + node.clock)
+        yield _judge_command(node, (stop.get("at", 0.0) if stop else 0.0) + node.clock)
 
 
-def _tail_of(node: NodeState, record: Mapping[str, Any]) -> str:
+def _tail_of(node: NodeState, record: Rank) -> str:
     """Behind `| tee`, a rank has no pipes of its own."""
     return str(record.get("tail") or node.status.get("tail", ""))
 
 
-def _judge_rank(node: NodeState, record: Mapping[str, Any]) -> Suspect | None:
+def _judge_rank(node: NodeState, record: Rank) -> Suspect | None:
     error, tail = record.get("error"), _tail_of(node, record)
     code = None if record.get("signalled") else record.get("code")
     if error and "code" in error:  # sys.exit() was on its way
         code, error = error["code"] if code is None else code, None
-    moments = [(error or {}).get("at"), record.get("left"), record.get("ended")]
+    moments = [error.get("at") if error else None, record.get("left"), record.get("ended")]
     time = min((one for one in moments if one is not None), default=float("inf")) + node.clock
     if error and code != 0:
         if is_communication_error(error["traceback"]):

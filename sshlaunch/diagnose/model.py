@@ -2,46 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sshlaunch.notice import Notice
 from sshlaunch.plan.model import NodePlan
+from sshlaunch.protocol.status import JobState, Result, Status
 
 
 @dataclass(frozen=True)
 class NodeState:
     plan: NodePlan
-    status: Mapping[str, Any]  # the agent's last word; see agent/work.py and agent/ranks.py
+    status: Status  # the agent's last word
     clock: float = 0.0  # add to the node's times to get the coordinator's
     unreachable: str | None = None  # why we gave up on it
     log: str | None = None
+    gone: bool = False  # it answered, and has nothing of the attempt
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`state` is succeeded, failed, stopped, timed-out or lost."""
-
-    state: str
+    state: JobState
     exit_code: int
     report: list[Notice]  # the last one sums it up
     unreached: list[str] = field(default_factory=list)  # hosts where it may live on
-    restartable: bool = False
+    restartable: bool = False  # the kind of end after which --max-restarts applies
     gpu_usage: list[dict[str, Any]] = field(default_factory=list)
+    survivors: int = 0  # processes that could not be killed
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Result:
         return {
             "state": self.state,
             "exit_code": self.exit_code,
             "report": [notice._asdict() for notice in self.report],
             "unreached": self.unreached,
             "gpu_usage": self.gpu_usage,
+            "survivors": self.survivors,
         }
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Outcome:
+    def from_json(cls, data: Result) -> Outcome:
         report = [Notice(**notice) for notice in data["report"]]
         return cls(
-            data["state"], data["exit_code"], report, data["unreached"], gpu_usage=data["gpu_usage"]
+            data["state"],
+            data["exit_code"],
+            report,
+            data["unreached"],
+            gpu_usage=data["gpu_usage"],
+            survivors=data.get("survivors", 0),
         )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from sshlaunch.notice import name_ranks
+from sshlaunch.protocol.messages import Stack
 from sshlaunch.spec.ranges import fold_names
 
 SHOWN_FRAMES = 12
@@ -27,7 +28,7 @@ class Frame(NamedTuple):
 class NodeStacks(NamedTuple):
     host: str
     workdir: str
-    stacks: Sequence[Mapping[str, Any]]  # as the agent sent them
+    stacks: Sequence[Stack]  # as the agent sent them
     problem: str | None = None
 
 
@@ -56,7 +57,7 @@ def format_stacks(nodes: Sequence[NodeStacks]) -> str:
     return "\n".join([*details, *summary])
 
 
-def read_frames(stack: Mapping[str, Any], workdir: str) -> tuple[Frame, ...]:
+def read_frames(stack: Stack, workdir: str) -> tuple[Frame, ...]:
     """Outermost first, with paths that are equal on nodes whose folders differ."""
     found = stack.get("frames") or re.findall(_DUMP_LINE, stack.get("dump", ""))[::-1]
     inside = os.path.join(workdir, "")
@@ -67,7 +68,7 @@ def read_frames(stack: Mapping[str, Any], workdir: str) -> tuple[Frame, ...]:
     )
 
 
-def _title(stack: Mapping[str, Any], frames: tuple[Frame, ...]) -> str:
+def _title(stack: Stack, frames: tuple[Frame, ...]) -> str:
     if frames:
         return frames[-1].function + (" (native code holds the GIL)" if "dump" in stack else "")
     if "code" in stack:

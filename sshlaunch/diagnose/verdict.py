@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import signal
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from sshlaunch.diagnose.culprit import Evidence, Suspect, find_suspects
 from sshlaunch.diagnose.model import NodeState, Outcome
@@ -15,11 +14,25 @@ from sshlaunch.diagnose.usage import describe_usage, gather_usage
 from sshlaunch.diagnose.world import check_world
 from sshlaunch.notice import Notice, fold_by_text, name_ranks
 from sshlaunch.plan.model import Plan
+from sshlaunch.protocol.rules import is_final
+from sshlaunch.protocol.status import Status, Stop
 from sshlaunch.spec.ranges import fold_names
 
 TAIL_LINES = 12
 TRACEBACK_LINES = 30
 _STOPPED_BY = {130: "Ctrl-C", 129: "SIGHUP", 141: "a closed output pipe"}
+TIMED_OUT = Outcome("timed-out", 124, [Notice("error", "the job ran past its --timeout")])
+_DETACH_HINT = (
+    "a node cannot tell a closed link from a killed launcher; a job that is run with --detach"
+    " outlasts both"
+)
+
+
+def published(statuses: Iterable[Status]) -> Outcome | None:
+    """The verdict that the nodes have kept. They come in rank order, and the first counts."""
+    return next(
+        (Outcome.from_json(one["result"]) for one in statuses if is_final(one.get("result"))), None
+    )
 
 
 def stopped_by_user(exit_code: int) -> Outcome:
@@ -27,10 +40,10 @@ def stopped_by_user(exit_code: int) -> Outcome:
     return Outcome("stopped", exit_code, [Notice("info", f"the job was stopped{how}")])
 
 
-def judge(plan: Plan, nodes: Sequence[NodeState], own_cause: Mapping[str, Any] | None) -> Outcome:
+def judge(plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None) -> Outcome:
     """`own_cause` is the coordinator's reason to stop, which may have reached no node."""
     outcome = _find_cause(nodes, own_cause)
-    unreached = [node for node in nodes if node.unreachable and _unfinished(node)]
+    unreached = [node for node in nodes if node.unreachable and _unfinished(node) and not node.gone]
     notes = [
         Notice("warning", line, "the job stops there by itself, at --orphan-timeout at the latest")
         for line in fold_by_text(
@@ -44,10 +57,10 @@ def judge(plan: Plan, nodes: Sequence[NodeState], own_cause: Mapping[str, Any] |
             notes.append(Notice("warning", f"{node.plan.host}: {what} could not be killed"))
     split = check_world(plan, nodes)
     usage = gather_usage(nodes)
-    cancelled = any(node.status.get("cancelled") for node in nodes)
     return replace(
         outcome,
         gpu_usage=usage,
+        survivors=sum(len(node.status.get("survivors", [])) for node in nodes),
         report=[
             *describe_usage(usage),
             *notes,
@@ -56,7 +69,6 @@ def judge(plan: Plan, nodes: Sequence[NodeState], own_cause: Mapping[str, Any] |
             outcome.report[-1],
         ],
         unreached=[node.plan.host for node in unreached],
-        restartable=outcome.restartable and not (cancelled or unreached),
     )
 
 
@@ -64,15 +76,15 @@ def _unfinished(node: NodeState) -> bool:
     return node.status.get("phase") != "finished"
 
 
-def _find_cause(nodes: Sequence[NodeState], own_cause: Mapping[str, Any] | None) -> Outcome:
-    stops = [(node, node.status["stop"]) for node in nodes if node.status.get("stop")]
+def _find_cause(nodes: Sequence[NodeState], own_cause: Stop | None) -> Outcome:
+    stops = [(node, stop) for node in nodes if (stop := node.status.get("stop"))]
     causes = {stop["reason"]: stop for _, stop in stops}
     if own_cause and any(map(_unfinished, nodes)):
         causes.setdefault(own_cause["reason"], own_cause)
     if "user" in causes:
         return stopped_by_user(causes["user"]["code"])
     if "timeout" in causes:
-        return Outcome("timed-out", 124, [Notice("error", "the job ran past its --timeout")])
+        return TIMED_OUT
     if "limit" in causes:
         over = [
             (node.plan.host, stop["detail"]) for node, stop in stops if stop["reason"] == "limit"
@@ -80,13 +92,14 @@ def _find_cause(nodes: Sequence[NodeState], own_cause: Mapping[str, Any] | None)
         report = [Notice("error", "\n".join(fold_by_text(over)), causes["limit"].get("hint"))]
         return Outcome("failed", 1, report, restartable=True)
     suspects = find_suspects(nodes)
-    losses = _losses(nodes)
+    losses = _losses(nodes, suspects)
     agent_lost = any(stop["reason"] in ("lost", "orphaned") for _, stop in stops)
     if suspects and suspects[0].evidence == Evidence.OWN_FAILURE and "failure" in causes:
         return _blame(suspects, nodes)
     if losses or agent_lost:
-        text = "\n".join(fold_by_text(losses))
-        return Outcome("lost", 255, [Notice("error", text)], restartable="orphaned" not in causes)
+        hint = _DETACH_HINT if "orphaned" in causes else None
+        report = [Notice("error", "\n".join(fold_by_text(losses)), hint)]
+        return Outcome("lost", 255, report, restartable="orphaned" not in causes)
     if stops and suspects:
         return _blame(suspects, nodes)
     if stops:
@@ -95,18 +108,36 @@ def _find_cause(nodes: Sequence[NodeState], own_cause: Mapping[str, Any] | None)
     return Outcome("succeeded", 0, [Notice("info", "the job finished")])
 
 
-def _losses(nodes: Sequence[NodeState]) -> list[tuple[str, str]]:
-    """What nodes say of themselves comes first; a node that is cut off accuses others."""
+def _losses(nodes: Sequence[NodeState], suspects: Sequence[Suspect]) -> list[tuple[str, str]]:
+    """What nodes say of themselves comes first, since a node that is cut off accuses others."""
     own, accused = [], []
     for node in nodes:
-        stop = node.status.get("stop") or {}
+        stop = node.status.get("stop")
         if node.unreachable and _unfinished(node):
             own.append((node.plan.host, f"lost: {node.unreachable}"))
-        elif "node" in stop:
+        elif stop and "node" in stop:
             accused.append((nodes[stop["node"]].plan.host, f"lost: {stop['detail']}"))
-        elif stop.get("reason") in ("lost", "orphaned"):
+        elif stop and stop["reason"] in ("lost", "orphaned"):
             own.append((node.plan.host, f"lost: {stop['detail']}"))
+    # A firewall that hides closed ports makes every node look cut off, so that takes more evidence.
+    cut, evidence = _cut_off(nodes), suspects[0].evidence if suspects else None
+    if len(cut) == len(nodes) and (accused or evidence == Evidence.COMMUNICATION):
+        own = own or [
+            (host, "lost: they cannot reach each other over the training network") for host in cut
+        ]
+    elif len(cut) < len(nodes) and (accused or (evidence or 0) >= Evidence.ABSENT):
+        own = own or [(host, "lost: it is cut off from the training network") for host in cut]
     return own or [pair for pair, _ in Counter(accused).most_common(1)]
+
+
+def _cut_off(nodes: Sequence[NodeState]) -> list[str]:
+    """The hosts from which, and to which, every connection failed when the job stopped."""
+    outcomes: dict[int, set[bool]] = {}
+    for node in nodes:
+        for other, worked in node.status.get("reaches", []):
+            outcomes.setdefault(node.plan.rank, set()).add(worked)
+            outcomes.setdefault(other, set()).add(worked)
+    return [node.plan.host for node in nodes if outcomes.get(node.plan.rank) == {False}]
 
 
 def _blame(suspects: Sequence[Suspect], nodes: Sequence[NodeState]) -> Outcome:

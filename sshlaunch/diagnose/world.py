@@ -24,11 +24,11 @@ HINT = (
 def check_world(plan: Plan, nodes: Sequence[NodeState]) -> Notice | None:
     node_ranks = Counter(_node_rank(node) for node in nodes)
     ranks = Counter(rank for node in nodes for rank in _claimed_ranks(node))
-    first = (nodes[0].status.get("torchrun") or {}).get("endpoint", "")
+    first = _endpoint(nodes[0])
     findings = []
     for node in nodes:
         problems = [*_torchrun_problems(plan, node, node_ranks), *_rank_problems(plan, node, ranks)]
-        own = (node.status.get("torchrun") or {}).get("endpoint", "")
+        own = _endpoint(node)
         if first and own and first.rpartition(":")[2] != own.rpartition(":")[2]:
             problems.append(f"torchrun looks for the master at {own}, and node 0's at {first}")
         if problems:
@@ -38,6 +38,11 @@ def check_world(plan: Plan, nodes: Sequence[NodeState]) -> Notice | None:
     planned = f"{count(plan.world_size, 'rank')} on {count(len(plan.nodes), 'node')}"
     lines = [f"the workers are not in one world of {planned}", *fold_by_text(findings)]
     return Notice("warning", "\n  ".join(lines), HINT)
+
+
+def _endpoint(node: NodeState) -> str:
+    torchrun = node.status.get("torchrun")
+    return torchrun["endpoint"] if torchrun else ""
 
 
 def _node_rank(node: NodeState) -> int | None:

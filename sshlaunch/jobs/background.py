@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import functools
 import os
+import sys
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -19,35 +19,42 @@ from sshlaunch.jobs.handle import Handle
 
 T = TypeVar("T")
 
-_owned: dict[Handle, asyncio.Task[object]] = {}
+
+class _Background:
+    """One for each process. A forked child has none of its parent's threads, and starts anew."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.owned: dict[Handle, asyncio.Task[object]] = {}
+
+
+# A child keeps its parent's too: collecting those would close what the parent still uses.
+_backgrounds = [_Background()]
+os.register_at_fork(after_in_child=lambda: _backgrounds.append(_Background()))
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(work, _loop())
+    background = _backgrounds[-1]
+    with background.lock:
+        if background.loop is None:
+            background.loop = asyncio.new_event_loop()
+            threading.Thread(
+                target=background.loop.run_forever, name="sshlaunch", daemon=True
+            ).start()
+            if util := sys.modules.get("multiprocessing.util"):  # its children skip atexit
+                util.Finalize(None, _stop_owned, exitpriority=0)
+    return asyncio.run_coroutine_threadsafe(work, background.loop)
 
 
 def own(handle: Handle) -> None:
     """Stop this job when the program ends. Call it on the loop."""
-    _owned[handle] = asyncio.create_task(handle.wait())
-    _owned[handle].add_done_callback(lambda _: _owned.pop(handle))
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="sshlaunch", daemon=True).start()
-    return loop
+    owned = _backgrounds[-1].owned
+    owned[handle] = asyncio.create_task(handle.wait())
+    owned[handle].add_done_callback(lambda _: owned.pop(handle))
 
 
 @atexit.register
 def _stop_owned() -> None:
-    for stopping in [submit(handle.stop()) for handle in list(_owned)]:
+    for stopping in [submit(handle.stop()) for handle in list(_backgrounds[-1].owned)]:
         stopping.result()
-
-
-def _start_afresh() -> None:
-    _loop.cache_clear()
-    _owned.clear()
-
-
-os.register_at_fork(after_in_child=_start_afresh)

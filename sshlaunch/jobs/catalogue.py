@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from sshlaunch.coordinator.discovery import Discovery, Sighting, discover
-from sshlaunch.coordinator.node import combine
-from sshlaunch.coordinator.takeover import RESTARTING
-from sshlaunch.diagnose.model import NodeState, Outcome
-from sshlaunch.diagnose.verdict import judge
+from sshlaunch.coordinator.agents.discovery import Discovery, FoundJob, discover, discover_job
+from sshlaunch.coordinator.agents.node import combine
+from sshlaunch.coordinator.lifecycle.decide import summarise
+from sshlaunch.coordinator.manifest import Manifest
+from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.jobs.handle import Handle
-from sshlaunch.jobs.record import Record, Stored
-from sshlaunch.notice import fold_by_text
+from sshlaunch.jobs.record import Damaged, Record, Stored, state_folder
+from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.spec.build import build_hosts, build_ssh
 from sshlaunch.spec.model import Host, SshOptions
+from sshlaunch.tasks import in_thread
 
 
 @dataclass
 class Catalogue:
     jobs: dict[str, Stored] = field(default_factory=dict)
+    recorded: set[str] = field(default_factory=set)  # those of them that are known from records
     unreadable: dict[str, LaunchError] = field(default_factory=dict)
+    salvaged: dict[str, Manifest] = field(default_factory=dict)  # from the journals of those
+    read_only: str | None = None
     discovery: Discovery = field(default_factory=Discovery)
     ssh: SshOptions | None = None
 
@@ -33,8 +38,16 @@ class Catalogue:
         for record in Record.all():
             try:
                 self.jobs[record.id] = record.load()
+                self.recorded.add(record.id)
             except InputError as error:
                 self.unreadable[record.id] = error
+                if isinstance(error, Damaged) and (manifest := record.salvage()):
+                    self.salvaged[record.id] = manifest
+        folder = next(
+            one for one in (state_folder(), *state_folder().parents) if os.path.exists(one)
+        )
+        if not os.access(folder, os.W_OK):
+            self.read_only = f"{folder} is read-only, so new jobs get no record; set XDG_STATE_HOME"
         return self
 
     async def ask_nodes(self, hosts: Sequence[Host], ssh: SshOptions) -> None:
@@ -46,50 +59,66 @@ class Catalogue:
             self.discovery = await discover(dialer, hosts, [sys.executable], ssh.connect_timeout)
         finally:
             await dialer.close()
-        for job_id, sighting in self.discovery.jobs.items():
-            if job_id not in self.unreadable:
-                self.jobs.setdefault(job_id, _as_stored(sighting))
+        self._add(self.discovery)
 
     def warnings(self) -> list[str]:
-        unreached = fold_by_text((name, error.message) for name, error in self.discovery.failures)
-        return [*(error.message for error in self.unreadable.values()), *unreached]
+        failures = [(name, error.message) for name, error in self.discovery.failures]
+        unreadable = [error.message for error in self.unreadable.values()]
+        on_nodes = fold_by_text([*failures, *self.discovery.damaged])
+        return [*unreadable, *filter(None, [self.read_only]), *on_nodes]
 
     def knows(self, wanted: str) -> bool:
         names = (job.manifest.name for job in self.jobs.values())
         return wanted in names or any(job_id.startswith(wanted) for job_id in self.jobs)
 
-    def open(self, wanted: str) -> Handle:
+    def handle(self, job_id: str) -> Handle:
+        return Handle(Record(job_id), self.ssh, self.jobs.get(job_id))
+
+    async def open(self, wanted: str) -> Handle:
         """`wanted` is an id, a unique prefix of one, or a name. A job from a node gets a record."""
-        record = Record(self._identify(wanted))
-        if not record.exists():
-            manifest = self.jobs[record.id].manifest
-            # The logs go into this machine's record; the launcher's --log-dir is another's.
-            spec = {
-                **manifest.spec,
-                "log_dir": None,
-                **({"ssh": vars(self.ssh)} if self.ssh else {}),
-            }
-            try:
-                record.make_folder()
-                record.save(Stored(replace(manifest, spec=spec), "running"))
-            except OSError as error:
-                raise LaunchError(f"cannot write {record.folder}: {error.strerror}") from None
-        return Handle(record, self.ssh)
+        job_id = self._identify(wanted)
+        damage, is_over = self.unreadable.get(job_id), False
+        if damage and not isinstance(damage, Damaged):
+            raise damage
+        if job_id not in self.jobs and (manifest := self.salvaged.get(job_id)):
+            found = await discover_job(manifest.read_spec(), manifest.plan)
+            self._add(found)
+            is_over = job_id not in self.jobs and not found.failures
+        if job_id in self.jobs and job_id not in self.recorded:
+            manifest = self.jobs[job_id].manifest
+            spec = {**manifest.spec, **({"ssh": vars(self.ssh)} if self.ssh else {})}
+            if not damage:  # the launcher's --log-dir is another machine's
+                spec["log_dir"] = None
+            self.jobs[job_id] = stored = Stored(replace(manifest, spec=spec), "running")
+            with contextlib.suppress(OSError):  # the handle can do without, and says why
+                await in_thread(lambda: Record(job_id).save(stored))
+        handle = self.handle(job_id)
+        handle.left_nothing = is_over
+        texts = [damage.message] if damage and job_id in self.jobs else []
+        texts += fold_by_text(one for one in self.discovery.damaged if f"/{job_id}." in one[1])
+        handle.warnings += [Notice("warning", text) for text in texts]
+        return handle
+
+    def _add(self, found: Discovery) -> None:
+        for job_id, job in found.jobs.items():
+            if isinstance(self.unreadable.get(job_id), Damaged | None):
+                self.jobs.setdefault(job_id, _as_stored(job))
 
     def _identify(self, wanted: str) -> str:
-        named = [job for job in self.jobs.values() if job.manifest.name == wanted]
-        if named and wanted not in self.jobs:
+        manifests = {**self.salvaged, **{key: job.manifest for key, job in self.jobs.items()}}
+        named = [manifest for manifest in manifests.values() if manifest.name == wanted]
+        if named and wanted not in manifests:
             # A name may be used again: it means the job that runs, else the latest.
-            latest = max(named, key=lambda job: job.manifest.created)
-            matches = [job.manifest.id for job in named if not job.outcome] or [latest.manifest.id]
+            running = [
+                one.id for one in named if one.id in self.jobs and not self.jobs[one.id].outcome
+            ]
+            matches = running or [max(named, key=lambda manifest: manifest.created).id]
         else:
             matches = [
-                one for one in (*self.jobs, *self.unreadable) if wanted and one.startswith(wanted)
+                one for one in {*self.jobs, *self.unreadable} if wanted and one.startswith(wanted)
             ]
         if len(matches) > 1:
             raise InputError(f"{wanted} may be any of {', '.join(sorted(matches))}", "give its id")
-        if matches and matches[0] in self.unreadable:
-            raise self.unreadable[matches[0]]
         if matches:
             return matches[0]
         if self.discovery.failures:
@@ -100,7 +129,7 @@ class Catalogue:
 
 async def read_catalogue(options: Mapping[str, object], wanted: str | None = None) -> Catalogue:
     """The nodes are asked if hosts are named. $SSHLAUNCH_HOSTFILE counts where records fail."""
-    catalogue = Catalogue.of_this_machine()
+    catalogue = await in_thread(Catalogue.of_this_machine)
     named = "hostfile" in options or "hosts" in options
     unknown = wanted is None or not catalogue.knows(wanted)
     if named or (os.environ.get("SSHLAUNCH_HOSTFILE") and unknown):
@@ -111,29 +140,13 @@ async def read_catalogue(options: Mapping[str, object], wanted: str | None = Non
 
 
 async def find_job(wanted: str, options: Mapping[str, object]) -> Handle:
-    handle = (await read_catalogue(options, wanted)).open(wanted)
+    handle = await (await read_catalogue(options, wanted)).open(wanted)
     await handle.revisit()
     return handle
 
 
-def _as_stored(sighting: Sighting) -> Stored:
-    """What can be told of a job from its nodes alone."""
-    manifest, statuses = sighting.manifest, list(sighting.statuses.values())
-    results = [status["result"] for status in statuses if status.get("result")]
-    if RESTARTING in results:
-        return Stored(manifest, "restarting")
-    if results:
-        outcome = Outcome.from_json(results[0])
-        return Stored(manifest, outcome.state, outcome)
-    plan = manifest.plan
-    running = sighting.live and any(status.get("phase") != "finished" for status in statuses)
-    partly_seen = plan is None or len(statuses) < len(plan.nodes)
-    if plan is None or running or (partly_seen and not any(s.get("stop") for s in statuses)):
-        return Stored(manifest, "running")
-    states = []
-    for rank, node in enumerate(plan.nodes):
-        status = sighting.statuses.get(rank, {"phase": "finished"})
-        dead = None if status.get("phase") == "finished" else "it was restarted"
-        states.append(NodeState(node, status, unreachable=dead))
-    outcome = judge(plan, states, None)
-    return Stored(manifest, outcome.state, outcome)
+def _as_stored(job: FoundJob) -> Stored:
+    state = summarise(job.manifest.plan, job.statuses, job.live)
+    if isinstance(state, Outcome):
+        return Stored(job.manifest, state.state, state)
+    return Stored(job.manifest, state)

@@ -7,36 +7,36 @@ import contextlib
 import json
 import os
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Literal
 
-from sshlaunch.agent.folders import private_root
-from sshlaunch.agent.protocol import Message, Refusal
-from sshlaunch.coordinator.coordinator import Coordinator
+from sshlaunch.coordinator.lifecycle.run import Coordinator
 from sshlaunch.errors import LaunchError
 from sshlaunch.jobs.record import Record
+from sshlaunch.protocol import Refusal
+from sshlaunch.protocol.messages import Control, ControlReply
 
-GREETING_SECONDS = 5.0
+PATIENCE = 3.0  # a coordinator that takes longer to greet us counts as frozen
 MAX_LINE = 64 << 20
-
-
-def _socket_path(record: Record) -> str:
-    """Not beside the record: that may be on NFS, and its path too long for a socket."""
-    return os.path.join(private_root(), record.control_name())
 
 
 @contextlib.asynccontextmanager
 async def serve_control(record: Record, coordinator: Coordinator) -> AsyncIterator[None]:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
             writer.write(b"\n")
             try:
                 reply = await _obey(coordinator, json.loads(await reader.readline()))
             except LaunchError as error:
                 reply = {"error": error.message, "hint": error.hint}
+            except (ValueError, LookupError, TypeError) as error:
+                reply = {
+                    "error": f"the coordinator cannot read the request: {error!r}",
+                    "hint": None,
+                }
             writer.write(json.dumps(reply).encode() + b"\n")
 
     try:
-        path = _socket_path(record)
+        path = record.control_socket()
         server = await asyncio.start_unix_server(answer, path, limit=MAX_LINE)
     except (OSError, Refusal):
         yield  # commands then go to the nodes
@@ -49,26 +49,32 @@ async def serve_control(record: Record, coordinator: Coordinator) -> AsyncIterat
             os.unlink(path)
 
 
-async def _obey(coordinator: Coordinator, request: Message) -> Message:
+async def _obey(coordinator: Coordinator, request: Control) -> ControlReply:
     if request["op"] == "stop":
-        coordinator.stop(request["code"], hurry=request["hurry"])
+        coordinator.stop(int(request["code"]), hurry=bool(request["hurry"]))
+    elif request["op"] == "input":
+        await coordinator.send_input(bytes.fromhex(request["hex"]), request["debugger"])
     elif request["op"] == "catch_up":
         await coordinator.catch_up()
     elif request["op"] == "stacks":
         return {"stacks": await coordinator.stacks()}
-    elif request["op"] == "input":
-        await coordinator.send_input(bytes.fromhex(request["hex"]), tuple(request["debugger"]))
+    elif request["op"] != "ping":
+        raise LaunchError(f"the coordinator does not know the request {request['op']!r}")
     return {}
 
 
-async def ask(record: Record, op: str, **fields: Any) -> Message | None:
+async def ask(
+    record: Record, request: Control | Literal["ping", "catch_up", "stacks"]
+) -> ControlReply | None:
     """None if no coordinator here answers: it may be frozen, or on another login node."""
+    message: Control = {"op": request} if isinstance(request, str) else request
+    patience = PATIENCE if message["op"] in ("ping", "stop") else None
     try:
-        reader, writer = await asyncio.open_unix_connection(_socket_path(record), limit=MAX_LINE)
+        reader, writer = await asyncio.open_unix_connection(record.control_socket(), limit=MAX_LINE)
         with contextlib.closing(writer):
-            await asyncio.wait_for(reader.readline(), GREETING_SECONDS)
-            writer.write(json.dumps({"op": op, **fields}).encode() + b"\n")
-            reply: Message = json.loads(await reader.readline())
+            await asyncio.wait_for(reader.readline(), PATIENCE)
+            writer.write(json.dumps(message).encode() + b"\n")
+            reply: ControlReply = json.loads(await asyncio.wait_for(reader.readline(), patience))
     except (OSError, Refusal, ValueError, asyncio.TimeoutError):
         return None
     if "error" in reply:

@@ -12,73 +12,123 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 import sys
-import time
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypedDict
 
-from sshlaunch.agent.protocol import Message
+from sshlaunch.coordinator.lifecycle.decide import STOPPED
+from sshlaunch.coordinator.lifecycle.model import Role
+from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import LaunchError
-from sshlaunch.jobs.attendant import Attendant
-from sshlaunch.jobs.record import Record, Stored
+from sshlaunch.jobs.local import LocalCoordinator
+from sshlaunch.jobs.record import Record, Stored, unlock
 from sshlaunch.jobs.writer import RecordWriter
 from sshlaunch.spec.codec import spec_from_json
+from sshlaunch.tasks import in_thread
+from sshlaunch.transport import allow_patching
 
-LOCK_TRIES = 10
+# The daemon must import this very sshlaunch, and nothing from the user's folder.
+_START = "import sys; sys.path[0] = sys.argv[1]; from sshlaunch.jobs.daemon import main; main()"
+
+
+class Orders(TypedDict, total=False):
+    spec: dict[str, Any]  # with the values of variables, for a launch
+    ssh: dict[str, Any]  # laid over the job's own
+    reopen: bool  # look again at a job that ended without some of its nodes
+    stop: tuple[int, bool] | None  # the exit status, and whether to skip the grace
+
+
+async def run_daemon(record: Record, lock: int, orders: Orders) -> bool:
+    """Hand the record's lock to a new daemon. True once the job is under way, False if it never is.
+
+    Cancelling a launch stops its job.
+    """
+
+    def spawn() -> subprocess.Popen[bytes]:
+        with contextlib.ExitStack() as ours:
+            ours.callback(os.close, lock)
+            log = subprocess.DEVNULL
+            with contextlib.suppress(OSError):
+                log = os.open(record.daemon_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                ours.callback(os.close, log)
+            argv = [
+                sys.executable,
+                "-c",
+                _START,
+                str(Path(__file__).parents[2]),
+                record.id,
+                str(lock),
+            ]
+            pipe = subprocess.PIPE
+            starter = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=log, pass_fds=[lock])
+        assert starter.stdin
+        with contextlib.suppress(BrokenPipeError):
+            starter.stdin.write(json.dumps(orders).encode() + b"\n")
+            starter.stdin.flush()
+        starter.wait()
+        return starter
+
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    with await in_thread(spawn) as starter:
+        assert starter.stdout
+        loop.add_reader(starter.stdout, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(starter.stdout)
+        return bool(os.read(starter.stdout.fileno(), 1))
 
 
 def main() -> None:
+    # Ctrl-C is for the command that started us. On SIGTERM we just die, and the job goes on.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     orders = json.loads(sys.stdin.buffer.readline())
     if os.fork():  # so that no caller has a child to reap
         os._exit(0)
     os.chdir("/")
-    record = Record(orders["id"])
-    try:
-        asyncio.run(_serve(record, orders))
-    except LaunchError as error:
-        record.note_trouble(error)
-
-
-def _lock(record: Record) -> int | None:
-    """A command that is only looking holds the lock for an instant."""
-    for _ in range(LOCK_TRIES):
-        if (lock := record.try_lock()) is not None:
-            return lock
-        time.sleep(0.02)
-    return None
-
-
-async def _serve(record: Record, orders: Message) -> None:
-    lock = orders["lock"] if "lock" in orders else _lock(record)
-    stored = record.load()
-    if orders.get("reopen"):
-        stored = Stored(stored.manifest, "running")
-    if lock is None or stored.outcome:
-        return
+    allow_patching()
+    record, lock = Record(sys.argv[2]), int(sys.argv[3])
     os.set_inheritable(lock, False)
-    record.note_trouble(None)
-    launching = "spec" in orders
-    spec = spec_from_json(orders["spec"]) if launching else stored.manifest.read_spec()
+    record.note_last_error(None)
+    try:
+        asyncio.run(_serve(record, record.load(), record.verdict(), orders))
+    except LaunchError as error:
+        record.note_last_error(error)
+    unlock(lock)
+    os._exit(0)
+
+
+async def _serve(record: Record, stored: Stored, verdict: Outcome | None, orders: Orders) -> None:
+    if stored.outcome and not orders.get("reopen"):
+        return
+    spec = spec_from_json(orders["spec"]) if "spec" in orders else stored.manifest.read_spec()
     spec = replace(spec, ssh=replace(spec.ssh, **orders.get("ssh", {})))
-    if orders.get("reopen"):
-        spec = replace(spec, max_restarts=0)
-    attendant = Attendant(spec, RecordWriter(record, stored, os.dup(lock), feed=None))
+    role: Role = "launcher" if "spec" in orders else "collector" if stored.outcome else "successor"
+    writer = RecordWriter(record, Stored(stored.manifest, "running") if stored.outcome else stored)
+    coordinator = LocalCoordinator(spec, role, writer)
+    if (earlier := stored.outcome or verdict) and earlier.state == "stopped":
+        coordinator.stop(earlier.exit_code)
+    if stop := orders.get("stop"):
+        coordinator.stop(stop[0], hurry=stop[1])
     loop = asyncio.get_running_loop()
-    if launching:
-        loop.add_reader(0, attendant.coordinator.stop, 143)  # our parent has gone, or gives up
-    underway = await attendant.until_underway()
+
+    def give_up() -> None:  # our parent has gone, or has cancelled the launch
+        loop.remove_reader(0)
+        coordinator.stop(STOPPED)
+
+    if role == "launcher":
+        loop.add_reader(0, give_up)
+    underway = await coordinator.until_underway()
     loop.remove_reader(0)
     if underway:
+        await writer.flush()  # whoever we tell may read the record next
         with contextlib.suppress(OSError):
             os.setsid()
             os.write(1, b"\n")
         with open(os.devnull, "r+b") as nothing:
             os.dup2(nothing.fileno(), 0)
             os.dup2(nothing.fileno(), 1)
-    await attendant.task
-
-
-if __name__ == "__main__":
-    # Ctrl-C is for the command that started us. On SIGTERM we just die, and the job goes on.
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    main()
+    await coordinator.task

@@ -1,157 +1,245 @@
-"""A job, wherever its coordinator is. The commands and the public API both work through this."""
+"""A job, wherever its coordinator is. The commands and the public API both work through this.
+
+A handle decides nothing about its job. It only sees that some coordinator is on it:
+
+- its own, for a foreground job that this process launched;
+- the one that holds the record's lock, which it asks through a socket;
+- a new daemon, if nobody holds the lock;
+- a visitor in this process, which stores nothing, if that one is frozen or no daemon can be had.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
+from itertools import islice
+from typing import Any
 
+from sshlaunch.coordinator.agents.connection import make_job_dialer
+from sshlaunch.coordinator.agents.discovery import discover_job
+from sshlaunch.coordinator.lifecycle.decide import STOPPED
+from sshlaunch.coordinator.lifecycle.model import Role
+from sshlaunch.coordinator.lifecycle.run import Recorder
 from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import LaunchError, Refused
+from sshlaunch.errors import LaunchError
 from sshlaunch.jobs import control
-from sshlaunch.jobs.attendant import Attendant, check_before_launch
-from sshlaunch.jobs.record import Record, Stored, new_job_id
+from sshlaunch.jobs.backfill import backfill
+from sshlaunch.jobs.daemon import Orders, run_daemon
+from sshlaunch.jobs.local import LocalCoordinator, check_before_launch
+from sshlaunch.jobs.record import Damaged, Record, Stored, cannot_store, new_job_id, unlock
 from sshlaunch.jobs.writer import RecordWriter
 from sshlaunch.notice import Notice
-from sshlaunch.output.entries import Entry
+from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.feed import Feed
-from sshlaunch.output.journal import JournalReader
+from sshlaunch.output.journal import JournalReader, read_shortfall
+from sshlaunch.output.tail import read_tail
+from sshlaunch.plan.build import plan_before_start
 from sshlaunch.spec.codec import spec_to_json
 from sshlaunch.spec.model import JobSpec, SshOptions
-from sshlaunch.transport.tasks import join
+from sshlaunch.tasks import in_thread, join
 
 POLL_SECONDS = 0.05
-REVIVALS = 3
-STOPPED = 143
+PING_SECONDS = 1.0
+PICK_UP_SECONDS = 5.0
+QUICK_LOOK_SECONDS = 4.0
+MOST_DAEMONS = 3
 
 
 class Handle:
-    def __init__(self, record: Record, ssh: SshOptions | None = None) -> None:
-        """What `ssh` sets is laid over the options that the job was launched with."""
+    def __init__(
+        self, record: Record, ssh: SshOptions | None = None, known: Stored | None = None
+    ) -> None:
+        """`ssh` is laid over the job's own options. `known` stands in for an unreadable record."""
+        self.id = record.id
         self.record = record
         self.feed: Feed | None = None
+        self.warnings: list[Notice] = []
+        self.left_nothing = False  # its record is damaged, and its nodes have nothing of it
+        self._arguments = record, ssh, known
+        self._pid = os.getpid()
         usual = vars(SshOptions())
         self._ssh = {k: v for k, v in vars(ssh or SshOptions()).items() if v != usual[k]}
-        self._attendant: Attendant | None = None
+        self._known = known
+        self._own: LocalCoordinator | None = None
+        self._visitor: LocalCoordinator | None = None
         self._daemon_start: asyncio.Task[bool] | None = None
-        self._revivals = 0
-        self._reviving = asyncio.Lock()
+        self._daemons = 0
+        self._stop: tuple[int, bool] | None = None
+        self._polling = asyncio.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handle, self._arguments
+
+    def in_this_process(self) -> Handle:
+        """A forked child has none of its parent's coordinators, so it finds the job anew."""
+        return self if self._pid == os.getpid() else Handle(*self._arguments)
 
     @classmethod
-    def begin(cls, spec: JobSpec, *, with_feed: bool = False, trial: bool = False) -> Handle:
-        """Start launching. A foreground job's coordinator is a task of the running loop.
+    async def launch(cls, spec: JobSpec, *, with_feed: bool = False, trial: bool = False) -> Handle:
+        """Begin to launch. A foreground job's coordinator is a task of the running loop.
 
         A `trial` saves no checkpoint, so where its rank 0 was is not remembered.
         """
-        check_before_launch(spec)
-        self = cls(Record(new_job_id()))
-        record, lock = self.record, None
+        record = Record(new_job_id())
         stored = Stored(Manifest.new(record.id, spec))
-        try:
-            lock = record.try_lock()
-            record.save(stored)
-        except OSError as error:
-            if spec.detach:
-                message = f"cannot write the job's record in {record.folder}: {error.strerror}"
-                raise Refused(message, "make room, or set XDG_STATE_HOME") from None
-        if spec.detach:
-            from sshlaunch.jobs.spawning import run_daemon
 
-            orders = {"spec": spec_to_json(spec, values=True)}
-            self._daemon_start = asyncio.create_task(run_daemon(record, orders, lock))
-        else:
+        def create() -> tuple[int | None, OSError | None]:
+            check_before_launch(spec)
+            lock = None
+            try:
+                lock = record.try_lock()
+                record.save(stored)
+            except OSError as error:
+                return lock, error
+            return lock, None
+
+        self, (lock, error) = cls(record), await in_thread(create)
+        if not spec.detach:
             self.feed = Feed(record.journal) if with_feed else None
-            writer = RecordWriter(record, stored, lock, self.feed)
+            writer = RecordWriter(record, stored, self.feed)
             writer.remembers_rank_zero = not trial
-            self._attendant = Attendant(spec, writer)
+            self._own = LocalCoordinator(spec, "launcher", writer, lock)
+        elif error:
+            unlock(lock)
+            raise cannot_store(error)
+        else:
+            assert lock is not None
+            orders: Orders = {"spec": spec_to_json(spec, values=True)}
+            self._daemon_start = asyncio.create_task(run_daemon(record, lock, orders))
         return self
 
     async def until_underway(self) -> bool:
         """False if the job ended without having started on every node."""
-        if self._attendant:
-            return await self._attendant.until_underway()
+        if self._own:
+            return await self._own.until_underway()
         return await self._daemon_start if self._daemon_start else True
 
-    async def poll(self) -> Outcome | None:
-        """The outcome once all is over. Gives a job that has lost its coordinator a new one."""
-        if self._attendant:
-            task = self._attendant.task
-            return task.result() if task.done() else None
-        async with self._reviving:
-            while not self.record.is_attended():
-                stored = self.record.load()
-                if stored.outcome:
-                    return stored.outcome
-                await self._revive(stored)
-        return None
+    async def load(self) -> Stored:
+        try:
+            return await in_thread(self.record.load)
+        except Damaged:
+            if self._known is None:
+                raise
+            return self._known
+
+    async def describe(self) -> Stored:
+        """What the record says of a job whose coordinator is dead or frozen may be out of date."""
+        if await control.ask(self.record, "ping") is not None:
+            return await self.load()
+        outcome = None
+        with contextlib.suppress(asyncio.TimeoutError):
+            outcome = await asyncio.wait_for(self._catch_up(is_awake=False), PICK_UP_SECONDS)
+        stored = await self.load()
+        return (
+            Stored(stored.manifest, outcome.state, outcome)
+            if outcome and not stored.outcome
+            else stored
+        )
 
     async def revisit(self) -> None:
         """Open a detached job again if it ended without some nodes, and one of them is back."""
-        stored = self.record.load()
-        spec, plan = self._spec(stored.manifest), stored.manifest.plan
-        if not (plan and spec.detach and stored.outcome and stored.outcome.unreached):
-            return
-        from sshlaunch.jobs import direct
-        from sshlaunch.jobs.spawning import run_daemon
-
-        if await direct.any_has_job(spec, plan, stored.outcome.unreached):
-            await run_daemon(self.record, {"ssh": self._ssh, "reopen": True})
+        with contextlib.suppress(Damaged):
+            stored = await self.load()
+            if not (stored.outcome and stored.outcome.unreached and stored.manifest.spec["detach"]):
+                return
+            spec = self._spec(stored.manifest)
+            spec = replace(spec, ssh=replace(spec.ssh, connect_timeout=QUICK_LOOK_SECONDS))
+            if (
+                self.id
+                in (await discover_job(spec, stored.manifest.plan, stored.outcome.unreached)).jobs
+            ):
+                await self._start_daemon({"reopen": True})
 
     async def catch_up(self) -> None:
         """Return once the record has all that the reachable nodes had to say when we asked."""
-        if await self.poll() is None:
-            await control.ask(self.record, "catch_up")
+        outcome = await self._catch_up(is_awake=True)
+        if outcome and await in_thread(lambda: read_shortfall(self.record.journal)) == "behind":
+            await self._fetch_the_rest()
 
     async def wait(self) -> Outcome:
-        if self._attendant:
-            return await join(self._attendant.task)
+        if self._own:
+            return await join(self._own.task)
+        asked, answered = float("-inf"), time.monotonic()
         while (outcome := await self.poll()) is None:
+            if time.monotonic() - asked > PING_SECONDS and not self._visitor:
+                if await self._ask_to_stop() if self._stop else await self._is_awake():
+                    asked = answered = time.monotonic()
+                # A daemon that is just starting or ending has no socket, and that is no reason.
+                elif time.monotonic() - answered > control.PATIENCE:
+                    await self._visit("bystander")
             await asyncio.sleep(POLL_SECONDS)
+        if self._visitor:
+            self._visitor.task.cancel()
+            await asyncio.wait([self._visitor.task])
         return outcome
 
     async def stop(self, code: int = STOPPED, *, hurry: bool = False) -> Outcome:
         """Returns when nothing is left on the nodes that could be reached."""
-        while (outcome := await self.poll()) is None:
-            if self._attendant:
-                self._attendant.coordinator.stop(code, hurry=hurry)
-                return await self.wait()
-            if await control.ask(self.record, "stop", code=code, hurry=hurry) is not None:
-                return await self._wait_for_this_coordinator()
-            if (direct := await self._stop_directly(code, hurry)) is not None:
-                return direct
-        return outcome
+        self._stop = (self._stop[0], hurry or self._stop[1]) if self._stop else (code, hurry)
+        if coordinator := self._own or self._visitor:
+            coordinator.stop(code, hurry=hurry)
+        elif hurry:
+            await self._ask_to_stop()
+        return await self.wait()
+
+    async def poll(self) -> Outcome | None:
+        """The outcome once all is over. Gives a job that has lost its coordinator a new one."""
+        if self._own:
+            return self._own.task.result() if self._own.task.done() else None
+        async with self._polling:
+            while not await in_thread(self.record.is_attended):
+                if outcome := (await self.load()).outcome:
+                    return outcome
+                if not await self._start_daemon({"stop": self._stop}):
+                    await self._visit("collector")
+                    break
+            if self._visitor and self._visitor.task.done() and not self._visitor.task.cancelled():
+                return await self._visitors_verdict(self._visitor)
+            verdict = await in_thread(self.record.verdict)
+            return verdict if verdict and await control.ask(self.record, "ping") is None else None
 
     async def stacks(self) -> str:
         if await self.poll():
-            raise LaunchError(f"job {self.record.id} has ended", "see its output with `logs`")
-        if self._attendant:
-            return await self._attendant.coordinator.stacks()
-        if reply := await control.ask(self.record, "stacks"):
-            return str(reply["stacks"])
-        from sshlaunch.jobs import direct
-
-        manifest = self.record.load().manifest
-        if manifest.plan is None:
-            raise LaunchError("the job has no ranks yet")
-        return await direct.stacks(self._spec(manifest), manifest.plan)
+            raise LaunchError(f"job {self.id} has ended", "see its output with `logs`")
+        if not self._own and (reply := await control.ask(self.record, "stacks")):
+            return reply["stacks"]
+        coordinator = self._own or await self._visit("bystander")
+        await coordinator.until_underway()
+        return await coordinator.stacks()
 
     async def send_input(self, data: bytes, debugger: tuple[int, int] | None) -> None:
-        if self._attendant:
-            await self._attendant.coordinator.send_input(data, debugger)
+        if self._own:
+            await self._own.send_input(data, debugger)
         else:
-            await control.ask(self.record, "input", hex=data.hex(), debugger=debugger)
+            await control.ask(self.record, {"op": "input", "hex": data.hex(), "debugger": debugger})
 
-    async def entries(self) -> AsyncIterator[Entry]:
-        """The journal from its start, until the job has ended."""
+    async def read_output(
+        self,
+        tail: int | None = None,
+        wanted: Callable[[Chunk], bool] = lambda chunk: True,
+        follow: bool = False,
+    ) -> tuple[Iterable[Entry], JournalReader]:
+        """What the journal has now, and a reader of what it gets later. Use them in a thread."""
         reader = JournalReader(self.record.journal)
+        with contextlib.suppress(Damaged):
+            stored = await self.load()
+            reader.final_size = stored.journal_size if stored.outcome else None
+        return reader.read() if tail is None else read_tail(reader, wanted, tail, follow), reader
+
+    async def entries(self) -> AsyncIterator[list[Entry]]:
+        """The journal from its start, until the job has ended."""
+        if await self.poll():
+            await self.catch_up()
+        _, reader = await self.read_output()
         while True:
-            ended = await self.poll()
-            for entry in reader.read():
-                yield entry
-                await asyncio.sleep(0)
+            ended, unread = await self.poll(), reader.read()
+            while batch := await in_thread(lambda: list(islice(unread, 16))):  # noqa: B023
+                yield batch
             if ended:
                 return
             await asyncio.sleep(POLL_SECONDS)
@@ -160,47 +248,81 @@ class Handle:
         spec = manifest.read_spec()
         return replace(spec, ssh=replace(spec.ssh, **self._ssh))
 
-    async def _wait_for_this_coordinator(self) -> Outcome:
-        """A successor would know nothing of our stop."""
-        while self.record.is_attended():
-            await asyncio.sleep(POLL_SECONDS)
-        outcome = self.record.load().outcome
-        if outcome is None:
-            raise self.record.trouble()
-        return outcome
+    async def _is_awake(self) -> bool:
+        """A coordinator on another login node cannot be asked, and is taken to be."""
+        return await control.ask(self.record, "ping") is not None or not self.record.is_listening()
 
-    async def _stop_directly(self, code: int, hurry: bool) -> Outcome | None:
-        """None if there is nothing to stop yet, or the coordinator is just ending."""
-        from sshlaunch.jobs import direct
+    async def _ask_to_stop(self) -> bool:
+        code, hurry = self._stop or (STOPPED, False)
+        return (
+            await control.ask(self.record, {"op": "stop", "code": code, "hurry": hurry}) is not None
+        )
 
-        await asyncio.sleep(POLL_SECONDS)
-        stored = self.record.load()
-        if stored.manifest.plan is None or stored.outcome or not self.record.is_attended():
-            return None
-        return await direct.stop(self._spec(stored.manifest), stored.manifest.plan, code, hurry)
+    async def _catch_up(self, is_awake: bool) -> Outcome | None:
+        daemons = self._daemons
+        if (outcome := await self.poll()) or self._own:
+            return outcome
+        is_answered = (is_awake or self._daemons > daemons) and await control.ask(
+            self.record, "catch_up"
+        ) is not None
+        if not is_answered and (self._visitor or self.record.is_listening()):
+            visitor = await self._visit("bystander")
+            await visitor.catch_up()
+            if visitor.is_over:
+                await asyncio.wait([visitor.task])
+        return await self.poll()
 
-    async def _revive(self, stored: Stored) -> None:
-        if stored.manifest.plan is None:
-            self._close_unstarted()
-            await asyncio.sleep(0.01)
-            return
-        if self._revivals >= REVIVALS or (self._revivals and self.record.has_trouble()):
-            raise self.record.trouble()
-        from sshlaunch.jobs.spawning import run_daemon
+    async def _start_daemon(self, orders: Orders) -> bool:
+        """False if there can be none. If the last one could not reach the job, raise why."""
+        if self._daemons and (last_error := await in_thread(self.record.last_error)):
+            raise last_error
+        if self._daemons >= MOST_DAEMONS:
+            return False
+        try:
+            lock = await in_thread(self.record.try_lock)
+        except OSError as error:
+            self._daemons, refusal = MOST_DAEMONS, cannot_store(error)
+            self.warnings.append(Notice("warning", refusal.message, refusal.hint))
+            return False
+        if lock is not None:
+            self._daemons += 1
+            await run_daemon(self.record, lock, {**orders, "ssh": self._ssh})
+        return True
 
-        self._revivals += 1
-        await run_daemon(self.record, {"ssh": self._ssh})
+    async def _visit(self, role: Role) -> LocalCoordinator:
+        manifest = replace((await self.load()).manifest)
+        if self._visitor is None:
+            spec = self._spec(manifest)
+            manifest.plan = manifest.plan or plan_before_start(spec, self.id)
+            self._visitor = LocalCoordinator(spec, role, Recorder(manifest))
+            if self._stop:
+                self._visitor.stop(self._stop[0], hurry=self._stop[1])
+        return self._visitor
 
-    def _close_unstarted(self) -> None:
-        """Its launcher died before the start, so its agents have left by themselves."""
-        lock = self.record.try_lock()
+    async def _visitors_verdict(self, visitor: LocalCoordinator) -> Outcome:
+        outcome = visitor.task.result()
+        if not outcome.unreached:
+            await in_thread(lambda: self.record.note_verdict(outcome))
+        return (await self.load()).outcome or outcome
+
+    async def _fetch_the_rest(self) -> None:
+        lock = None
+        with contextlib.suppress(OSError):
+            lock = await in_thread(
+                lambda: self.record.try_lock() if self.record.has_room() else None
+            )
         if lock is None:
             return
-        try:
-            stored = self.record.load()
-            if stored.outcome is None and stored.manifest.plan is None:
-                report = [Notice("error", "the launcher ended before the job started")]
-                outcome = Outcome("lost", 255, report)
-                self.record.save(Stored(stored.manifest, "lost", outcome, time.time()))
-        finally:
-            os.close(lock)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(unlock, lock)
+            writer = RecordWriter(self.record, await self.load())
+            stack.push_async_callback(writer.close)
+            spec = self._spec(writer.manifest)
+            dialer = make_job_dialer(spec, own=False)
+            stack.push_async_callback(dialer.close)
+            try:
+                await backfill(spec, dialer, writer)
+            except LaunchError as error:
+                self.warnings.append(
+                    Notice("warning", f"cannot fetch the rest of the output: {error.message}")
+                )

@@ -1,23 +1,36 @@
-"""A job's record on the launcher. This is the one place that knows its files."""
+"""A job's record on the launcher. This is the one place that knows its files.
+
+Every method here may wait for a slow disk, so none is called on an event loop.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
 import re
+import socket
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from sshlaunch.agent.folders import lock_or_close, write_atomically
-from sshlaunch.coordinator.manifest import Manifest
+from sshlaunch.agent.folders import lock_or_close, private_root, write_atomically
+from sshlaunch.coordinator.manifest import Manifest, NewerFormat
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError, LaunchError, Unreachable
+from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
+from sshlaunch.output.entries import Chunk
+from sshlaunch.output.journal import JournalReader
+from sshlaunch.protocol import Refusal
+from sshlaunch.protocol.status import JobState
 
 RESERVE_BYTES = 1 << 16
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
+
+
+class Damaged(InputError):
+    """A stored file cannot be read."""
 
 
 def state_folder() -> Path:
@@ -31,14 +44,22 @@ def new_job_id() -> str:
     return "abcdf"[int(digits[:2], 16) % 5] + digits[2:9]
 
 
+def cannot_store(error: OSError) -> Refused:
+    why = "its file system has no locks" if error.errno == errno.ENOLCK else error.strerror
+    room = "make room there, or " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    hint = f"{room}set XDG_STATE_HOME to a folder on a local disk"
+    return Refused(f"cannot keep job records in {state_folder()}: {why}", hint)
+
+
 @dataclass
 class Stored:
     """`state` is starting, running or restarting until there is an outcome."""
 
     manifest: Manifest
-    state: str = "starting"
+    state: JobState = "starting"
     outcome: Outcome | None = None
     ended: float | None = None
+    journal_size: int = 0  # at the end, to tell later whether it has been cut short
 
 
 class Record:
@@ -50,7 +71,8 @@ class Record:
         self._file = self.folder / "job.json"
         self._lock = self.folder / "lock"
         self._reserve = self.folder / "reserve"
-        self._trouble = self.folder / "trouble.json"
+        self._verdict = self.folder / "verdict.json"
+        self._last_error = self.folder / "trouble.json"
 
     @classmethod
     def all(cls) -> list[Record]:
@@ -63,9 +85,17 @@ class Record:
         name = f"{self.id}-{rank}-{re.sub(r'[^A-Za-z0-9._-]', '_', host)}.log"
         return Path(log_dir or self.folder, name)
 
-    def control_name(self) -> str:
-        """Two state folders on one machine may each have a coordinator for the same job."""
-        return f"control-{self.id}-{zlib.crc32(os.fsencode(self.folder)):08x}"
+    def control_socket(self) -> str:
+        """Not beside the record: that may be on NFS, and its path too long for a socket."""
+        folder = zlib.crc32(os.fsencode(self.folder))  # one job may have two records on a machine
+        return f"{private_root()}/control-{self.id}-{folder:08x}"
+
+    def is_listening(self) -> bool:
+        """Whether its coordinator is on this machine. A frozen one still takes connections."""
+        with contextlib.suppress(Refusal), socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(self.control_socket()) in (0, errno.EAGAIN)
+        return False
 
     def make_folder(self) -> None:
         for folder in (state_folder(), self.folder.parent, self.folder):
@@ -80,64 +110,102 @@ class Record:
         try:
             with self._lock.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
+                fcntl.flock(file, fcntl.LOCK_UN)
         except BlockingIOError:
+            return True
+        except OSError:  # without locks, or without its file, a coordinator still has its socket
+            return self.is_listening()
+        return False
+
+    def has_room(self) -> bool:
+        """By trying, since free space says nothing of a quota."""
+        trial = self.folder / "trial"
+        with contextlib.suppress(OSError):
+            write_atomically(str(trial), bytes(1 << 20))
+            trial.unlink()
             return True
         return False
 
-    def note_trouble(self, error: LaunchError | None) -> None:
+    def note_last_error(self, error: LaunchError | None) -> None:
         """Why the last daemon left without an outcome."""
         with contextlib.suppress(OSError):
-            if error is None:
-                self._trouble.unlink(missing_ok=True)
-            else:
+            self._last_error.unlink(missing_ok=True)
+            if error:
                 write_atomically(
-                    str(self._trouble), json.dumps([error.message, error.hint]).encode()
+                    str(self._last_error), json.dumps([error.message, error.hint]).encode()
                 )
 
-    def has_trouble(self) -> bool:
-        return self._trouble.exists()
+    def last_error(self) -> LaunchError | None:
+        with contextlib.suppress(OSError, *_DAMAGE):
+            return Unreachable(*json.loads(self._last_error.read_bytes()))
+        return None
 
-    def trouble(self) -> LaunchError:
-        try:
-            return Unreachable(*json.loads(self._trouble.read_bytes()))
-        except (OSError, ValueError):
-            return Unreachable(f"the coordinator of job {self.id} ended", f"see {self.daemon_log}")
+    def note_verdict(self, outcome: Outcome) -> None:
+        """What the nodes said while the coordinator, which alone writes job.json, was frozen."""
+        with contextlib.suppress(OSError):
+            write_atomically(str(self._verdict), json.dumps(outcome.to_json()).encode())
+
+    def verdict(self) -> Outcome | None:
+        with contextlib.suppress(OSError, *_DAMAGE):
+            return Outcome.from_json(json.loads(self._verdict.read_bytes()))
+        return None
 
     def load(self) -> Stored:
         try:
             data = json.loads(self._file.read_bytes())
             manifest = Manifest.from_json(data)
             outcome = Outcome.from_json(data["result"]) if data["result"] else None
-            return Stored(manifest, data["state"], outcome, data["ended"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            return Stored(
+                manifest, data["state"], outcome, data["ended"], data.get("journal_size", 0)
+            )
+        except (OSError, *_DAMAGE) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is damaged"
-            raise InputError(f"cannot read {self._file}: {reason}") from None
+            hint = "if the job may still be running, name its hosts with -H or -w"
+            raise Damaged(f"cannot read {self._file}: {reason}", hint) from None
+
+    def salvage(self) -> Manifest | None:
+        """The journal's copy of what the job is."""
+        with contextlib.suppress(OSError, NewerFormat, *_DAMAGE):
+            for entry in JournalReader(self.journal).read():
+                if not isinstance(entry, Chunk) and entry["op"] == "nodes":
+                    return Manifest.from_json(entry["manifest"])
+        return None
 
     def save(self, stored: Stored) -> None:
         """Some room is set aside while the job runs, so that its result fits on a full disk."""
-        data: dict[str, Any] = {
+        data = {
             **stored.manifest.to_json(),
             "state": stored.state,
             "ended": stored.ended,
             "result": stored.outcome and stored.outcome.to_json(),
+            "journal_size": stored.journal_size,
         }
         content = json.dumps(data, indent=1).encode()
-        if stored.outcome:
-            self._reserve.unlink(missing_ok=True)
+        self.make_folder()
+        if stored.outcome and self._reserve.exists():
+            with self._reserve.open("r+b") as reserve:  # in place, or another writer gets the room
+                reserve.truncate(reserve.write(content))
+            self._reserve.replace(self._file)
+            return
         write_atomically(str(self._file), content)
         if not stored.outcome:
             with contextlib.suppress(OSError):
                 write_atomically(str(self._reserve), bytes(len(content) + RESERVE_BYTES))
 
 
+def unlock(lock: int | None) -> None:
+    """Closing would not be enough if the program has forked."""
+    if lock is not None:
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        os.close(lock)
+
+
 def swap_rank_zero(folder: str, host: str) -> str | None:
     path = state_folder() / "rank0" / f"{zlib.crc32(os.fsencode(folder)):08x}"
     earlier = None
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError):
         earlier = path.read_text()
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, exist_ok=True)
         write_atomically(str(path), host.encode())
-    return earlier
+    return earlier if earlier and earlier.isprintable() else None

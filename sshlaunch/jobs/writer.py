@@ -1,83 +1,93 @@
-"""Keeps a job's record, journal and log files for its coordinator. A full disk only warns."""
+"""Keeps a job's record, journal and log files for its coordinator, from a thread.
+
+A slow disk holds up only the output, which then waits on the nodes. A full disk only warns. A
+foreground job's output has been shown by then, so its journal gets a gap. A detached job's journal
+falls behind instead: the nodes keep the output, and `backfill` fetches it when there is room.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import os
+import copy
+import queue
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
+from sshlaunch.coordinator.lifecycle.run import Recorder
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.jobs.record import Record, Stored, swap_rank_zero
+from sshlaunch.jobs.record import Record, Stored, cannot_store, swap_rank_zero
 from sshlaunch.notice import Notice
-from sshlaunch.output.entries import Chunk, Entry
+from sshlaunch.output.entries import Chunk, Entry, gap, notice_entry, span_of
 from sshlaunch.output.feed import Feed
-from sshlaunch.output.journal import JournalReader, JournalWriter
+from sshlaunch.output.journal import JournalReader, JournalWriter, Shortfall, read_shortfall
 from sshlaunch.output.logfiles import LogFiles
 from sshlaunch.plan import describe
 from sshlaunch.plan.model import Plan
+from sshlaunch.protocol.status import JobState
+from sshlaunch.tasks import settle
+
+T = TypeVar("T")
+
+BACKLOG_LIMIT = 8 << 20
+MOST_PENDING = 1000
 
 
-class RecordWriter:
-    """The coordinator's Recorder. It owns the record's lock, if one could be had."""
-
-    def __init__(self, record: Record, stored: Stored, lock: int | None, feed: Feed | None) -> None:
-        self.manifest = stored.manifest
-        self.stored = stored
+class RecordWriter(Recorder):
+    def __init__(self, record: Record, stored: Stored, feed: Feed | None = None) -> None:
+        super().__init__(stored.manifest)
         self.record = record
+        self.stored = stored
         self.remembers_rank_zero = True
-        self._lock = lock
-        self._warned = False
+        self.on_backlog: list[Callable[[bool], None]] = []
+        self.fell_behind = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._feed = feed
+        self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._queued = self._written = 0  # bytes of output; each has one writer
+        self._is_holding = self._is_closed = False
+        self._failure: Exception | None = None
+        self._warned: set[str] = set()
+        # The rest belongs to the thread. Offsets are by attempt and node.
+        self._journal = JournalWriter(record.journal)
+        self._shortfall: Shortfall | None = None
+        self._pending: list[Entry] = []  # events that wait for room
         self._attempts: set[int] = set()
-        self._collected: dict[tuple[int, int], int] = {}
-        reader = JournalReader(record.journal)
-        for entry in reader.read():  # a predecessor's, which may have been killed mid-write
-            self._remember(entry)
-        self._journal = JournalWriter(record.journal, reader.position)
-        # Log files get a thread, since --log-dir may be on a disk that stalls.
-        self._log_feed = Feed(record.journal, backlog=reader.position)
-        self._feeds = [self._log_feed, feed] if feed else [self._log_feed]
-        loop, self._logged = asyncio.get_running_loop(), asyncio.Event()
-
-        def write_logs() -> None:
-            try:
-                logs = LogFiles(lambda error: loop.call_soon_threadsafe(self._warn, error))
-                logs.write_all(self._log_feed)
-            finally:
-                loop.call_soon_threadsafe(self._logged.set)
-
-        threading.Thread(target=write_logs, daemon=True).start()
+        self._seen: dict[tuple[int, int], int] = {}
+        self._kept: dict[tuple[int, int], int] = {}
+        self._log_feed = Feed(record.journal)
+        self._logs = threading.Thread(target=self._write_logs, daemon=True)
+        threading.Thread(target=self._serve, daemon=True).start()
+        self._queue.put(self._open)
         self._save()
 
-    def emit(self, entry: Entry) -> None:
-        start, stored = self._journal.size, None
-        try:
-            self._journal.append(entry)
-            stored = range(start, self._journal.size)
-        except OSError as error:
-            self._warn(error)
-        for feed in self._feeds:
-            feed.put(entry, stored)
+    def emit(self, entry: Entry, *, is_live: bool = True) -> None:
+        is_shown = self._feed is None or self._feed.offer(entry)
+        self._queue.put(lambda: self._store(entry, is_live, is_shown))
+        self._queued += len(entry.data) if isinstance(entry, Chunk) else 0
+        if self._queued - self._written > BACKLOG_LIMIT and not self._is_holding:
+            self._hold(True)
+            self._queue.put(lambda: self._loop.call_soon_threadsafe(self._hold, False))
 
     def begin_attempt(self, plan: Plan) -> None:
         self.manifest.plan = plan
         self._save()
-        if plan.attempt not in self._attempts:
-            self._attempts.add(plan.attempt)
-            nodes = [
-                {"host": node.host, "log": path, "header": describe.log_header(plan, node)}
-                for node, path in zip(plan.nodes, self.log_paths(plan), strict=True)
-            ]
-            self.emit({"op": "nodes", "attempt": plan.attempt, "nodes": nodes})
+        nodes = [
+            {"host": node.host, "log": path, "header": describe.log_header(plan, node)}
+            for node, path in zip(plan.nodes, self.log_paths(plan), strict=True)
+        ]
+        manifest = self.manifest.to_json()
+        self.emit({"op": "nodes", "attempt": plan.attempt, "nodes": nodes, "manifest": manifest})
 
-    def collected(self, plan: Plan, node: int) -> int:
-        return self._collected.get((plan.attempt, node), 0)
+    def collected(self, plan: Plan) -> list[int]:
+        return [self._seen.get((plan.attempt, node.rank), 0) for node in plan.nodes]
 
     def log_paths(self, plan: Plan) -> list[str]:
         folder = self.manifest.spec.get("log_dir")
         return [str(self.record.log_path(folder, node.rank, node.host)) for node in plan.nodes]
 
-    def set_state(self, state: str) -> None:
+    def set_state(self, state: JobState) -> None:
         self.stored.state = state
         self._save()
 
@@ -85,35 +95,170 @@ class RecordWriter:
         self.stored.outcome, self.stored.ended = outcome, time.time()
         self.set_state(outcome.state)
 
-    def swap_rank_zero(self, host: str) -> str | None:
+    async def flush(self) -> bool:
+        return await self._call(lambda: self._shortfall != "behind")
+
+    async def note_rank_zero(self, host: str) -> str | None:
         folder = self.manifest.spec["origin"]["folder"]
-        return swap_rank_zero(folder, host) if self.remembers_rank_zero else None
+        return await self._call(
+            lambda: swap_rank_zero(folder, host) if self.remembers_rank_zero else None
+        )
+
+    async def kept(self, plan: Plan) -> list[int] | None:
+        """How much of each node's output the journal has. None if it never had this attempt."""
+        offsets = await self._call(
+            lambda: [self._kept.get((plan.attempt, n.rank), 0) for n in plan.nodes]
+        )
+        return offsets if plan.attempt >= min(self._attempts, default=0) else None
+
+    async def resume(self) -> bool:
+        """Store output as it comes again, if the journal has caught up with it."""
+
+        def resume() -> bool:
+            if all(self._kept.get(key, 0) >= end for key, end in self._seen.items()):
+                self._set_shortfall(None)
+            return self._shortfall is None
+
+        return await self._call(resume)
 
     async def close(self) -> None:
-        self._log_feed.close()
-        await self._logged.wait()
-        self._journal.close()
-        for feed in self._feeds:
-            feed.close()
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        try:
+            await self._call(self._close)
+        finally:
+            self._is_closed = True
+            self._queue.put(None)
+            if self._feed:
+                self._feed.close()
 
-    def _remember(self, entry: Entry) -> None:
-        if isinstance(entry, Chunk):
-            self._collected[entry.attempt, entry.node] = entry.end
-        elif entry["op"] == "nodes":
-            self._attempts.add(entry["attempt"])
+    def _hold(self, held: bool) -> None:
+        self._is_holding = held
+        for hold in self.on_backlog:
+            hold(held)
 
     def _save(self) -> None:
-        try:
-            self.record.save(self.stored)
-        except OSError as error:
-            self._warn(error)
+        stored = copy.copy(self.stored)
+        stored.manifest = copy.copy(self.manifest)
 
-    def _warn(self, error: OSError) -> None:
-        if not self._warned:
-            self._warned = True
-            text = f"cannot write the job's logs or record ({error.strerror}); the job goes on"
-            hint = f"make room in {self.manifest.spec.get('log_dir') or self.record.folder}"
-            self.emit({"op": "notice", **Notice("warning", text, hint)._asdict()})
+        def save() -> None:
+            stored.journal_size = self._journal.size if stored.outcome else 0
+            try:
+                self.record.save(stored)
+            except OSError as error:
+                self._cannot_write(error)
+
+        self._queue.put(save)
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        """Run `work` in the thread, after all that was asked of it before."""
+        outcome: asyncio.Future[T] = self._loop.create_future()
+        if self._is_closed:
+            return work()
+        self._queue.put(lambda: settle(outcome, work))
+        result = await outcome
+        if self._failure:
+            raise self._failure
+        return result
+
+    # In the thread.
+
+    def _serve(self) -> None:
+        while work := self._queue.get():
+            try:
+                work()
+            except Exception as error:
+                self._failure = self._failure or error
+
+    def _open(self) -> None:
+        reader = JournalReader(self.record.journal)
+        for entry in reader.read():  # a predecessor's, which may have been killed mid-write
+            if span := span_of(entry):
+                self._kept[span[0]] = self._seen[span[0]] = span[2]
+            elif not isinstance(entry, Chunk) and entry["op"] == "nodes":
+                self._attempts.add(entry["attempt"])
+        self._journal.size = reader.position
+        self._log_feed.put_stored(range(reader.position))
+        self._set_shortfall(read_shortfall(self.record.journal))
+        if self._shortfall == "lost":
+            self._pending.append(gap(None, "the launcher could not store it"))
+        self._logs.start()
+
+    def _write_logs(self) -> None:
+        """Log files have a thread of their own, since --log-dir may be on another disk."""
+        folder = self.manifest.spec.get("log_dir") or self.record.folder
+        try:
+            LogFiles(lambda error: self._warn(error, f"make room in {folder}")).write_all(
+                self._log_feed
+            )
+        except Exception as error:
+            self._failure = self._failure or error
+
+    def _store(self, entry: Entry, is_live: bool, is_shown: bool) -> None:
+        self._written += len(entry.data) if isinstance(entry, Chunk) else 0
+        place, is_new = None, True
+        if span := span_of(entry):
+            key, start, end = span
+            is_new = end > self._seen.get(key, 0)
+            self._seen[key] = max(end, self._seen.get(key, 0))
+            is_next = start <= self._kept.get(key, 0) < end and not (
+                is_live and self._shortfall == "behind"
+            )
+            if is_next or not self.manifest.spec["detach"]:
+                place = self._append(entry)
+                if place:
+                    self._kept[key] = end
+        else:
+            if not isinstance(entry, Chunk) and entry["op"] == "nodes":
+                is_new = entry["attempt"] not in self._attempts
+                self._attempts.add(entry["attempt"])
+            if is_new and not (place := self._append(entry)) and len(self._pending) < MOST_PENDING:
+                self._pending.append(entry)
+        if is_new:
+            self._log_feed.put(entry, place)
+        if self._feed and not is_shown:
+            self._feed.put(entry, place)
+
+    def _append(self, entry: Entry | None) -> range | None:
+        """The entry's place in the journal, if there was room for it and all that was pending."""
+        try:
+            while self._pending:
+                self._journal.append(self._pending[0])
+                del self._pending[0]
+            if self._shortfall == "lost":  # the gap is now marked in its place
+                self._set_shortfall(None)
+            start = self._journal.size
+            if entry:
+                self._journal.append(entry)
+            return range(start, self._journal.size)
+        except OSError as error:
+            self._cannot_write(error)
+            if entry and span_of(entry) and self._shortfall is None:
+                self._set_shortfall("behind" if self.manifest.spec["detach"] else "lost")
+                if self._shortfall == "lost":
+                    self._pending.append(
+                        gap(None, f"the launcher could not store it: {error.strerror}")
+                    )
+            return None
+
+    def _set_shortfall(self, shortfall: Shortfall | None) -> None:
+        if shortfall != self._shortfall:
+            self._shortfall = shortfall
+            self._journal.mark_shortfall(shortfall)
+            event = self.fell_behind
+            self._loop.call_soon_threadsafe(event.set if shortfall == "behind" else event.clear)
+
+    def _close(self) -> None:
+        self._append(None)
+        self._log_feed.close()
+        self._logs.join()
+        self._journal.close()
+
+    def _cannot_write(self, error: OSError) -> None:
+        self._warn(
+            error, f"{cannot_store(error).hint}; the records are in {self.record.folder.parent}"
+        )
+
+    def _warn(self, error: OSError, hint: str) -> None:
+        text = f"cannot write the job's logs or record ({error.strerror}); the job goes on"
+        if text not in self._warned:
+            self._warned.add(text)
+            self._loop.call_soon_threadsafe(self.emit, notice_entry(Notice("warning", text, hint)))

@@ -1,18 +1,11 @@
-"""What a job's journal holds, in order: chunks of output, and events between them.
-
-Events are JSON objects with an "op":
-
-nodes    "attempt" begins: "nodes" gives each node's "host", "log" file and log "header"
-notice   the launcher's words: "level", "text", "hint"
-gap      output of "node" was dropped: "why"
-"""
+"""What a job's journal holds, in order: chunks of output, and events between them."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
-from sshlaunch.agent import protocol
-from sshlaunch.agent.protocol import Message
+from sshlaunch.notice import Level, Notice
+from sshlaunch.protocol import frames
 
 
 class Chunk(NamedTuple):
@@ -27,7 +20,7 @@ class Chunk(NamedTuple):
 
     @classmethod
     def parse(cls, payload: bytes) -> Chunk:
-        return cls._make((*protocol.CHUNK.unpack_from(payload), payload[protocol.CHUNK.size :]))
+        return cls._make((*frames.CHUNK.unpack_from(payload), payload[frames.CHUNK.size :]))
 
     @property
     def source(self) -> tuple[int, int, int]:
@@ -36,19 +29,58 @@ class Chunk(NamedTuple):
     @property
     def end(self) -> int:
         """The offset of the chunk after this one."""
-        return self.offset + protocol.HEADER.size + protocol.CHUNK.size + len(self.data)
+        return self.offset + frames.HEADER.size + frames.CHUNK.size + len(self.data)
 
 
-Entry = Chunk | Message
+class AttemptEntry(TypedDict):
+    op: Literal["nodes"]
+    attempt: int
+    nodes: list[dict[str, str]]  # each node's "host", "log" file and log "header"
+    manifest: dict[str, Any]  # a copy, in case job.json is damaged. The first release has none
+
+
+class NoticeEntry(TypedDict):
+    op: Literal["notice"]
+    level: Level
+    text: str
+    hint: str | None
+
+
+class _Gap(TypedDict):
+    op: Literal["gap"]
+    node: int | None
+    why: str
+
+
+class GapEntry(_Gap, total=False):
+    span: tuple[int, int, int]  # the attempt, and the offsets in the node's spool
+    may_close: bool  # the output may still come, so unfinished lines wait for it
+
+
+Entry = Chunk | AttemptEntry | NoticeEntry | GapEntry
 
 
 def encode_entry(entry: Entry) -> list[bytes]:
     """Pieces to be written together."""
     if not isinstance(entry, Chunk):
-        return [protocol.encode(entry)]
-    header = protocol.HEADER.pack(protocol.CHUNK.size + len(entry.data), protocol.OUTPUT)
-    return [header + protocol.CHUNK.pack(*entry[:-1]), entry.data]
+        return [frames.encode(entry)]
+    header = frames.HEADER.pack(frames.CHUNK.size + len(entry.data), frames.OUTPUT)
+    return [header + frames.CHUNK.pack(*entry[:-1]), entry.data]
 
 
-def gap(node: int | None, why: str) -> Message:
+def span_of(entry: Entry) -> tuple[tuple[int, int], int, int] | None:
+    """The attempt and node whose output an entry stands for, and from which offset to which."""
+    if isinstance(entry, Chunk):
+        return (entry.attempt, entry.node), entry.offset, entry.end
+    if entry["op"] == "gap" and "span" in entry:
+        attempt, start, end = entry["span"]
+        return (attempt, entry["node"] or 0), start, end
+    return None
+
+
+def gap(node: int | None, why: str) -> GapEntry:
     return {"op": "gap", "node": node, "why": why}
+
+
+def notice_entry(notice: Notice) -> NoticeEntry:
+    return {"op": "notice", "level": notice.level, "text": notice.text, "hint": notice.hint}

@@ -20,17 +20,32 @@ _DROPPED = gap(None, "the reader is too slow, and the launcher's disk is full")
 
 
 class Feed:
-    def __init__(self, journal: Path, backlog: int = 0) -> None:
-        """The first `backlog` bytes of the journal come before all that is put."""
+    def __init__(self, journal: Path) -> None:
         self._journal = journal
-        self._queue: deque[Entry | range] = deque([range(backlog)])
+        self._queue: deque[Entry | range] = deque()
         self._size = 0
+        self._awaited = 0  # entries that were offered, and will come through `put`
         self._closed = False
         self._ready = threading.Condition()
+
+    def offer(self, entry: Entry) -> bool:
+        """Take it ahead of the journal, which may be slow. If not, `put` it once it is stored."""
+        with self._ready:
+            if self._awaited or self._size >= MEMORY_LIMIT:
+                self._awaited += 1
+                return False
+            self.put(entry, None)
+            return True
+
+    def put_stored(self, stored: range) -> None:
+        with self._ready:
+            self._queue.append(stored)
+            self._ready.notify()
 
     def put(self, entry: Entry, stored: range | None) -> None:
         """`stored` is the entry's place in the journal, if it got there."""
         with self._ready:
+            self._awaited = max(0, self._awaited - 1)
             last = self._queue[-1] if self._queue else None
             if not isinstance(entry, Chunk) or self._size < MEMORY_LIMIT:
                 self._queue.append(entry)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import marshal
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from sshlaunch.output.entries import Chunk, Entry, gap
 
@@ -30,7 +30,8 @@ class Holdback:
 
             try:
                 self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                self._file.write(marshal.dumps(tuple(entry) if isinstance(entry, Chunk) else entry))
+                plain: Any = tuple(entry) if isinstance(entry, Chunk) else entry
+                self._file.write(marshal.dumps(plain))
                 self._stored += 1
             except OSError as error:
                 self._problem = error

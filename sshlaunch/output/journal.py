@@ -6,11 +6,25 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO, Literal
 
-from sshlaunch.agent import protocol
+from sshlaunch.agent.folders import touch
 from sshlaunch.output.entries import Chunk, Entry, encode_entry, gap
+from sshlaunch.protocol import frames
 
 BLOCK = 1 << 20
+OVERLAP = 32  # more than it takes to recognise a frame
+
+# A journal on a full disk cannot say that it lacks output, so an empty file beside it does.
+Shortfall = Literal["lost", "behind"]
+_SHORTFALLS: dict[Shortfall, str] = {
+    "lost": "the launcher could not store all of it",
+    "behind": "the launcher has no room for the rest; the nodes keep it until there is",
+}
+
+
+def read_shortfall(journal: Path) -> Shortfall | None:
+    return next((one for one in _SHORTFALLS if os.path.exists(f"{journal}.{one}")), None)
 
 
 def open_at(path: Path, size: int) -> int:
@@ -40,21 +54,17 @@ class JournalWriter:
         self.size = size
         self._path = path
         self._fd: int | None = None
-        self._missed: str | None = None
 
     def append(self, entry: Entry) -> None:
-        """Raises OSError on a full disk, and marks the gap once there is room again."""
-        pieces = encode_entry(entry)
-        if self._missed:
-            pieces = encode_entry(gap(None, self._missed)) + pieces
-        try:
-            if self._fd is None:
-                self._fd = open_at(self._path, self.size)
-            self.size = append_whole(self._fd, self.size, pieces)
-        except OSError as error:
-            self._missed = f"the launcher could not store it: {error.strerror}"
-            raise
-        self._missed = None
+        """Raises OSError on a full disk."""
+        if self._fd is None:
+            self._fd = open_at(self._path, self.size)
+        self.size = append_whole(self._fd, self.size, encode_entry(entry))
+
+    def mark_shortfall(self, shortfall: Shortfall | None) -> None:
+        for one in _SHORTFALLS:
+            with contextlib.suppress(OSError):
+                (touch if one == shortfall else os.unlink)(f"{self._path}.{one}")
 
     def close(self) -> None:
         if self._fd is not None:
@@ -63,24 +73,76 @@ class JournalWriter:
 
 
 class JournalReader:
+    """Damage costs only the damaged entries, and comes out as a gap that names the file."""
+
     def __init__(self, path: Path, position: int = 0) -> None:
+        self.path = path
         self.position = position
-        self._path = path
+        self.final_size: int | None = None  # once the job has ended: the least that it should have
+        self._shortfall: Shortfall | None = None
 
     def read(self, until: int | None = None) -> Iterator[Entry]:
         """The whole entries from here to `until`, or to the end of the file as it is now."""
+        end = 0
         try:
-            file = self._path.open("rb", buffering=BLOCK)
+            with self.path.open("rb", buffering=BLOCK) as file:
+                end = os.fstat(file.fileno()).st_size if until is None else until
+                yield from self._entries(file, end)
         except FileNotFoundError:
+            pass
+        except OSError as error:
+            yield gap(None, f"cannot read {self.path}: {error.strerror}")
             return
-        with file:
-            end = os.fstat(file.fileno()).st_size if until is None else until
+        if until is not None:
+            return
+        if self.final_size is not None and self.position < max(end, self.final_size):
+            self.final_size = None
+            yield gap(None, f"{self.path} is damaged: its end is missing")
+        earlier, self._shortfall = self._shortfall, read_shortfall(self.path)
+        if self._shortfall and not earlier:
+            yield {**gap(None, _SHORTFALLS[self._shortfall]), "may_close": True}
+
+    def skip_to(self, position: int) -> None:
+        """Go to the first entry that begins at `position` or later."""
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            end = os.fstat(file.fileno()).st_size
+            self.position = position and (_find_entry(file, position, end) or end)
+
+    def _entries(self, file: IO[bytes], end: int) -> Iterator[Entry]:
+        file.seek(self.position)
+        while self.position + frames.HEADER.size <= end:
+            size, kind = frames.HEADER.unpack(
+                file.read(frames.HEADER.size).ljust(frames.HEADER.size, b"\0")
+            )
+            following = self.position + frames.HEADER.size + size
+            is_frame = frames.is_header(size, kind)
+            if is_frame and following <= end and (entry := _parse(kind, size, file.read(size))):
+                self.position = following
+                yield entry
+                continue
+            found = _find_entry(file, self.position + 1, end)
+            if found is None and is_frame and following > end:
+                return  # it is being written, or a crash has torn it
+            start, self.position = self.position, found or end
+            yield gap(None, f"{self.path} is damaged from byte {start} to {self.position}")
             file.seek(self.position)
-            while self.position + protocol.HEADER.size <= end:
-                header = file.read(protocol.HEADER.size).ljust(protocol.HEADER.size, b"\0")
-                size, kind = protocol.HEADER.unpack(header)
-                payload = file.read(min(size, protocol.MAX_PAYLOAD))
-                if len(payload) < size or kind not in (protocol.MESSAGE, protocol.OUTPUT):
-                    return  # being written, or torn by a crash
-                self.position += protocol.HEADER.size + size
-                yield Chunk.parse(payload) if kind == protocol.OUTPUT else protocol.decode(payload)
+
+
+def _parse(kind: int, size: int, payload: bytes) -> Entry | None:
+    if len(payload) == size and kind == frames.OUTPUT:
+        return Chunk.parse(payload)
+    with contextlib.suppress(frames.ProtocolError):
+        entry: Entry = frames.decode(payload)
+        return entry if "op" in entry else None
+    return None
+
+
+def _find_entry(file: IO[bytes], position: int, end: int) -> int | None:
+    while position < end:
+        file.seek(position)
+        if (
+            found := frames.find_frame(file.read(min(BLOCK + OVERLAP, end - position)))
+        ) is not None:
+            return position + found
+        position += BLOCK
+    return None

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 
-from sshlaunch.agent.protocol import DEBUGGER, PROMPT_MARK
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.splitter import LineSplitter
+from sshlaunch.protocol.frames import DEBUGGER, PROMPT_MARK
 
 
 class Multiplexer:
@@ -30,7 +30,7 @@ class Multiplexer:
             )
             if lines := splitter.feed(data, entry.time):
                 yield entry, lines
-        elif entry["op"] == "gap":
+        elif entry["op"] == "gap" and not entry.get("may_close"):
             yield from self.flush(entry["node"])
         elif entry["op"] == "nodes":
             yield from self.flush()

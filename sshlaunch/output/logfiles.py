@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from sshlaunch.agent.protocol import NO_RANK, STDERR, STDOUT
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.journal import append_whole, open_at
 from sshlaunch.output.lines import Multiplexer, timestamp
 from sshlaunch.output.splitter import prefix_lines
+from sshlaunch.protocol.frames import NO_RANK, STDERR, STDOUT
 
 _STREAMS = {STDOUT: "out", STDERR: "err"}
 
@@ -35,6 +36,12 @@ class _LogFile:
 
     def close(self) -> None:
         if self._fd is not None:
+            if self._mark:  # the disk is still full, so the last lines make room for the mark
+                with contextlib.suppress(OSError), self._path.open("rb") as file:
+                    start = file.seek(max(0, self._size - 4096))
+                    self._size = start + file.read()[: -len(self._mark[0])].rfind(b"\n") + 1
+                    os.ftruncate(self._fd, self._size)
+                    self.write([])
             os.close(self._fd)
 
 

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from sshlaunch.agent.protocol import DEBUGGER, PROMPT_MARK, STDOUT
 from sshlaunch.notice import Notice
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.holdback import Holdback
 from sshlaunch.output.lines import Multiplexer, timestamp
 from sshlaunch.output.splitter import prefix_lines
 from sshlaunch.output.terminal import LiveRows, Outlet
+from sshlaunch.protocol.frames import DEBUGGER, PROMPT_MARK, STDOUT
 
 REDRAW_SECONDS = 0.1
 ROW_BYTES = 2000
@@ -44,6 +44,7 @@ class Printer:
         self._drawn = 0.0
         self._held = Holdback()
         self._lock = threading.RLock()
+        self.stdout.on_full = self._warn_of_full_disk
 
     @property
     def written(self) -> int:
@@ -62,6 +63,7 @@ class Printer:
             for chunk, lines in self._lines.flush():
                 self._print(chunk, lines)
             self._erase()
+            self.stdout.write([])  # a last chance to mark a gap
 
     def tell(self, notice: Notice) -> None:
         if not (self._view.quiet and notice.level == "info"):
@@ -77,6 +79,11 @@ class Printer:
                 for chunk, splitter in self._lines.unfinished():
                     if self._outlet(chunk.stream).is_terminal:
                         splitter.flush()
+
+    def _warn_of_full_disk(self, error: OSError) -> None:
+        self.stdout.on_full = lambda error: None
+        text = f"gap in the output: cannot write to stdout ({error.strerror})"
+        self.tell(Notice("warning", text, "`sshlaunch logs` has what is missing here"))
 
     def _take(self, entry: Entry) -> None:
         is_debugger = isinstance(entry, Chunk) and entry.stream == DEBUGGER

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 from collections.abc import Callable, Sequence
 
-from sshlaunch.agent.pipes import enlarge_pipe
+from sshlaunch.agent.channel import enlarge_pipe
 from sshlaunch.notice import Notice
 
 BUSY_BYTES = 1 << 20
@@ -25,10 +26,13 @@ class Outlet:
         self.written = 0
         self._is_enlarged = False
         self.closed = False
+        self.on_full: Callable[[OSError], None] = lambda error: None
         self._on_closed = on_closed
+        self._gap_mark = b""
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
-        views = [memoryview(piece) for piece in pieces if piece]
+        views = [memoryview(piece) for piece in (self._gap_mark, *pieces) if piece]
+        self._gap_mark = b""
         while views and not self.closed:
             try:
                 size = os.writev(self.fd, views)
@@ -39,7 +43,12 @@ class Outlet:
                 self.closed = True
                 self._on_closed()
                 return
-            except OSError:  # a full disk, or a terminal that has hung up: the job goes on
+            except OSError as error:  # a full disk, or a terminal that has hung up: the job goes on
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    self._gap_mark = (
+                        f"\n# gap: output was dropped here ({error.strerror})\n".encode()
+                    )
+                    self.on_full(error)
                 return
             self.written += size
             if self.written > BUSY_BYTES and not self._is_enlarged:

@@ -21,6 +21,13 @@ class Member(NamedTuple):
     share: Share
 
 
+class Placement(NamedTuple):
+    """Where a restart runs, in rank order. The spec stays as it was launched."""
+
+    hosts: list[Host]
+    workdirs: list[str]
+
+
 def is_python(command: Command) -> bool:
     return command.kind in ("script", "module")
 
@@ -71,21 +78,31 @@ def input_node(spec: JobSpec, plan: Plan) -> int | None:
     return max(node.rank for node in plan.nodes if node.first_rank <= spec.stdin)
 
 
-def spec_for_restart(spec: JobSpec, hosts: Sequence[Host], plan: Plan) -> JobSpec:
-    """The same ranks on the same hosts, in the same folders. `hosts` is in rank order."""
-    pinned = tuple(
+def place_again(spec: JobSpec, listed: Sequence[int], plan: Plan) -> Placement:
+    """The same ranks on the same hosts. `listed` has each node's place in the host list."""
+    hosts = [
         replace(
-            host,
+            spec.hosts[index],
             host=node.host,
             user=node.user,
             port=node.port,
             slots=node.nproc,
             slots_from_repeats=False,
-            workdir=node.workdir,
         )
-        for host, node in zip(hosts, plan.nodes, strict=True)
-    )
-    return replace(spec, hosts=pinned, nnodes=None, rank_order="hostfile", sync=False, wait=True)
+        for index, node in zip(listed, plan.nodes, strict=True)
+    ]
+    return Placement(hosts, [node.workdir for node in plan.nodes])
+
+
+def plan_before_start(spec: JobSpec, job_id: str) -> Plan:
+    """Stands for a job that has no attempt yet, so that it can be stopped on all its hosts."""
+    nodes = [
+        NodePlan(
+            rank, one.host, one.user, one.port, f"{job_id}.-1.none", "", "", 1, rank, "", "", []
+        )
+        for rank, one in enumerate(spec.hosts)
+    ]
+    return Plan(job_id, -1, "", 0, False, nodes)
 
 
 def _wiring(plan: Plan, nnodes: int, rank: int, nproc: int) -> dict[str, str]:

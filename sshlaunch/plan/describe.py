@@ -45,7 +45,7 @@ def log_header(plan: Plan, node: NodePlan) -> str:
     return f"# {wiring}\n# {shlex.join(node.argv)}\n# {about}\n"
 
 
-def rehearsal(plan: Plan, variables: Sequence[NodeVariables], *, synced: bool) -> str:
+def dry_run(plan: Plan, variables: Sequence[NodeVariables], *, synced: bool) -> str:
     """What --dry-run prints. It makes no copy, so the folder of a `synced` job is not known."""
     lines = []
     for node, ours in zip(plan.nodes, variables, strict=True):

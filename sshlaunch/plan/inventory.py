@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from sshlaunch.protocol.messages import Resources
 from sshlaunch.spec.units import format_size
 
 IDLE_MEMORY = 1 << 30  # more than this is in use by a process that a container hides
@@ -36,7 +37,7 @@ class Holder:
     mps: str = ""  # equal for requests that may share a daemon
     mine: bool = False  # of the same user as we are there
     settled: bool = True  # otherwise it is still taking its other nodes, and may give way
-    card: str = ""
+    file: str = ""  # the name of its lease record
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Inventory:
     ledger: str = ""  # equal for nodes that are one machine
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Inventory:
+    def from_json(cls, data: Resources) -> Inventory:
         gpus = tuple(
             Gpu(**_frozen({**gpu, "processes": [Occupant(**one) for one in gpu["processes"]]}))
             for gpu in data["gpus"]

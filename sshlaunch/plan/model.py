@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from sshlaunch.protocol.messages import SurveyFacts
+
 
 class Interface(NamedTuple):
     name: str
@@ -40,8 +42,9 @@ class Facts:
         return self.torch_version is not None
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Facts:
-        values = {one.name: data[one.name] for one in fields(cls)}
+    def from_json(cls, data: SurveyFacts) -> Facts:
+        reply: Mapping[str, Any] = data
+        values = {one.name: reply[one.name] for one in fields(cls)}
         return cls(**{**values, "interfaces": [Interface(**one) for one in data["interfaces"]]})
 
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
+from sshlaunch.tasks import TaskOwner
 from sshlaunch.transport import reasons
 from sshlaunch.transport.base import Pipe, Receiver
 from sshlaunch.transport.limits import Deadline
@@ -24,33 +25,6 @@ T = TypeVar("T")
 STDERR_TAIL_BYTES = 4096
 LOGIN_ERRORS = (Unreachable, OSError, reasons.NeedsOpenssh)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
-
-
-def _report(task: asyncio.Task[Any], expected: tuple[type[Exception], ...]) -> None:
-    if not task.cancelled() and (error := task.exception()) and not isinstance(error, expected):
-        context = {"message": "a task of the transport failed", "exception": error}
-        task.get_loop().call_exception_handler(context)
-
-
-class TaskSet:
-    """Owns tasks that nobody may be waiting for. Their errors go to the loop's handler."""
-
-    def __init__(self) -> None:
-        self._running: set[asyncio.Task[Any]] = set()
-
-    def start(self, work: Coroutine[Any, Any, T], *expected: type[Exception]) -> asyncio.Task[T]:
-        """The `expected` errors are not reported: they matter only to a caller that waits."""
-        task = asyncio.create_task(work)
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
-        task.add_done_callback(lambda _: _report(task, expected))
-        return task
-
-    async def wait(self, *, cancel: bool = False) -> None:
-        for task in self._running if cancel else ():
-            task.cancel()
-        while self._running:
-            await asyncio.wait(self._running)
 
 
 class CommandPipe:
@@ -67,7 +41,7 @@ class CommandPipe:
         self._early: list[bytes] = []
         self.stderr = b""
         self._cleanups: list[Callable[[], object]] = []
-        self.tasks = TaskSet()  # clean-up that takes time; `gone` waits for it
+        self.tasks = TaskOwner(logs=True)  # clean-up that takes time; `gone` waits for it
 
     def write(self, data: bytes) -> None:
         if not self.ended.done():
@@ -158,7 +132,7 @@ class CommandPipe:
     async def _close_after(self, task: asyncio.Task[Any], raised: BaseException) -> None:
         await asyncio.wait([task])
         if not task.cancelled() and task.exception() is not raised:
-            _report(task, LOGIN_ERRORS)
+            self.tasks.check_end(task, LOGIN_ERRORS)
         self.close()
 
 
@@ -168,7 +142,7 @@ class BaseDialer(ABC):
     def __init__(self, timeout: float = 20.0) -> None:
         self._timeout = timeout
         self._pipes: set[CommandPipe] = set()
-        self._tasks = TaskSet()
+        self._tasks = TaskOwner(logs=True)
 
     async def open(self, host: Host, command: str, receiver: Receiver) -> Pipe:
         pipe = CommandPipe(self._timeout)

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from sshlaunch.agent.protocol import Refusal
 from sshlaunch.agent.resources import dcgm, leases, memory, nvidia, tools
 from sshlaunch.diagnose.usage import describe_usage
+from sshlaunch.protocol import Refusal
 from tests.gpus.simulators import Gpus
 
 CARD = {"job": "a1", "name": "", "gpus": ["GPU-0"], "exclusive": True, "gmem": 0}
@@ -91,7 +91,7 @@ def test_a_lease_is_all_or_nothing_and_needs_a_fresh_view(folder):
     assert not card["settled"]
     other = {**CARD, "job": "b2", "gpus": ["GPU-1"]}
     assert not second.take(other, seen=[])
-    assert not second.take({**other, "gpus": ["GPU-1", "GPU-0"]}, seen=[card["card"]])
+    assert not second.take({**other, "gpus": ["GPU-1", "GPU-0"]}, seen=[card["file"]])
     first.settle()
     view = leases.read_leases(["GPU-0", "GPU-1"])
     assert view["locks"] == {"GPU-0": "exclusive", "GPU-1": None}

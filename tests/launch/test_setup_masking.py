@@ -6,7 +6,7 @@ import random
 import pytest
 
 from sshlaunch.agent.login import TAIL_BYTES, masked_tail, run_setup
-from sshlaunch.agent.protocol import Refusal
+from sshlaunch.protocol import Refusal
 
 
 def test_a_password_is_neither_shown_nor_stored(local):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sshlaunch.coordinator.filetree import scan
+from sshlaunch.coordinator.launch.filetree import scan
 from tests.spec.helpers import hosts_in, spec, write
 
 UNICODE = [

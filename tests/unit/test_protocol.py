@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from sshlaunch.agent import protocol
 from sshlaunch.agent.spool import Spool
 from sshlaunch.output.entries import Chunk
 from sshlaunch.output.journal import JournalReader, JournalWriter
+from sshlaunch.protocol import frames
 
 
 @pytest.fixture
@@ -36,17 +36,27 @@ def any_message(rng):
 def test_messages_survive_any_cuts(seed):
     rng = random.Random(seed)
     messages = [any_message(rng) for _ in range(20)]
-    decoder = protocol.Decoder()
-    pieces = cut_anywhere(rng, b"".join(map(protocol.encode, messages)))
-    assert [
-        protocol.decode(body) for piece in pieces for _, body in decoder.feed(piece)
-    ] == messages
+    decoder = frames.Decoder()
+    pieces = cut_anywhere(rng, b"".join(map(frames.encode, messages)))
+    assert [frames.decode(body) for piece in pieces for _, body in decoder.feed(piece)] == messages
+
+
+def read_messages(data):
+    return [
+        frames.decode(body) for kind, body in frames.Decoder().feed(data) if kind == frames.MESSAGE
+    ]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_noise_is_a_protocol_error(seed):
-    with pytest.raises(protocol.ProtocolError):
-        protocol.Decoder().feed(b"Welcome" + random.Random(seed).randbytes(100))
+    """Wherever it falls: in place of a frame, after good ones, or inside a header that is sound."""
+    rng = random.Random(seed)
+    messages = [any_message(rng) for _ in range(rng.randrange(4))]
+    good, noise = b"".join(map(frames.encode, messages)), rng.randbytes(rng.randrange(5, 100))
+    assert read_messages(good) == messages
+    for bad in (noise, frames.frame(frames.MESSAGE, noise)):
+        with pytest.raises(frames.ProtocolError):
+            read_messages(good + bad)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -57,14 +67,14 @@ def test_a_spool_resumes_from_any_chunk_and_keeps_within_its_cap(seed, tmp_path,
     written = {}
     for _ in range(300):
         written[spool.end] = data = rng.randbytes(rng.randrange(600))
-        spool.append(0, 0, protocol.STDOUT, data)
+        spool.append(0, 0, frames.STDOUT, data)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= spool.cap
     reopened = Spool(str(tmp_path), warn=pytest.fail)
     offset = start = rng.choice(list(written))
     chunks = []
     while offset < reopened.end:
         offset, block = reopened.read(offset)
-        chunks += [Chunk.parse(body) for _, body in protocol.Decoder().feed(block)]
+        chunks += [Chunk.parse(body) for _, body in frames.Decoder().feed(block)]
     first = max(start, min(int(file.name) for file in tmp_path.iterdir()))
     assert {one.offset: one.data for one in chunks} == {
         k: v for k, v in written.items() if k >= first

@@ -13,8 +13,8 @@ import contextlib
 import os
 import sys
 
+from ...protocol import Refusal
 from .. import processes
-from ..protocol import Message, Refusal
 from . import view
 from .keeper import Duty, Keeper
 from .leases import Lease
@@ -24,13 +24,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
 
+    from ...protocol import messages
+    from ...protocol.messages import Reply
     from ..folders import JobFolder
     from ..loop import Loop
     from ..survey import Workplace
     from ..work import Work
     from .dcgm import Engine
-
-    Reply = Callable[[Any], None]
 
 
 class Resources:
@@ -43,19 +43,14 @@ class Resources:
         self._keepers: list[Keeper] = []
         work.on_finish.append(self._finish)
 
-    def handle(self, request: Message, reply: Reply) -> None:
-        if self._work.status["phase"] != "preparing":
-            raise Refusal("its agent is already stopping")
-        getattr(self, "_on_" + request["step"])(request, reply)
-
-    def _on_look(self, request: Message, reply: Reply) -> None:
-        def look() -> Message:
+    def look(self, request: messages.Look, reply: Reply[messages.Resources]) -> None:
+        def look() -> messages.Resources:
             tool = self._place.find_tool("nvidia-smi") if request["gpus"] else None
             return view.look(tool, self._place.env, request["cpus"], request["memory"])
 
         self._loop.in_thread(look, reply)
 
-    def _on_health(self, request: Message, reply: Reply) -> None:
+    def check_health(self, request: messages.CheckHealth, reply: Reply[messages.Health]) -> None:
         engine = self._engine(request["dcgm"])
 
         def check(duty: Duty) -> None:
@@ -63,23 +58,26 @@ class Resources:
 
         self._keep(check, [], reply)
 
-    def _on_take(self, request: Message, reply: Reply) -> None:
+    def take(self, request: messages.Take, reply: Reply[messages.Taken]) -> None:
         lease = Lease()
 
-        def taken(outcome: Any) -> None:
+        def taken(outcome: messages.Taken | Exception) -> None:
             self._lease = lease
             if self._work.status["phase"] != "preparing":
                 lease.release()
             reply(outcome)
 
-        self._loop.in_thread(lambda: {"taken": lease.take(request["card"], request["seen"])}, taken)
+        def take() -> messages.Taken:
+            return {"taken": lease.take(request["lease"], request["seen"])}
 
-    def _on_give_back(self, request: Message, reply: Reply) -> None:
+        self._loop.in_thread(take, taken)
+
+    def give_back(self, reply: Reply[messages.Done]) -> None:
         self._lease.release()
         reply({})
 
-    def _on_settle(self, request: Message, reply: Reply) -> None:
-        """A rehearsal has taken nothing, and only checks that the programs are there."""
+    def settle(self, request: messages.Settle, reply: Reply[messages.Settled]) -> None:
+        """A dry run has taken nothing, and only checks that the programs are there."""
         engine = self._engine(request["dcgm"]) if request["dcgm"] else None
         daemons, pipes = [], []
         if request["daemons"]:
@@ -88,10 +86,11 @@ class Resources:
             tool = self._find(mps.PROGRAM, "install NVIDIA's compute utilities, or drop mps=")
             daemons = [mps.Daemon(tool, self._place.env, *one) for one in request["daemons"]]
             pipes = [mps.pipe_folder(name) for name, _ in request["daemons"]]
-        if request["rehearsal"]:
+        if request["dry_run"]:
             reply({"pipes": pipes})
             return
         self._lease.settle()
+        self._work.on_tick.append(self._lease.restore)
         self._work.on_start.append(lambda: self._set_limits(request))
 
         def mind(duty: Duty) -> None:
@@ -111,7 +110,7 @@ class Resources:
 
         self._keep(mind, self._lease.descriptors, reply)
 
-    def _set_limits(self, request: Message) -> None:
+    def _set_limits(self, request: messages.Settle) -> None:
         if request["cpus"] and sys.platform == "linux":
             try:
                 os.sched_setaffinity(0, request["cpus"])  # the job inherits it
@@ -120,12 +119,12 @@ class Resources:
         if request["memory"]:
             MemoryWatch(self._loop, self._work, request["memory"], request["allowance"]).sample()
 
-    def _keep(self, task: Callable[[Duty], object], held: list[int], reply: Reply) -> None:
+    def _keep(self, task: Callable[[Duty], object], held: list[int], reply: Reply[Any]) -> None:
         processes.reap()  # earlier keepers, of which a long wait makes many
         self._keepers = [keeper for keeper in self._keepers if not keeper.ended]
         self._keepers.append(Keeper(self._loop, task, held, reply, self._hear))
 
-    def _hear(self, message: Message) -> None:
+    def _hear(self, message: dict[str, Any]) -> None:
         if "usage" in message and self._work.status.get("started"):
             self._work.status["gpu_usage"] = message["usage"]
         elif "error" in message:

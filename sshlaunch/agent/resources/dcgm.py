@@ -6,13 +6,14 @@ import contextlib
 import json
 import re
 
-from ..protocol import Message, Refusal
+from ...protocol import Refusal
 from .tools import number, one_line, run_tool
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterator
 
+    from ...protocol.messages import GpuName
     from .keeper import Duty
 
 NO_ENGINE = 235
@@ -34,7 +35,7 @@ class Engine:
             raise Refusal(f"dcgmi {command} failed: {one_line(text)}", HINT)
         return text
 
-    def find(self, gpus: list[Message]) -> dict[str, Message]:
+    def find(self, gpus: list[GpuName]) -> dict[str, GpuName]:
         """The GPUs by DCGM's ids, which need not be nvidia-smi's indices."""
         listing = self._run("discovery", "-l")[1]
         found = re.findall(r"^\| *(\d+) *\| *Name:.*?UUID: *(GPU-[\w-]+)", listing, re.M | re.S)
@@ -61,7 +62,7 @@ class Engine:
             if made:
                 self._delete(made[1])
 
-    def check_health(self, gpus: list[Message]) -> dict[str, list[str]]:
+    def check_health(self, gpus: list[GpuName]) -> dict[str, list[str]]:
         """By UUID, "Warning" or "Failure" and the reason. Healthy GPUs are left out."""
         by_id = self.find(gpus)
         if self._health(list(by_id))[0] == "Healthy":
@@ -102,11 +103,11 @@ class Engine:
 class Meter:
     """Adds up what a group of GPUs does."""
 
-    def __init__(self, engine: Engine, gpus: dict[str, Message], group: str) -> None:
+    def __init__(self, engine: Engine, gpus: dict[str, GpuName], group: str) -> None:
         self._engine = engine
         self._gpus = gpus
         self._group = group
-        self._laps: list[dict[str, Message]] = []
+        self._laps: list[dict[str, dict[str, Any]]] = []
         engine.call("stats", "-g", group, "-e")
 
     def start_lap(self) -> None:
@@ -120,7 +121,7 @@ class Meter:
         finally:
             self._engine.call("stats", "-r", job)
 
-    def usage(self) -> list[Message]:
+    def usage(self) -> list[dict[str, Any]]:
         return [
             {"gpu": gpu["index"], "uuid": gpu["uuid"], "model": gpu["name"], **add_up(laps)}
             for one, gpu in self._gpus.items()
@@ -129,7 +130,7 @@ class Meter:
         ]
 
 
-def measure_job(engine: Engine, gpus: list[Message], duty: Duty, answer: Message) -> None:
+def measure_job(engine: Engine, gpus: list[GpuName], duty: Duty, answer: dict[str, Any]) -> None:
     """Returns when the job has ended. Once it runs, trouble with the engine is only a warning."""
     by_id = engine.find(gpus)
     with engine.group(list(by_id)) as group:
@@ -147,7 +148,7 @@ def measure_job(engine: Engine, gpus: list[Message], duty: Duty, answer: Message
             duty.send(usage=meter.usage())
 
 
-def parse_stats(text: str) -> dict[str, Message]:
+def parse_stats(text: str) -> dict[str, dict[str, Any]]:
     """By DCGM id, from the tables of `stats -j JOB -v`."""
     names = {
         "Total Execution Time": "seconds",
@@ -155,8 +156,8 @@ def parse_stats(text: str) -> dict[str, Message]:
         "SM Utilization": "utilization_percent",
         "Max GPU Memory Used": "peak_memory_bytes",
     }
-    tables: dict[str, Message] = {}
-    table: Message = {}
+    tables: dict[str, dict[str, Any]] = {}
+    table: dict[str, Any] = {}
     for cells in ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()):
         if len(cells) == 1 and cells[0].startswith(("GPU ID:", "Summary")):
             table = tables[cells[0].split()[-1]] = dict.fromkeys(names.values())
@@ -165,11 +166,11 @@ def parse_stats(text: str) -> dict[str, Message]:
     return tables
 
 
-def add_up(laps: list[Message]) -> Message:
-    def known(key: str) -> list[Message]:
+def add_up(laps: list[dict[str, Any]]) -> dict[str, Any]:
+    def known(key: str) -> list[dict[str, Any]]:
         return [lap for lap in laps if lap[key] is not None]
 
-    total: Message = dict.fromkeys(laps[0])
+    total: dict[str, Any] = dict.fromkeys(laps[0])
     for key in ("seconds", "energy_joules"):
         if known(key):
             total[key] = round(sum(lap[key] for lap in known(key)), 2)

@@ -15,8 +15,8 @@ import signal
 import socket
 import time
 
+from ...protocol import Refusal
 from .. import processes
-from ..protocol import Message, Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Keeper:
         task: Callable[[Duty], object],
         held: Sequence[int],
         reply: Callable[[Any], object],
-        hear: Callable[[Message], object],
+        hear: Callable[[dict[str, Any]], object],
     ) -> None:
         self.ended = False
         self._loop = loop
@@ -104,7 +104,9 @@ class Keeper:
             if "answer" in message:
                 self._answer(message["answer"])
             elif "error" in message and self._reply:
-                self._answer(Refusal(message["error"], message["hint"]))
+                self._answer(
+                    Refusal(message["error"], message["hint"], message.get("temporary", False))
+                )
             else:
                 self._hear(message)
         if not block or any("ended" in message for message in messages):
@@ -137,7 +139,7 @@ def _keep(task: Callable[[Duty], object], duty: Duty, held: Sequence[int]) -> No
     try:
         task(duty)
     except Refusal as refusal:
-        duty.send(error=refusal.message, hint=refusal.hint)
+        duty.send(error=refusal.message, hint=refusal.hint, temporary=refusal.temporary)
     except Exception as error:
         duty.send(error=f"{type(error).__name__}: {error}", hint=None)
     for fd in held:

@@ -1,10 +1,10 @@
 """Who holds what on this machine, across launchers and users, with no server.
 
 A GPU is held by an flock on the file named after its UUID. Beside those, each job keeps a locked
-card that says who it is and what else it took. The kernel drops both with their holder. Testing a
+record that says who it is and what else it took. The kernel drops both with their holder. Testing a
 lock means taking it for a moment, so all of this happens behind a gate: a lock on the folder.
 
-Anyone may write to the folder, so no link is followed and no card is trusted.
+Anyone may write to the folder, so no link is followed and no record is trusted.
 """
 
 from __future__ import annotations
@@ -16,19 +16,21 @@ import os
 import stat
 import time
 
+from ...protocol import Refusal
 from .. import folders
-from ..protocol import Message, Refusal
 from .tools import one_line, user_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterator
+    from typing import Any, Iterator
+
+    from ...protocol.messages import LeaseRecord
 
 FOLDER = "/var/tmp/sshlaunch-gpus"
 GATE_PATIENCE = 10.0
-CARD_LIMIT = 1 << 16
-SETTLED = b"\nsettled"  # until a card ends so, its job may yet give everything back
-CARD = {"job": str, "name": str, "pid": int, "gmem": int, "memory": int, "mps": str}
+RECORD_LIMIT = 1 << 16
+SETTLED = b"\nsettled"  # until a record ends so, its job may yet give everything back
+FIELDS = {"job": str, "name": str, "pid": int, "gmem": int, "memory": int, "mps": str}
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
@@ -36,52 +38,61 @@ class Lease:
     """What one job holds. It lasts while any process has these descriptors open."""
 
     def __init__(self) -> None:
-        self.descriptors: list[int] = []  # the card's is the last
-        self._card = ""
+        self.descriptors: list[int] = []  # the record's is the last
+        self._file = ""
 
-    def take(self, card: Message, seen: list[str]) -> bool:
-        """All or nothing. Nothing if another job has come since the cards `seen` were read."""
+    def take(self, record: LeaseRecord, seen: list[str]) -> bool:
+        """All or nothing. Nothing if another job has come since the records `seen` were read."""
         try:
             with _behind_gate() as folder:
-                news = [one for one in _read_cards(folder) if one["card"] not in seen]
-                if any(one["job"] != card["job"] for one in news):
+                news = [one for one in _read_records(folder) if one["file"] not in seen]
+                if any(one["job"] != record["job"] for one in news):
                     return False
-                how = fcntl.LOCK_EX if card["exclusive"] else fcntl.LOCK_SH
-                for uuid in card["gpus"]:
+                how = fcntl.LOCK_EX if record["exclusive"] else fcntl.LOCK_SH
+                for uuid in record["gpus"]:
                     self.descriptors.append(_open_gpu(folder, uuid))
                     if not try_lock(self.descriptors[-1], how):
                         return False
                 name = f"job-{os.urandom(8).hex()}"
                 self.descriptors.append(_create(folder, name))
                 fcntl.flock(self.descriptors[-1], fcntl.LOCK_EX)
-                os.write(self.descriptors[-1], json.dumps({**card, "pid": os.getpid()}).encode())
-                self._card = name
+                os.write(self.descriptors[-1], json.dumps({**record, "pid": os.getpid()}).encode())
+                self._file = name
                 return True
         finally:
-            if not self._card:
+            if not self._file:
                 self.release()
 
     def settle(self) -> None:
         os.write(self.descriptors[-1], SETTLED)
 
+    def restore(self) -> None:
+        """Write the record again if a cleaner has deleted it. It keeps others off the GPUs."""
+        if self._file and not os.path.lexists(f"{FOLDER}/{self._file}"):
+            with _behind_gate(patience=0) as folder:
+                content = os.pread(self.descriptors[-1], RECORD_LIMIT, 0)
+                self.descriptors.append(_create(folder, self._file))
+                fcntl.flock(self.descriptors[-1], fcntl.LOCK_EX)
+                os.write(self.descriptors[-1], content)
+
     def release(self) -> None:
         while self.descriptors:
             os.close(self.descriptors.pop(0))
-        if self._card:
+        if self._file:
             with contextlib.suppress(OSError):
-                os.unlink(f"{FOLDER}/{self._card}")
-        self._card = ""
+                os.unlink(f"{FOLDER}/{self._file}")
+        self._file = ""
 
 
-def read_leases(uuids: list[str]) -> Message:
-    """The live cards, how each GPU is locked, and a name for this folder on this machine."""
+def read_leases(uuids: list[str]) -> dict[str, Any]:
+    """The live records, how each GPU is locked, and a name for this folder on this machine."""
     with _behind_gate() as folder:
         locks = {uuid: _read_lock(folder, uuid) for uuid in uuids}
-        cards = _read_cards(folder)
-        for card in cards:  # a cleaner of /var/tmp may remove an old file while it is locked
-            for uuid in set(card["gpus"]).intersection(locks):
-                locks[uuid] = "exclusive" if card["exclusive"] else locks[uuid] or "shared"
-        return {"jobs": cards, "locks": locks, "ledger": _identity(folder)}
+        records = _read_records(folder)
+        for record in records:  # a cleaner of /var/tmp may remove an old file while it is locked
+            for uuid in set(record["gpus"]).intersection(locks):
+                locks[uuid] = "exclusive" if record["exclusive"] else locks[uuid] or "shared"
+        return {"jobs": records, "locks": locks, "ledger": _identity(folder)}
 
 
 def try_lock(fd: int, how: int) -> bool:
@@ -93,16 +104,18 @@ def try_lock(fd: int, how: int) -> bool:
 
 
 @contextlib.contextmanager
-def _behind_gate() -> Iterator[int]:
+def _behind_gate(patience: float | None = None) -> Iterator[int]:
     folder = None
     try:
         if not os.path.lexists(FOLDER):
             _make_folder()
         folder = os.open(FOLDER, _READ | os.O_DIRECTORY)
-        deadline = time.monotonic() + GATE_PATIENCE
+        deadline = time.monotonic() + (GATE_PATIENCE if patience is None else patience)
         while not try_lock(folder, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
-                raise Refusal(f"{FOLDER} stays locked", "find the process with lslocks")
+                raise Refusal(
+                    f"{FOLDER} stays locked", "find the process with lslocks", temporary=True
+                )
             time.sleep(0.005)
         yield folder
     except OSError as error:
@@ -162,28 +175,30 @@ def _read_lock(folder: int, uuid: str) -> str | None:
         os.close(fd)
 
 
-def _read_cards(folder: int) -> list[Message]:
-    cards = []
+def _read_records(folder: int) -> list[dict[str, Any]]:
+    records = []
     for name in sorted(os.listdir(folder)):
         if name.startswith("job-"):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-                cards += _read_card(folder, name)
-    return cards
+                records += _read_record(folder, name)
+    return records
 
 
-def _read_card(folder: int, name: str) -> list[Message]:
+def _read_record(folder: int, name: str) -> list[dict[str, Any]]:
     with open(os.open(name, _READ, dir_fd=folder), "rb") as file:
         info = os.fstat(file.fileno())
         if try_lock(file.fileno(), fcntl.LOCK_SH) or not stat.S_ISREG(info.st_mode):
             os.unlink(name, dir_fd=folder)  # its holder died
             return []
-        text = file.read(CARD_LIMIT)
+        text = file.read(RECORD_LIMIT)
     written = json.loads(text.partition(b"\n")[0])
-    if not all(isinstance(written[key], kind) for key, kind in CARD.items()):
+    if not all(isinstance(written[key], kind) for key, kind in FIELDS.items()):
         return []
-    card = {key: one_line(written[key], 64) if CARD[key] is str else written[key] for key in CARD}
-    card.update(
-        card=name,
+    record = {
+        key: one_line(written[key], 64) if FIELDS[key] is str else written[key] for key in FIELDS
+    }
+    record.update(
+        file=name,
         user=user_name(info.st_uid),
         mine=info.st_uid == os.getuid(),
         gpus=[uuid for uuid in written["gpus"] if isinstance(uuid, str)],
@@ -191,4 +206,4 @@ def _read_card(folder: int, name: str) -> list[Message]:
         exclusive=bool(written["exclusive"]),
         settled=text.endswith(SETTLED),
     )
-    return [card]
+    return [record]

@@ -11,8 +11,8 @@ import fcntl
 import os
 import time
 
+from ...protocol import Refusal
 from .. import folders, processes
-from ..protocol import Refusal
 from .leases import try_lock
 from .tools import number, one_line, run_tool
 

@@ -5,8 +5,12 @@ from __future__ import annotations
 import os
 import re
 
-from ..protocol import Message, Refusal
+from ...protocol import Refusal
 from .tools import number, one_line, run_tool
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 HINT = "have its NVIDIA driver repaired, leave it out with --exclude, or use --gpu none"
 FIELDS = (
@@ -19,7 +23,7 @@ INVALID_ARGUMENT, NOT_FOUND, CORRUPT_INFOROM = 2, 6, 14
 DRIVER_GPUS = "/proc/driver/nvidia/gpus"
 
 
-def read_gpus(tool_path: str, env: dict[str, str]) -> list[Message]:
+def read_gpus(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
     """Raises Refusal for a broken driver, which must never pass for a node without GPUs."""
     status, text = run_tool([tool_path, f"--query-gpu={FIELDS},{MIG_FIELD}", CSV], env, HINT)
     if status == INVALID_ARGUMENT:  # a driver older than MIG
@@ -33,7 +37,7 @@ def read_gpus(tool_path: str, env: dict[str, str]) -> list[Message]:
     return gpus
 
 
-def read_processes(tool_path: str, env: dict[str, str]) -> list[Message]:
+def read_processes(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
     query = "--query-compute-apps=gpu_uuid,pid,used_gpu_memory,process_name"
     status, text = run_tool([tool_path, query, CSV], env, HINT)
     _check(status, text)
@@ -45,7 +49,7 @@ def read_near_cpus(tool_path: str, env: dict[str, str]) -> dict[int, list[int]]:
     return parse_topology(run_tool([tool_path, "topo", "-m"], env, HINT)[1])
 
 
-def parse_gpus(text: str) -> list[Message]:
+def parse_gpus(text: str) -> list[dict[str, Any]]:
     gpus = []
     for cells in (line.split(", ") for line in text.splitlines()):
         if len(cells) < 9 or not cells[0].isdigit():
@@ -71,7 +75,7 @@ def parse_gpus(text: str) -> list[Message]:
     return gpus
 
 
-def parse_processes(text: str) -> list[Message]:
+def parse_processes(text: str) -> list[dict[str, Any]]:
     return [
         {
             "uuid": cells[0],
@@ -98,7 +102,7 @@ def parse_topology(text: str) -> dict[int, list[int]]:
     return near
 
 
-def visible_uuids(gpus: list[Message], setting: str | None) -> list[str]:
+def visible_uuids(gpus: list[dict[str, Any]], setting: str | None) -> list[str]:
     """Those that CUDA_VISIBLE_DEVICES lets through. CUDA stops at the first invalid entry."""
     if setting is None:
         return [gpu["uuid"] for gpu in gpus]

@@ -8,8 +8,8 @@ import re
 import signal
 import subprocess
 
+from ...protocol import Refusal
 from .. import processes
-from ..protocol import Refusal
 
 PATIENCE = 20.0  # eight GPUs without persistence mode take many seconds to wake
 
@@ -38,7 +38,7 @@ def run_tool(
         said = tool.communicate(stdin.encode(), PATIENCE)[0] or b""
     except subprocess.TimeoutExpired:
         processes.send(-tool.pid, signal.SIGKILL)  # no wait: the driver may never let it go
-        raise Refusal(f"{name} did not answer within {PATIENCE:g}s", hint) from None
+        raise Refusal(f"{name} did not answer within {PATIENCE:g}s", hint, temporary=True) from None
     return tool.returncode, said.decode(errors="replace")
 
 

@@ -6,21 +6,28 @@ import os
 import sys
 
 from .. import processes
-from ..protocol import Message
 from . import leases, memory, nvidia
 from .tools import user_name
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
-def look(tool: str | None, env: dict[str, str], with_cpus: bool, with_memory: bool) -> Message:
+    from ...protocol import messages
+
+
+def look(
+    tool: str | None, env: dict[str, str], with_cpus: bool, with_memory: bool
+) -> messages.Resources:
     """`tool` is nvidia-smi, or None to leave the GPUs alone."""
     gpus = nvidia.read_gpus(tool, env) if tool else []
     running = nvidia.read_processes(tool, env) if tool and gpus else []
     near = nvidia.read_near_cpus(tool, env) if tool and gpus and with_cpus else {}
-    view: Message = {"jobs": [], "locks": {}, "ledger": ""}
+    held: dict[str, Any] = {"jobs": [], "locks": {}, "ledger": ""}
     if gpus or with_cpus or with_memory:
-        view = leases.read_leases([gpu["uuid"] for gpu in gpus])
-    locks = view.pop("locks")
-    agents = {job["pid"]: job["job"] for job in view["jobs"]}
+        held = leases.read_leases([gpu["uuid"] for gpu in gpus])
+    jobs, locks = held["jobs"], held["locks"]
+    agents = {job["pid"]: job["job"] for job in jobs}
     visible = nvidia.visible_uuids(gpus, env.get("CUDA_VISIBLE_DEVICES"))
     for gpu in gpus:
         gpu.update(
@@ -30,17 +37,18 @@ def look(tool: str | None, env: dict[str, str], with_cpus: bool, with_memory: bo
             processes=[_describe(one, agents) for one in running if one["uuid"] == gpu["uuid"]],
         )
     sizes = memory.read_sizes("/proc/meminfo")
-    view.update(
-        gpus=gpus,
-        found_no_devices=bool(tool and not gpus),
-        cpus=_usable_cpus() if with_cpus else [],
-        memory=sizes.get("MemTotal", 0),
-        memory_available=sizes.get("MemAvailable", 0),
-    )
-    return view
+    return {
+        "gpus": gpus,
+        "jobs": jobs,
+        "ledger": held["ledger"],
+        "found_no_devices": bool(tool and not gpus),
+        "cpus": _usable_cpus() if with_cpus else [],
+        "memory": sizes.get("MemTotal", 0),
+        "memory_available": sizes.get("MemAvailable", 0),
+    }
 
 
-def _describe(process: Message, agents: dict[int, str]) -> Message:
+def _describe(process: dict[str, Any], agents: dict[int, str]) -> dict[str, Any]:
     """With its user, and the job whose agent it descends from. Containers hide both."""
     pid = process["pid"]
     try:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from sshlaunch.errors import LaunchError
 from sshlaunch.plan.inventory import Gpu
 from sshlaunch.plan.model import Facts, Interface
+from sshlaunch.protocol.messages import Inspection
 
 
 class Room(NamedTuple):
@@ -49,12 +50,11 @@ class Details:
     gpus: Sequence[Gpu] | None = None  # None where nvidia-smi fails
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Details:
-        values = {name: data[name] for name in cls.__dataclass_fields__ if name in data}
-        values["rdma_ports"] = [RdmaPort(**port) for port in data["rdma_ports"]]
-        for name in ("shm", "folder", "spool"):
-            values[name] = data[name] and Room(**data[name])
-        return cls(**values)
+    def from_json(cls, reply: Inspection) -> Details:
+        values: dict[str, Any] = {**reply, **reply["versions"], **reply["process_1"]}
+        values["rdma_ports"] = [RdmaPort(**port) for port in reply["rdma_ports"]]
+        values.update((name, room and Room(*room)) for name, room in reply["rooms"].items())
+        return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
 
 
 class Clock(NamedTuple):

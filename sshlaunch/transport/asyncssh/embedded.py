@@ -16,12 +16,12 @@ import asyncssh
 
 from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
+from sshlaunch.tasks import TaskOwner, join
 from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, connect_over, start_command
 from sshlaunch.transport.child import Child
 from sshlaunch.transport.local import EXIT_PATIENCE, start_like_sshd
-from sshlaunch.transport.pipe import BaseDialer, CommandPipe, TaskSet
+from sshlaunch.transport.pipe import BaseDialer, CommandPipe
 from sshlaunch.transport.sockets import connect_to
-from sshlaunch.transport.tasks import join
 
 _LOOPBACK = "127.0.0.1"
 _CIPHERS = ["aes128-gcm@openssh.com"]
@@ -89,7 +89,7 @@ class _Server(asyncssh.SSHServer):
 
     _login_key: asyncssh.SSHKey
     _connections: set[asyncssh.SSHServerConnection]
-    _tasks: TaskSet
+    _tasks: TaskOwner
 
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
@@ -112,7 +112,7 @@ class _Server(asyncssh.SSHServer):
 class _Command(asyncssh.SSHServerSession[bytes]):
     """Joins a channel to a process."""
 
-    _tasks: TaskSet
+    _tasks: TaskOwner
     _child: Child | None = None
 
     def connection_made(self, chan: asyncssh.SSHServerChannel[bytes]) -> None:

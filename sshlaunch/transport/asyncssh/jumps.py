@@ -9,8 +9,8 @@ from typing import Any
 import asyncssh
 
 from sshlaunch.errors import LoginRefused
-from sshlaunch.transport.pipe import LOGIN_ERRORS, CommandPipe, TaskSet
-from sshlaunch.transport.tasks import join
+from sshlaunch.tasks import TaskOwner, join
+from sshlaunch.transport.pipe import LOGIN_ERRORS, CommandPipe
 
 LogIn = Callable[[CommandPipe], Coroutine[Any, Any, asyncssh.SSHClientConnection]]
 
@@ -23,7 +23,7 @@ class Tunnel:
         self.users = 0
         self.suspect = False  # a handshake through it hung, so it may be dead
         self._abort: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._tasks = TaskSet()
+        self._tasks = TaskOwner(logs=True)
         login = self.pipe.establish(log_in(self.pipe), self._abort)
         self.login = self._tasks.start(login, *LOGIN_ERRORS)
         self._tasks.start(self.pipe.gone())

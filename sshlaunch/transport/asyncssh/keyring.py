@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import asyncssh
 
-from sshlaunch.transport.pipe import CommandPipe, TaskSet
+from sshlaunch.tasks import TaskOwner, join
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.reasons import NeedsOpenssh
 from sshlaunch.transport.settings import Settings
-from sshlaunch.transport.tasks import join
 from sshlaunch.transport.terminal import Terminal
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class _LockedPair(asyncssh.SSHKeyPair):
 
 
 class _SharedAgent(asyncssh.SSHAgentClient):
-    def __init__(self, path: str, tasks: TaskSet) -> None:
+    def __init__(self, path: str, tasks: TaskOwner) -> None:
         super().__init__(path)
         self._tasks = tasks
 
@@ -105,7 +105,7 @@ class Keyring:
         self._certificate = functools.cache(lambda path: _read(asyncssh.read_certificate, path))
         self._agents: dict[str, Sequence[asyncssh.SSHKeyPair]] = {}
         self._clients = contextlib.ExitStack()
-        self._signing = TaskSet()
+        self._signing = TaskOwner(logs=True)
         self._asking_agent = asyncio.Lock()
 
     async def offers(self, settings: Settings, unlock: Unlock) -> list[Offer]:
@@ -144,7 +144,7 @@ class Keyring:
         return offers
 
     async def close(self) -> None:
-        await self._signing.wait(cancel=True)
+        await self._signing.close()
         self._clients.close()
 
     async def _agent_keys(self, settings: Settings) -> Sequence[asyncssh.SSHKeyPair]:

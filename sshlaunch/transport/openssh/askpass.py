@@ -20,8 +20,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sshlaunch.errors import LoginRefused, Unreachable
+from sshlaunch.tasks import TaskOwner
 from sshlaunch.transport import reasons
-from sshlaunch.transport.pipe import CommandPipe, TaskSet
+from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings, account
 from sshlaunch.transport.terminal import Terminal, password_question
 
@@ -89,7 +90,7 @@ class Askpass:
         self._terminal = terminal
         self._host_keys = host_keys
         self._askers: dict[str, Asker] = {}
-        self._tasks = TaskSet()
+        self._tasks = TaskOwner(logs=True)
         self._folder = ""
         self._listener: socket.socket | None = None
 
@@ -115,7 +116,7 @@ class Askpass:
                 self._stop_listening()
 
     async def close(self) -> None:
-        await self._tasks.wait(cancel=True)
+        await self._tasks.close()
 
     def _stop_listening(self) -> None:
         if self._listener:

@@ -1,0 +1,109 @@
+"""Keeps the agent's folder as the agent needs it, whatever others do to it."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+
+from ..protocol import Refusal
+from . import folders
+from .folders import JobFolder
+from .loop import Loop
+from .spool import Spool
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Iterator
+
+
+def listen(folder: JobFolder) -> socket.socket:
+    folders.remove_tree(folder.socket)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(folder.socket)
+    listener.listen(1024)
+    return listener
+
+
+class Upkeep:
+    def __init__(
+        self, loop: Loop, folder: JobFolder, spool: Spool, lock: int, listener: socket.socket
+    ) -> None:
+        self.on_connection: Callable[[socket.socket], object] = lambda connection: None
+        self.released = False  # a coordinator has stored the output
+        self._loop = loop
+        self._folder = folder
+        self._spool = spool
+        self._lock = lock
+        self._removed = False
+        self._beacon = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._listen_on(listener)
+
+    def show_alive(self) -> None:
+        """From now on a session that misses the folder waits for it, and takes no job for gone."""
+        if sys.platform == "linux":
+            try:
+                self._beacon.bind("\0" + self._folder.beacon_name())
+                self._beacon.shutdown(socket.SHUT_RD)
+            except OSError:
+                return
+
+    def is_stored(self) -> bool:
+        """Whether a later agent could tell a coordinator all that this one can."""
+        return self.released or (not self._folder.missing() and self._spool.is_on_disk())
+
+    def release(self, keep_result: bool) -> None:
+        self.released, self._removed = True, not keep_result
+        self._folder.remove_scratch()
+        if self._removed:
+            self._beacon.close()
+            for folder in folders.job_folders():
+                if folder.job == self._folder.job:
+                    folders.remove_tree(folder.path)
+
+    def restore(self) -> Iterator[float]:
+        """What cannot be mended now, as on a full disk, is tried at the next call."""
+        if self._removed:
+            return
+        try:
+            self._folder.locate()
+            self._restore_folder()
+            if folders.stamp(self._folder.socket) != self._socket_stamp:
+                old = self._listener
+                self._listen_on(listen(self._folder))
+                self._loop.on_readable(old.fileno(), None)
+                old.close()
+            self._folder.restore()
+            for pause in self._spool.restore(self._folder.spool) if not self.released else ():
+                yield pause
+                if self.released:
+                    break
+        except (OSError, Refusal):
+            return
+
+    def close(self) -> None:
+        self._listener.close()
+        self._beacon.close()
+
+    def _restore_folder(self) -> None:
+        path = self._folder.path
+        if not folders.is_open_as(path, self._lock):
+            folders.remove_tree(path)
+            self._folder.create()
+            lock = self._folder.try_lock()
+            if lock is not None:
+                os.close(self._lock)
+                self._lock = lock
+        if os.fstat(self._lock).st_mode & 0o777 != 0o700:
+            os.fchmod(self._lock, 0o700)
+
+    def _listen_on(self, listener: socket.socket) -> None:
+        def accept() -> None:
+            try:
+                connection = listener.accept()[0]
+            except OSError:
+                return
+            self.on_connection(connection)
+
+        self._listener, self._socket_stamp = listener, folders.stamp(self._folder.socket)
+        self._loop.on_readable(listener.fileno(), accept)

@@ -1,0 +1,1 @@
+"""Reaching the agents: starting them, talking to them, and finding them again."""

@@ -1,0 +1,219 @@
+"""One connection to one agent: the handshake, requests and replies, and the heartbeat."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+from sshlaunch.coordinator.agents import bootstrap
+from sshlaunch.errors import LaunchError, Refused, Unreachable
+from sshlaunch.protocol import VERSION, frames, messages
+from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.units import format_duration
+from sshlaunch.transport.base import Dialer, Pipe
+
+HEARTBEAT_SECONDS = 2.0
+STEERING = -1  # the id of every request to steer
+REQUEST_PATIENCE = 60.0  # of silence, not of work: a busy agent still answers pings
+
+
+def make_job_dialer(spec: JobSpec, *, own: bool) -> Dialer:
+    """Only the launcher that `own`s embedded servers can log in to them, but others need not."""
+    if spec.local and own:
+        from sshlaunch.transport.asyncssh.embedded import EmbeddedDialer
+
+        return EmbeddedDialer()
+    if spec.local:
+        from sshlaunch.transport.local import LocalDialer
+
+        return LocalDialer()
+    from sshlaunch.transport.dialer import make_dialer
+
+    return make_dialer(spec.ssh)
+
+
+class Connection:
+    def __init__(self, request: messages.Join | messages.ListJobs) -> None:
+        self.on_report: Callable[[messages.Report], None] = lambda report: None
+        self.on_close: Callable[[], None] = lambda: None
+        self.on_output: Callable[[bytes], None] = lambda payload: None
+        self.collected: Callable[[], int] = lambda: 0
+        self.ended = asyncio.Event()
+        # Counted in beats rather than read off the clock, so that our own sleep is no silence.
+        self.silence = 0.0
+        self._request = request
+        self.can: Sequence[str] = ()
+        self._patience = min(
+            REQUEST_PATIENCE, 60 if request["op"] == "list" else request["orphan_timeout"]
+        )
+        self._beat = min(HEARTBEAT_SECONDS, self._patience / 5)
+        self._loop = asyncio.get_running_loop()
+        self._pipe: Pipe | None = None
+        self._banner: bytes | None = b""
+        self._decoder = frames.Decoder()
+        self._hello: asyncio.Future[messages.Hello] = self._loop.create_future()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count()
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def open(
+        self, dialer: Dialer, host: Host, pythons: Sequence[str], patience: float
+    ) -> messages.Hello:
+        """The agent's hello."""
+        try:
+            self._pipe = await dialer.open(host, bootstrap.COMMAND, self)
+            self._pipe.write(bootstrap.opening(pythons))
+            bootstrap.bundle_for(bootstrap.OWN_MAGIC)  # ready by the time that Python is up there
+            await asyncio.wait([self._hello], timeout=patience)
+            if not self._hello.done():
+                raise Unreachable(
+                    f"logged in, but nothing ran within {format_duration(patience)}",
+                    "see whether the shell's start-up files hang there, or raise --connect-timeout",
+                )
+            hello = self._hello.result()
+            _raise_any_error(hello)
+            if hello["version"] != VERSION:
+                raise Refused(
+                    f"its agent speaks protocol {hello['version']}, not {VERSION}",
+                    "use the release of sshlaunch that started the job",
+                )
+        except BaseException:
+            self._hello.cancel()
+            self.close()
+            raise
+        self._timer = self._loop.call_later(self._beat, self._heartbeat)
+        return hello
+
+    def send(self, order: messages.Order) -> None:
+        self._write(order)
+
+    @overload
+    async def call(self, request: messages.OfferFiles) -> messages.FilesWanted: ...
+    @overload
+    async def call(
+        self, request: messages.PutFiles | messages.GiveBack | messages.Input
+    ) -> messages.Done: ...
+    @overload
+    async def call(self, request: messages.CommitFiles) -> messages.FilesKept: ...
+    @overload
+    async def call(self, request: messages.Survey) -> messages.SurveyFacts: ...
+    @overload
+    async def call(self, request: messages.Inspect) -> messages.Inspection: ...
+    @overload
+    async def call(self, request: messages.ReadClock) -> messages.Clock: ...
+    @overload
+    async def call(self, request: messages.Look) -> messages.Resources: ...
+    @overload
+    async def call(self, request: messages.CheckHealth) -> messages.Health: ...
+    @overload
+    async def call(self, request: messages.Take) -> messages.Taken: ...
+    @overload
+    async def call(self, request: messages.Settle) -> messages.Settled: ...
+    @overload
+    async def call(self, request: messages.HoldPort | messages.OpenHub) -> messages.Port: ...
+    @overload
+    async def call(self, request: messages.Probe) -> messages.Probed: ...
+    @overload
+    async def call(self, request: messages.ReadStacks) -> messages.Stacks: ...
+    async def call(self, request: Mapping[str, object]) -> object:
+        if self.ended.is_set():
+            raise Unreachable("the connection closed")
+        number = next(self._numbers)
+        self._calls[number] = self._loop.create_future()
+        try:
+            self._write({**request, "id": number})
+            reply = await self._calls[number]
+        finally:
+            del self._calls[number]
+        _raise_any_error(reply)
+        return reply
+
+    def ask_to_steer(self, order: messages.Steer) -> None:
+        """The answer comes as a report, in its place among the statuses."""
+        self._write({**order, "id": STEERING})
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._pipe:
+            self._pipe.close()
+        self.closed("")
+
+    # The transport's Receiver.
+
+    def received(self, data: bytes) -> None:
+        if self.ended.is_set():
+            return
+        self.silence = 0.0
+        if self._banner is not None:
+            self._look_for_marker(self._banner + data)
+            return
+        try:
+            for kind, payload in self._decoder.feed(data):
+                if kind == frames.OUTPUT:
+                    self.on_output(payload)
+                else:
+                    self._dispatch(frames.decode(payload))
+        except frames.ProtocolError:
+            hint = (
+                "see whether the shell's start-up files leave something printing in the background"
+            )
+            self._fail(Unreachable("the connection carries bytes that are not the agent's", hint))
+            self.close()
+
+    def closed(self, stderr_tail: str) -> None:
+        if not self.ended.is_set():
+            self.ended.set()
+            said = (stderr_tail or (self._banner or b"").decode(errors="replace")).strip()
+            last = f": {said.splitlines()[-1]}" if said and not self._hello.done() else ""
+            self._fail(Unreachable(f"the connection closed{last}"))
+            self.on_close()
+
+    def _look_for_marker(self, text: bytes) -> None:
+        _, marker, rest = text.partition(bootstrap.MARKER)
+        magic, newline, _ = rest.partition(b"\n")
+        self._banner = None if newline else text[-1024:]
+        if not (marker and newline and self._pipe):
+            return
+        if magic == bootstrap.NO_PYTHON:
+            hint = "name one with --python, as the node sees it"
+            self._fail(Refused("found no Python 3.8 or later", hint))
+        else:
+            self._pipe.write(bootstrap.bundle_for(magic) + frames.encode(self._request))
+
+    def _write(self, message: Mapping[str, object]) -> None:
+        if self._pipe and not self.ended.is_set():
+            self._pipe.write(frames.encode(message))
+
+    def _dispatch(self, report: messages.Report) -> None:
+        if report["op"] == "reply" and report["id"] not in (None, STEERING):
+            call = self._calls.get(report["id"] or 0)
+            if call and not call.done():
+                call.set_result(report)
+            return
+        if report["op"] == "hello" and not self._hello.done():
+            self.can = report.get("can", ())
+            self._hello.set_result(report)
+        self.on_report(report)
+
+    def _fail(self, error: LaunchError) -> None:
+        for waiter in (self._hello, *self._calls.values()):
+            if not waiter.done():
+                waiter.set_exception(error)
+                waiter.exception()  # its caller may have been cancelled
+
+    def _heartbeat(self) -> None:
+        self.silence += self._beat
+        self.send({"op": "ping", "collected": self.collected()})
+        if self.silence > self._patience:
+            self._fail(Unreachable(f"silent for {format_duration(self.silence)}"))
+        self._timer = self._loop.call_later(self._beat, self._heartbeat)
+
+
+def _raise_any_error(reply: messages.Failure) -> None:
+    if "error" in reply:
+        error = Refused(reply["error"], reply.get("hint"))
+        error.temporary = reply.get("temporary", False)
+        raise error

@@ -1,0 +1,167 @@
+"""All that comes before the start. No node runs the command until every node is ready."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from sshlaunch.coordinator.agents.connection import make_job_dialer
+from sshlaunch.coordinator.agents.node import Context, Node, try_on_all
+from sshlaunch.coordinator.agents.pool import Pool
+from sshlaunch.coordinator.launch.network import NetworkSearch, hold_port
+from sshlaunch.coordinator.launch.survey import remarks, survey
+from sshlaunch.errors import LaunchError
+from sshlaunch.notice import Notice, Say
+from sshlaunch.plan import describe
+from sshlaunch.plan.build import Member, Placement, build_plan
+from sshlaunch.plan.environment import variables_for
+from sshlaunch.plan.model import Facts, Plan, Share
+from sshlaunch.plan.network import master_among
+from sshlaunch.protocol.messages import PeerLink
+from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.ranges import fold_names
+
+if TYPE_CHECKING:
+    from sshlaunch.coordinator.launch.sync import Sync
+
+
+@dataclass
+class Prepared:
+    plan: Plan
+    nodes: list[Node]  # in rank order
+    members: list[Member]
+    link: PeerLink | None = None
+
+
+@asynccontextmanager
+async def prepare(
+    context: Context,
+    job_id: str,
+    attempt: int,
+    say: Say,
+    placement: Placement | None = None,
+    on_waiting: Callable[[], None] = lambda: None,
+) -> AsyncIterator[Prepared]:
+    """Unless the body ends well, all that was reserved is given back and the agents are gone."""
+    spec, sync = context.spec, None
+    if spec.sync and not (spec.dry_run or placement):
+        from sshlaunch.coordinator.launch.sync import Sync
+
+        sync = Sync(spec.origin.folder, say)
+        await sync.scan()
+    pool = Pool(context, placement.hosts if placement else spec.hosts, job_id, attempt, say)
+    try:
+        yield await _Preparation(spec, pool, sync, placement, say).run(job_id, attempt, on_waiting)
+    except BaseException:
+        await pool.keep_only([])
+        raise
+
+
+async def dry_run(spec: JobSpec, job_id: str, say: Say) -> str:
+    """Do everything up to the start, and return the plan in words."""
+    context = Context(spec, make_job_dialer(spec, own=True), epoch=[0, ""])
+    try:
+        async with prepare(context, job_id, 0, say) as prepared:
+            await asyncio.gather(*(node.leave() for node in prepared.nodes))
+    finally:
+        await context.dialer.close()
+    plan = prepared.plan
+    say(Notice("info", describe.overview(plan)))
+    if spec.has_setup:
+        say(Notice("info", "the setup was skipped, and may change the Python"))
+    pairs = zip(plan.nodes, prepared.members, strict=True)
+    variables = [variables_for(spec, plan, *pair) for pair in pairs]
+    return describe.dry_run(plan, variables, synced=spec.sync)
+
+
+class _Preparation:
+    def __init__(
+        self, spec: JobSpec, pool: Pool, sync: Sync | None, placement: Placement | None, say: Say
+    ) -> None:
+        self._spec = spec
+        self._pool = pool
+        self._sync = sync
+        self._placement = placement
+        self._say = say
+        self._facts: dict[Node, Facts] = {}
+
+    async def run(self, job_id: str, attempt: int, on_waiting: Callable[[], None]) -> Prepared:
+        spec = self._spec
+        wanted = spec.nnodes or len(self._pool.nodes)
+        if not spec.dry_run and spec.has_setup:
+            self._say(Notice("info", "each node runs the setup first"))
+        ready: list[Node] = []
+        while len(ready) < wanted:
+            ready += await self._survey(await self._pool.take(wanted - len(ready)))
+        if spec.master_addr and self._master_among(ready) is None:
+            ready = self._master_first([*ready, *await self._spares()])[:wanted]
+        shares = await self._reserve(job_id, ready, on_waiting)
+        nodes = self._master_first(list(shares))
+        await self._pool.keep_only(nodes)
+        for rank, node in enumerate(nodes):
+            node.rank = rank
+        members = [Member(n.host, n.folder, self._facts[n], shares[n]) for n in nodes]
+        if self._sync:
+            self._sync.report(nodes)
+        if attempt == 0:
+            for notice in remarks(spec, members):
+                self._say(notice)
+        port = await hold_port(nodes[0], spec.master_port)
+        search = NetworkSearch(spec, nodes, [member.facts for member in members])
+        route = await search.find_route(port)
+        plan = build_plan(spec, job_id, attempt, members, route, port)
+        return Prepared(plan, nodes, members)
+
+    async def _reserve(
+        self, job_id: str, nodes: list[Node], on_waiting: Callable[[], None]
+    ) -> dict[Node, Share]:
+        """As many nodes as were given, in rank order, though spares may have taken some places."""
+        spec, facts = self._spec, self._facts
+        restricted = [node.name for node in nodes if node.host.gpus and facts[node].has_nvidia_smi]
+        if restricted and spec.gpu == "none":
+            text = f"{fold_names(restricted)}: --gpu none does not keep the job to the listed GPUs"
+            self._say(Notice("warning", text, "set CUDA_VISIBLE_DEVICES with -x"))
+        finds_gpus = spec.gpu == "auto" and any(facts[node].has_nvidia_smi for node in nodes)
+        asks = not isinstance(spec.gpu, str) or spec.cpus_per_gpu or spec.mem_per_gpu or spec.dcgm
+        if not (finds_gpus or asks):
+            return {node: Share(spec.nproc_per_node or node.host.slots or 1) for node in nodes}
+        from sshlaunch.coordinator.launch.reserve import Reservation
+
+        async def spares() -> list[Node]:
+            await self._spares()
+            return [node for node in facts if node not in nodes]
+
+        may_wait = (spec.wait or self._placement is not None) and not spec.dry_run
+        reservation = Reservation(spec, job_id, facts, self._say, on_waiting if may_wait else None)
+        return await reservation.make(nodes, spares if len(nodes) < len(self._pool.nodes) else None)
+
+    def _master_among(self, nodes: list[Node]) -> Node | None:
+        index = master_among([self._facts[node] for node in nodes])
+        return None if index is None else nodes[index]
+
+    def _master_first(self, nodes: list[Node]) -> list[Node]:
+        """The owner of --master-addr is rank 0, whenever it connected."""
+        may_move = self._spec.rank_order == "connect" and not self._placement
+        master = self._master_among(nodes) if may_move else None
+        return sorted(nodes, key=lambda node: node is not master)
+
+    async def _spares(self) -> list[Node]:
+        return await self._survey(await self._pool.take_the_rest())
+
+    async def _survey(self, nodes: list[Node]) -> list[Node]:
+        """Those that can run the job. The pool refuses it when too few are left."""
+
+        async def ask(node: Node) -> Facts:
+            copy = await self._sync.send_to(node) if self._sync else None
+            workdir = self._placement.workdirs[node.listed] if self._placement else None
+            return await survey(self._spec, node, copy, workdir)
+
+        for node, result in zip(nodes, await try_on_all(nodes, ask), strict=True):
+            if isinstance(result, LaunchError):
+                self._pool.pass_over(node, result)
+            else:
+                self._facts[node] = result
+        return [node for node in nodes if node in self._facts]

@@ -1,0 +1,139 @@
+"""Asks a node where and with what the job would run, and says what is amiss."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from sshlaunch.coordinator.agents.node import Node
+from sshlaunch.diagnose.symptoms import LOGIND, NO_TORCH_HINT
+from sshlaunch.errors import Refused
+from sshlaunch.notice import Notice, fold_by_text
+from sshlaunch.plan.build import Member, is_python
+from sshlaunch.plan.model import Facts
+from sshlaunch.protocol.messages import PathNeeds
+from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.ranges import fold_names
+
+
+async def survey(
+    spec: JobSpec, node: Node, copy: str | None = None, workdir: str | None = None
+) -> Facts:
+    """`copy` is the folder that --sync has filled, and `workdir` that of an earlier attempt."""
+    host, command = node.host, spec.command
+    if spec.sync and spec.dry_run:  # there is no copy to look in
+        workdir = "~"
+    answer = await node.agent.call(
+        {
+            "op": "survey",
+            "workdirs": [workdir] if workdir else _workdirs(spec, host, copy),
+            "forwarded": dict(spec.environment.forwarded),
+            "paths": _paths(spec),
+            "explicit": {**spec.environment.explicit, **host.env},
+            "setup": None if spec.dry_run else host.setup or spec.setup,
+            "python": host.python or spec.python,
+            "pythons": [
+                path for python in spec.origin.pythons for path in _here_or_at_home(spec, python)
+            ],
+            "kind": command.kind,
+            "entry": command.argv[0],
+            "lenient": spec.dry_run and bool(spec.sync or host.setup or spec.setup),
+            "master_addr": spec.master_addr,
+            "addr": host.addr,
+            "loopback_only": spec.local,
+            "logind": spec.detach,
+        }
+    )
+    facts = Facts.from_json(answer)
+    if is_python(command) and facts.python is None:
+        raise Refused("found no Python for the job", "name one with --python")
+    if _needs_torch(spec) and not facts.has_torch and not spec.dry_run:
+        raise Refused(f"{facts.python} has no torch, so there is no torchrun", NO_TORCH_HINT)
+    return facts
+
+
+def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
+    """Only the names of variables are ever shown."""
+    environment = spec.environment
+    if environment.forwarded:
+        yield Notice("info", f"forwarding {', '.join(sorted(environment.forwarded))}")
+    reasons: dict[str, list[str]] = {}
+    for name, reason in sorted(environment.withheld.items()):
+        reasons.setdefault(reason, []).append(name)
+    for reason, names in reasons.items():
+        yield Notice("info", f"withholding {', '.join(names)}: {reason}")
+    lacking = [
+        (
+            member.host.host,
+            f"withholding the paths in {', '.join(member.facts.lacking)} that it lacks",
+        )
+        for member in members
+        if member.facts.lacking
+    ]
+    yield from (Notice("info", line) for line in fold_by_text(lacking))
+    yield from _differences(spec, members)
+    for hazard, (effect, fix) in LOGIND.items():
+        hosts = [member.host.host for member in members if hazard in member.facts.logind]
+        if hosts:
+            yield Notice("warning", f"{fold_names(hosts)}: {effect} ({hazard})", fix)
+    hosts = [member.host.host for member in members if not member.facts.has_torch]
+    if hosts and _needs_torch(spec):
+        yield Notice("warning", f"{fold_names(hosts)}: its Python has no torch", NO_TORCH_HINT)
+
+
+def _differences(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
+    first = members[0]
+    odd = [one.host.host for one in members if one.facts.checksum != first.facts.checksum]
+    if odd:
+        text = f"{spec.command.argv[0]} differs between {first.host.host} and {fold_names(odd)}"
+        yield Notice("warning", text, "copy this folder to the nodes with --sync")
+    versions = [(one.host.host, one.facts.torch_version) for one in members]
+    known = [(host, f"torch {version}") for host, version in versions if version]
+    if len({version for _, version in known}) > 1:
+        yield Notice("warning", "torch differs between nodes: " + "; ".join(fold_by_text(known)))
+
+
+def _needs_torch(spec: JobSpec) -> bool:
+    return is_python(spec.command) and not spec.per_rank
+
+
+def _relative(path: str, folder: str) -> str | None:
+    inside = PurePosixPath(path).is_relative_to(folder)
+    return str(PurePosixPath(path).relative_to(folder)) if inside else None
+
+
+def _here_or_at_home(spec: JobSpec, path: str) -> list[str]:
+    """A node's home may have another path than the launcher's."""
+    inside = _relative(path, spec.origin.home)
+    return [path] if inside is None else [path, f"~/{inside}"]
+
+
+def _workdirs(spec: JobSpec, host: Host, copy: str | None) -> list[str]:
+    named = host.workdir or spec.workdir or "."
+    if named.startswith("~"):
+        return [named]
+    path = os.path.normpath(os.path.join(copy or spec.origin.folder, named))
+    return [path] if copy else _here_or_at_home(spec, path)
+
+
+def _paths(spec: JobSpec) -> dict[str, list[PathNeeds]]:
+    """For forwarded variables that hold paths, what a node must have for each to make sense."""
+    paths = {}
+    for name, value in spec.environment.forwarded.items():
+        if name == "PYTHONPATH" or value.startswith("/"):
+            entries = value.split(":") if name.endswith("PATH") else [value]
+            paths[name] = [_describe_path(spec, entry) for entry in entries]
+    return paths
+
+
+def _describe_path(spec: JobSpec, path: str) -> PathNeeds:
+    if not path.startswith("/"):
+        return {"path": path, "needs": None, "inside": None}
+    # A file that the job is yet to write, such as NCCL_DEBUG_FILE, needs only its folder.
+    needs = path if os.path.exists(path) else os.path.dirname(path.rstrip("/"))
+    if needs == "/" and path != "/":
+        needs = path
+    moves = spec.sync or not (spec.workdir or any(host.workdir for host in spec.hosts))
+    inside = _relative(path, spec.origin.folder) if moves else None
+    return {"path": path, "needs": needs, "inside": inside}

@@ -1,0 +1,654 @@
+"""Decides what happens to a job. `decide` updates the state and returns actions, with no I/O.
+
+Any number of coordinators may run this on one job, and any of them may sleep, crash or lose
+messages. So it acts on how things stand, not on what has just happened, and repeats an order until
+a node's report shows its effect. The nodes settle disputes, by the rules in `protocol.rules`.
+
+    running      an attempt runs. At the first failure or stop, all nodes are told to stop
+    between      it is over, or the first has not begun: launch the next, wait, or conclude
+    searching    another coordinator has started an attempt, and we look for its plan
+    concluding   the nodes are given our verdict, and we take the one that they kept
+
+Three things keep coordinators from contradicting each other:
+
+- A restart needs every node, and each node refuses it if the job has a mark of a stop, of an end,
+  or of a newer coordinator. A launch first leaves its own epoch as a mark.
+- A verdict that rules out a restart holds only once every node has its mark and has shown that no
+  later attempt started there. The nodes that have not are reported as not reached.
+- Each node keeps the first verdict that it is given, and the lowest node's counts. Where verdicts
+  could differ, a node that has not confirmed one is reported as not reached.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from sshlaunch.coordinator.agents.node import NodeReport, combine
+from sshlaunch.coordinator.lifecycle.model import (
+    Action,
+    Announce,
+    Attempt,
+    CancelLaunch,
+    Event,
+    Finish,
+    Found,
+    GiveUp,
+    Launch,
+    LaunchFailed,
+    LaunchPrepared,
+    LaunchWaits,
+    NodeView,
+    Observed,
+    Phase,
+    Role,
+    Say,
+    Search,
+    Send,
+    ShowStacks,
+    Start,
+    State,
+    StopRequested,
+    Watch,
+)
+from sshlaunch.diagnose.model import NodeState, Outcome
+from sshlaunch.diagnose.verdict import TIMED_OUT, judge, published, stopped_by_user
+from sshlaunch.diagnose.world import check_world
+from sshlaunch.errors import LaunchError, LoginRefused, Unreachable
+from sshlaunch.notice import Notice, fold_by_text
+from sshlaunch.plan.model import Plan
+from sshlaunch.protocol.messages import Order
+from sshlaunch.protocol.rules import is_final
+from sshlaunch.protocol.status import JobState, Marks, Status
+from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.units import format_duration
+
+STOPPED = 143
+LONGEST_STEP = 1.0  # a longer time between two events was our own sleep
+LONGEST_BACKOFF = 60.0
+RETRY_SECONDS, LONGEST_RETRY = 1.0, 15.0
+RESEND_SECONDS = 3.0
+REMARK_AFTER = 3.0  # a reconnect that is quicker is not worth a word
+# How long to wait for a node that cannot be reached while the job is ending.
+PATIENCE_AFTER_FAILURE = 60.0
+PATIENCE_FOR_USER = 10.0
+PATIENCE_PAST_TIMEOUT = 2.0
+PATIENCE_IN_A_HURRY = 1.0
+
+Actions = Iterator[Action]
+
+
+def begin(
+    spec: JobSpec, role: Role, token: str, plan: Plan | None, started: float | None
+) -> tuple[State, list[Action]]:
+    """The state of a new coordinator, and its first actions. `plan` is the last one stored."""
+    state = State(spec, role, token, Attempt(None, "between"), started, joining=plan is not None)
+    if role == "launcher":
+        state.epoch, state.can_restart = [0, ""], True
+    if plan:
+        _adopt(state, plan)
+    return state, [Watch(plan)] if plan else []
+
+
+def summarise(plan: Plan | None, statuses: Mapping[int, Status], live: bool) -> JobState | Outcome:
+    """How a job stands, as far as one look at some of its nodes can tell. `live`: an agent runs."""
+    seen = [status for _, status in sorted(statuses.items())]
+    results = [status["result"] for status in seen if status.get("result")]
+    if final := published(seen):
+        return final
+    if results:
+        last = next((one for one in results if one["state"] != "restarting"), None)
+        return Outcome.from_json(last) if last else "restarting"
+    is_running = live and any(status.get("phase") != "finished" for status in seen)
+    has_stopped = any(status.get("stop") for status in seen)
+    if plan is None or is_running or (len(seen) < len(plan.nodes) and not has_stopped):
+        return "running"
+    states = []
+    for node in plan.nodes:
+        status = statuses.get(node.rank, {"phase": "finished"})
+        dead = None if status.get("phase") == "finished" else "it was restarted"
+        states.append(NodeState(node, status, unreachable=dead, gone=True))
+    return judge(plan, states, None)
+
+
+def decide(state: State, event: Event, now: float) -> list[Action]:
+    """`now` is the Unix time."""
+    if state.attempt.phase == "done":
+        return []
+    actions = list(_take(state, event, now))
+    while True:
+        attempt, phase = state.attempt, state.attempt.phase
+        actions += _STEPS[phase](state, now)
+        if state.attempt is attempt and attempt.phase == phase:
+            return actions
+
+
+# Events only change what we know.
+
+
+def _take(state: State, event: Event, now: float) -> Actions:
+    attempt = state.attempt
+    match event:
+        case Observed(reports):
+            elapsed = min(max(now - (state.then or now), 0.0), LONGEST_STEP)
+            state.then, state.awake = now, state.awake + elapsed
+            for rank, (node, report) in enumerate(zip(attempt.nodes, reports, strict=True)):
+                node.report = report
+                _learn(state, report)
+                yield from _mind_link(state, rank, elapsed, now)
+        case StopRequested(code, hurry):
+            state.stop, state.hurry = state.stop or code, state.hurry or hurry
+        case LaunchWaits(launch) if launch == attempt.launch:
+            attempt.has_waited, attempt.failing_since = True, None
+        case LaunchPrepared(launch, plan, reports) if launch == attempt.launch:
+            attempt.prepared = plan
+            for report in reports:
+                _learn(state, report)
+        case LaunchFailed(launch, error) if launch == attempt.launch:
+            yield from _retry_or_refuse(state, error)
+        case Found(plan) if attempt.phase == "searching":
+            attempt.due = state.awake + RESEND_SECONDS
+            wanted = max(attempt.seen_started, key=_attempt_of)
+            if plan and (wanted in _folders(plan) or plan.attempt > _attempt_of(wanted)):
+                _adopt(state, plan)
+                yield Watch(plan)
+
+
+def _learn(state: State, report: NodeReport) -> None:
+    status, marks = report.status, report.marks
+    state.newest = max(state.newest, status.get("epoch") or [], marks.get("epoch", []))
+    state.ended = max(state.ended, marks.get("ended", -2))
+    if "latest" in marks:
+        state.attempt.seen_started.add(marks["latest"])
+    if "stopped" in marks or status.get("cancelled"):  # whoever asked may not have told every node
+        stop = status.get("stop")
+        state.stop = state.stop or (stop and stop.get("code")) or marks.get("stopped", STOPPED)
+    state.can_restart = state.can_restart or bool(report.handover)
+
+
+def _mind_link(state: State, rank: int, elapsed: float, now: float) -> Actions:
+    node, before = state.attempt.nodes[rank], state.attempt.nodes[rank].missed
+    if node.report.reachable or node.report.gone:
+        node.missed = node.awaited = 0.0
+    elif node.report.dialled:
+        node.missed = max(node.missed + elapsed, node.report.silence)
+        if state.attempt.cause or (_is_overdue(state, now) and not state.spec.detach):
+            node.awaited += elapsed
+    if state.attempt.phase == "running" and _is_open(node):
+        if node.missed <= REMARK_AFTER < before:
+            yield Say(Notice("info", f"{node.report.name}: connected again"))
+        elif before <= REMARK_AFTER < node.missed:
+            yield Say(Notice("warning", f"{node.report.name}: the link is down; reconnecting"))
+
+
+def _retry_or_refuse(state: State, error: LaunchError) -> Actions:
+    """A node that has just booted may have sshd before it has its disks or its driver."""
+    attempt = state.attempt
+    attempt.launch = None
+    if attempt.failing_since is None:
+        attempt.failing_since = state.awake
+    failing = state.awake - attempt.failing_since
+    may_pass = attempt.plan or (
+        attempt.has_waited and (isinstance(error, Unreachable) or error.temporary)
+    )
+    if isinstance(error, LoginRefused) or not may_pass or failing > state.spec.orphan_timeout:
+        attempt.refusal = error
+        return
+    attempt.due = state.awake + min(RETRY_SECONDS + failing / 10, LONGEST_RETRY)
+    if _is_new(state, error.message):
+        yield Say(Notice("warning", f"{error.message}; trying again"))
+
+
+# The phases.
+
+
+def _running(state: State, now: float) -> Actions:
+    attempt = state.attempt
+    for node in filter(_is_open, attempt.nodes):
+        if node.report.gone:
+            node.given_up = "the job is no longer there; the node may have been restarted"
+        elif _has_waited_enough(state, node, now):
+            why = f" ({node.report.problem.message})" if node.report.problem else ""
+            node.given_up = f"no answer for {format_duration(round(node.missed))}{why}"
+    if state.spec.detach and (hidden := _hidden_nodes(attempt)):
+        yield from _give_up(state, hidden)
+        return
+    yield from _find_cause(state)
+    yield from _mind_steering(state, now)
+    yield from _leave_marks(state)
+    if attempt.cause and (state.stop or _steers(state)):
+        for rank, node in enumerate(attempt.nodes):
+            cancel = bool(state.stop)
+            if not _is_finished(node) or (cancel and not node.report.status.get("cancelled")):
+                order: Order = {
+                    "op": "stop",
+                    "cause": attempt.cause,
+                    "cancel": cancel,
+                    "hurry": state.hurry,
+                }
+                yield from _tell(state, rank, order)
+    if all(node.report.dialled for node in attempt.nodes):
+        if state.joining or all(node.report.status.get("started") for node in attempt.nodes):
+            yield from _announce(state, "running")
+        state.joining = False
+    yield from _remark(state)
+    if not any(map(_is_open, attempt.nodes)):
+        attempt.verdict = judge(_plan(state), _states(state), attempt.cause)
+        _enter(state, "between")
+
+
+def _between(state: State, now: float) -> Actions:
+    attempt, verdict = state.attempt, state.attempt.verdict
+    if verdict is None:  # no attempt has started
+        if state.stop:
+            yield from _propose(state, stopped_by_user(state.stop))
+        elif state.can_restart:
+            yield from _launch(state, now)
+        else:
+            report = [Notice("error", "the launcher ended before the job started")]
+            yield from _propose(state, Outcome("lost", 255, report))
+    elif _is_superseded(attempt):
+        yield from _cancel_launch(state)
+        _enter(state, "searching")
+    elif final := published(node.report.status for node in attempt.nodes):
+        yield from _propose(state, final)
+    elif not _is_restart_due(state):
+        yield from _propose(state, verdict)
+    elif state.stop:
+        yield from _propose(
+            state, replace(stopped_by_user(state.stop), unreached=verdict.unreached)
+        )
+    elif _is_steered_by_another(state) or state.role == "bystander":
+        yield from _cancel_launch(state)
+        yield from _announce(state, "restarting")
+    elif state.can_restart and _is_overdue(state, now):
+        yield from _propose(state, replace(TIMED_OUT, unreached=verdict.unreached))
+    elif verdict.unreached or state.ended >= _plan(state).attempt:
+        yield from _propose(state, verdict)
+    elif _steers(state) and state.can_restart:
+        yield from _launch(state, now)
+    else:
+        yield from _cancel_launch(state)
+        yield from _step_in(state, verdict, now)
+
+
+def _searching(state: State, now: float) -> Actions:
+    attempt = state.attempt
+    yield from _leave_marks(state)
+    if attempt.due is None or state.awake >= attempt.due:
+        if state.awake - attempt.since > state.spec.ssh.connect_timeout + PATIENCE_FOR_USER:
+            _enter(state, "done")
+            yield GiveUp(Unreachable("the job has been restarted, but no node can say how"))
+        else:
+            attempt.due = float("inf")
+            yield Search()
+
+
+def _concluding(state: State, now: float) -> Actions:
+    attempt, outcome = state.attempt, state.attempt.proposal
+    assert outcome is not None
+    if _is_superseded(attempt):
+        _enter(state, "searching")
+        return
+    outcome = published(node.report.status for node in attempt.nodes) or outcome
+    # Nobody can dispute the success of a foreground job, so that costs no round trip.
+    is_shared = state.spec.detach or state.role != "launcher" or outcome.exit_code != 0
+    is_disputable = _is_restart_due(state) or _is_open_to_doubt(attempt)
+    waiting, unsure = False, []
+    for rank, node in enumerate(attempt.nodes):
+        report = node.report
+        is_asked = is_shared and not outcome.unreached and report.takes_verdicts and not report.gone
+        lacks_verdict = is_asked and not is_final(report.status.get("result"))
+        if lacks_verdict:
+            order: Order = {"op": "conclude", "result": outcome.to_json(), "everyone": True}
+            yield from _tell(state, rank, order)
+        if (lacks_verdict and is_disputable) or (
+            _is_restart_due(state) and _lacks_marks(state, node)
+        ):
+            unsure.append(node)
+            waiting = waiting or report.gone or not node.given_up
+        waiting = waiting or (lacks_verdict and report.reachable)
+    yield from _leave_marks(state)
+    if waiting and state.awake - attempt.since < _patience(state, PATIENCE_FOR_USER, now):
+        return
+    unreached = dict.fromkeys([*outcome.unreached, *(node.report.name for node in unsure)])
+    _enter(state, "done")
+    yield Finish(replace(outcome, unreached=list(unreached)))
+
+
+_STEPS: dict[Phase, Callable[[State, float], Actions]] = {
+    "running": _running,
+    "between": _between,
+    "searching": _searching,
+    "concluding": _concluding,
+    "done": lambda state, now: iter(()),
+}
+
+
+# While an attempt runs.
+
+
+def _has_waited_enough(state: State, node: NodeView, now: float) -> bool:
+    spec, nodes = state.spec, state.attempt.nodes
+    if node.report.reachable or not node.report.dialled:
+        return False
+    # Losing touch with a detached job is no reason to end it: its nodes mind each other.
+    # But when all the others have finished, nobody is left to miss this one.
+    others = [other.report for other in nodes if other is not node]
+    is_last = bool(others) and all(
+        other.gone or (other.drained and other.reachable) for other in others
+    )
+    if (is_last or not spec.detach) and node.missed > spec.orphan_timeout:
+        return True
+    if node.report.locked_out:
+        return not spec.detach or state.attempt.cause is not None
+    if _is_superseded(state.attempt):
+        return node.missed > PATIENCE_FOR_USER
+    accused = {stop.get("node") for other in others if (stop := other.status.get("stop"))}
+    if state.stop or nodes.index(node) in accused:  # its peers have already waited
+        patience = PATIENCE_FOR_USER
+    else:
+        patience = spec.orphan_timeout if _has_restarts(state) else PATIENCE_AFTER_FAILURE
+    return node.awaited > _patience(state, min(patience, spec.orphan_timeout), now)
+
+
+def _hidden_nodes(attempt: Attempt) -> list[NodeView]:
+    """The nodes that keep us from knowing whether a detached job is over."""
+    if all(node.given_up and not node.report.gone for node in attempt.nodes):
+        return attempt.nodes
+    return (
+        [] if attempt.cause else [n for n in attempt.nodes if n.report.locked_out and _is_open(n)]
+    )
+
+
+def _find_cause(state: State) -> Actions:
+    attempt = state.attempt
+    if attempt.cause is None and state.stop:
+        attempt.cause = {"reason": "user", "code": state.stop}
+    for node in attempt.nodes if attempt.cause is None else ():
+        stop = node.report.status.get("stop")
+        if stop or (node.given_up and not _is_finished(node)):
+            attempt.cause = {"reason": "peer"}
+            if stop and stop["reason"] == "failure" and any(map(_is_open, attempt.nodes)):
+                yield Say(
+                    Notice("info", f"a process failed on {node.report.name}; stopping the job")
+                )
+            return
+
+
+def _mind_steering(state: State, now: float) -> Actions:
+    """A successor takes a running job over at once. Later, we step in only if nobody steers."""
+    nodes = state.attempt.nodes
+    is_live = any(node.report.reachable and not _is_finished(node) for node in nodes)
+    is_ours = is_live and _may_steer(state) and all(node.report.dialled for node in nodes)
+    if is_ours and not _steers(state) and (state.joining or not _is_steered_by_another(state)):
+        _claim(state, now)
+    if _steers(state):
+        yield from _ask_to_steer(state)
+    elif state.epoch and _is_new(state, "deposed"):
+        yield Say(Notice("info", "another coordinator has taken over; this one only watches"))
+
+
+def _remark(state: State) -> Actions:
+    attempt = state.attempt
+    reports = [node.report for node in attempt.nodes]
+    warnings = [(one.name, text) for one in reports for text in one.status.get("warnings", [])]
+    for line in fold_by_text([warning for warning in warnings if _is_new(state, warning)]):
+        yield Say(Notice("warning", line))
+    if attempt.cause:
+        return
+    if "world" not in attempt.said and (split := check_world(_plan(state), _states(state))):
+        attempt.said.add("world")
+        yield Say(split)
+    output, limit = sum(report.collected for report in reports), state.spec.idle_warning
+    if output != attempt.output[0]:
+        attempt.output = output, state.awake
+    is_silent = limit and state.awake - attempt.output[1] >= limit
+    can_see = all(not one.debugging and (one.reachable or one.drained) for one in reports)
+    if is_silent and can_see and _is_new(state, ("silent", output)):
+        yield ShowStacks(limit)
+
+
+# Between attempts.
+
+
+def _launch(state: State, now: float) -> Actions:
+    attempt = state.attempt
+    number = attempt.plan.attempt + 1 if attempt.plan else 0
+    if attempt.refusal:
+        error = attempt.refusal
+        report = [Notice("error", error.message, error.hint)]
+        yield from _propose(state, Outcome("failed", error.exit_code, report))
+    elif attempt.prepared:
+        plan, state.started = attempt.prepared, state.started or now
+        _adopt(state, plan)
+        yield Start(plan)
+    elif attempt.launch is None:
+        if attempt.verdict and attempt.due is None:
+            yield from _announce_restart(state, attempt.verdict, number)
+        if state.awake >= (attempt.due or 0.0):
+            attempt.launch = state.launches = state.launches + 1
+            yield Launch(attempt.launch, number)
+
+
+def _announce_restart(state: State, failure: Outcome, number: int) -> Actions:
+    pause = min(2.0 ** min(number - 1, 10), LONGEST_BACKOFF)
+    state.attempt.due = state.awake + pause
+    yield from _announce(state, "restarting")
+    for rank in range(len(state.attempt.nodes)):
+        yield Send(rank, {"op": "conclude", "result": {"state": "restarting"}, "everyone": True})
+    for notice in failure.report:
+        yield Say(notice._replace(level="warning") if notice.level == "error" else notice)
+    when = f"restart {number} of {state.spec.max_restarts} in {format_duration(pause)}"
+    yield Say(Notice("warning", when))
+
+
+def _step_in(state: State, verdict: Outcome, now: float) -> Actions:
+    """A restart is due, and nobody is seeing to it. Only a live agent can give us the variables."""
+    nodes = state.attempt.nodes
+    reached = [node.report for node in nodes if node.report.reachable or node.report.gone]
+    if not reached:
+        if all(node.missed > state.spec.orphan_timeout or node.report.locked_out for node in nodes):
+            yield from _give_up(state, nodes)
+        return
+    if _may_steer(state):
+        if not _steers(state):
+            _claim(state, now)
+        yield from _ask_to_steer(state)
+        if state.can_restart or any(one.handover is None and not one.gone for one in reached):
+            return
+    note = Notice(
+        "warning", "the job was not restarted, since no coordinator was awake when it failed"
+    )
+    yield from _propose(state, replace(verdict, report=[note, *verdict.report]))
+
+
+def _cancel_launch(state: State) -> Actions:
+    if state.attempt.launch is not None:
+        state.attempt.launch = state.attempt.prepared = None
+        yield CancelLaunch()
+
+
+def _propose(state: State, outcome: Outcome) -> Actions:
+    yield from _cancel_launch(state)
+    state.attempt.proposal = outcome
+    _enter(state, "concluding")
+
+
+def _is_open_to_doubt(attempt: Attempt) -> bool:
+    """Whether another coordinator could judge it otherwise, by its own clock or a lost status."""
+    statuses = [node.report.status for node in attempt.nodes]
+    failures = [
+        stop for one in statuses if (stop := one.get("stop")) and stop["reason"] == "failure"
+    ]
+    return len(failures) > 1 or not all(status.get("started") for status in statuses)
+
+
+def _is_superseded(attempt: Attempt) -> bool:
+    """Whether the nodes have an attempt that is the job's latest in place of this one."""
+    if attempt.plan is None:
+        return False
+    ours = _folders(attempt.plan)
+    others = [_attempt_of(folder) for folder in attempt.seen_started - ours]
+    # Every node may have refused our start. Then this attempt never was.
+    never_began = not attempt.seen_started & ours and all(
+        not node.report.status.get("started") and (node.report.gone or _is_finished(node))
+        for node in attempt.nodes
+    )
+    return any(never_began or number >= attempt.plan.attempt for number in others)
+
+
+# Orders.
+
+
+def _tell(state: State, rank: int, order: Order) -> Actions:
+    """Send an order when it is new, on each new connection, and again every few seconds."""
+    node = state.attempt.nodes[rank]
+    connection, last, when = node.told.get(order["op"], (None, None, 0.0))
+    if (connection, last) != (node.report.connection, order) or state.awake - when > RESEND_SECONDS:
+        node.told[order["op"]] = node.report.connection, order, state.awake
+        yield Send(rank, order)
+
+
+def _wanted_marks(state: State) -> Marks:
+    if state.stop and _has_restarts(state):
+        return {"stopped": state.stop}
+    if state.attempt.phase == "concluding" and _is_restart_due(state):
+        return {"ended": _plan(state).attempt}
+    return {}
+
+
+def _lacks_marks(state: State, node: NodeView) -> bool:
+    wanted, marks = _wanted_marks(state), node.report.marks
+    if "stopped" in marks:
+        return False
+    return "stopped" in wanted or marks.get("ended", -2) < wanted.get("ended", -2)
+
+
+def _leave_marks(state: State) -> Actions:
+    for rank, node in enumerate(state.attempt.nodes):
+        if _lacks_marks(state, node):
+            yield from _tell(state, rank, {"op": "mark", "marks": _wanted_marks(state)})
+
+
+def _claim(state: State, now: float) -> None:
+    # Time breaks the tie with coordinators that only the unreachable nodes know of.
+    state.epoch = state.newest = [max(state.newest[0], int(now)) + 1, state.token]
+
+
+def _ask_to_steer(state: State) -> Actions:
+    for rank, node in enumerate(state.attempt.nodes):
+        report = node.report
+        is_unasked = report.handover is None and not state.can_restart
+        if (
+            state.epoch
+            and report.reachable
+            and (report.status["epoch"] < state.epoch or is_unasked)
+        ):
+            yield from _tell(state, rank, {"op": "steer", "epoch": state.epoch})
+
+
+def _announce(state: State, job_state: JobState) -> Actions:
+    if state.announced != job_state:
+        state.announced = job_state
+        yield Announce(job_state)
+
+
+def _give_up(state: State, nodes: list[NodeView]) -> Actions:
+    failures = [
+        (node.report.name, node.report.problem or Unreachable("no answer")) for node in nodes
+    ]
+    error = combine(failures, "cannot reach the job")
+    _enter(state, "done")
+    yield GiveUp(Unreachable(error.message, error.hint))
+
+
+# How things stand.
+
+
+def _adopt(state: State, plan: Plan) -> None:
+    nodes = [NodeView(NodeReport(node.host)) for node in plan.nodes]
+    state.attempt, state.announced = Attempt(plan, "running", nodes, state.awake), None
+
+
+def _enter(state: State, phase: Phase) -> None:
+    state.attempt.phase, state.attempt.since, state.attempt.due = phase, state.awake, None
+
+
+def _plan(state: State) -> Plan:
+    assert state.attempt.plan is not None
+    return state.attempt.plan
+
+
+def _states(state: State) -> list[NodeState]:
+    return [
+        NodeState(
+            planned,
+            one.report.status,
+            one.report.clock,
+            one.given_up,
+            one.report.log,
+            one.report.gone,
+        )
+        for planned, one in zip(_plan(state).nodes, state.attempt.nodes, strict=True)
+    ]
+
+
+def _folders(plan: Plan) -> set[str]:
+    return {node.folder for node in plan.nodes}
+
+
+def _attempt_of(folder: str) -> int:
+    return int(folder.split(".")[1])
+
+
+def _is_open(node: NodeView) -> bool:
+    return not (node.report.drained or node.given_up)
+
+
+def _is_finished(node: NodeView) -> bool:
+    return node.report.status.get("phase") == "finished"
+
+
+def _has_restarts(state: State) -> bool:
+    return state.attempt.plan is not None and state.attempt.plan.attempt < state.spec.max_restarts
+
+
+def _is_restart_due(state: State) -> bool:
+    """Whether some coordinator might restart the job after this attempt."""
+    verdict = state.attempt.verdict
+    is_before_first = state.attempt.plan is not None and state.attempt.plan.attempt < 0
+    return is_before_first or bool(verdict and verdict.restartable and _has_restarts(state))
+
+
+def _is_overdue(state: State, now: float) -> bool:
+    return bool(state.spec.timeout and state.started and now >= state.started + state.spec.timeout)
+
+
+def _patience(state: State, usual: float, now: float) -> float:
+    if state.hurry:
+        return min(usual, PATIENCE_IN_A_HURRY)
+    return (
+        min(usual, PATIENCE_PAST_TIMEOUT) if _is_overdue(state, now) and not state.stop else usual
+    )
+
+
+def _may_steer(state: State) -> bool:
+    return state.spec.detach and state.role in ("launcher", "successor") and not state.stop
+
+
+def _steers(state: State) -> bool:
+    return state.epoch == state.newest
+
+
+def _is_steered_by_another(state: State) -> bool:
+    reached = (node.report.status for node in state.attempt.nodes if node.report.reachable)
+    return not _steers(state) and any(
+        one["steered"] and one["epoch"] == state.newest for one in reached
+    )
+
+
+def _is_new(state: State, topic: object) -> bool:
+    is_new = topic not in state.attempt.said
+    state.attempt.said.add(topic)
+    return is_new

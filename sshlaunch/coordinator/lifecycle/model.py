@@ -1,0 +1,198 @@
+"""What a coordinator knows about a job, what can happen to it, and what it can do in reply."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from sshlaunch.coordinator.agents.node import NodeReport
+from sshlaunch.diagnose.model import Outcome
+from sshlaunch.errors import LaunchError
+from sshlaunch.notice import Notice
+from sshlaunch.plan.model import Plan
+from sshlaunch.protocol.messages import Order
+from sshlaunch.protocol.status import Epoch, JobState, Stop
+from sshlaunch.spec.model import JobSpec
+
+Phase = Literal["running", "between", "searching", "concluding", "done"]
+Role = Literal[
+    "launcher",  # starts the job, and has the values of its variables
+    "successor",  # takes a detached job over, and may restart it
+    "collector",  # sees the job to its end, but never steers or restarts it
+    "bystander",  # the same, but a frozen coordinator may yet restart it, so it waits for that
+]
+
+
+@dataclass
+class NodeView:
+    report: NodeReport = field(default_factory=NodeReport)
+    missed: float = 0.0  # seconds out of reach
+    awaited: float = 0.0  # those of them since the job began to stop
+    given_up: str | None = None  # why
+    told: dict[str, tuple[int, Order, float]] = field(
+        default_factory=dict
+    )  # connection, what, when
+
+
+@dataclass
+class Attempt:
+    """The latest attempt that we know of, and the launch of the next. The first has no plan."""
+
+    plan: Plan | None
+    phase: Phase
+    nodes: list[NodeView] = field(default_factory=list)
+    since: float = 0.0  # when the phase began
+    seen_started: set[str] = field(default_factory=set)  # folders, of this attempt or of others
+    cause: Stop | None = None  # our reason to stop it
+    verdict: Outcome | None = None  # on this attempt alone
+    proposal: Outcome | None = None  # on the job
+    output: tuple[int, float] = (-1, 0.0)  # how much there is, and since when
+    said: set[object] = field(default_factory=set)
+    due: float | None = None  # when to launch, or to search again
+    launch: int | None = None  # the number of the launch that is under way
+    prepared: Plan | None = None
+    has_waited: bool = False  # for GPUs
+    failing_since: float | None = None
+    refusal: LaunchError | None = None  # the launch has failed for good
+
+
+@dataclass
+class State:
+    """Durations are measured on `awake`, so that our own sleep is never a node's silence."""
+
+    spec: JobSpec
+    role: Role
+    token: str  # random, to make our epochs unique
+    attempt: Attempt
+    started: float | None = None  # the Unix time of the first start
+    epoch: Epoch | None = None  # ours
+    newest: Epoch = field(default_factory=lambda: [0, ""])  # anybody's
+    ended: int = -2  # the highest attempt that was declared the last
+    can_restart: bool = False
+    joining: bool = False  # we have not yet seen how the job stands
+    stop: int | None = None  # the exit status that the user's stop gives
+    hurry: bool = False
+    announced: JobState | None = None
+    launches: int = 0
+    awake: float = 0.0
+    then: float | None = None
+
+
+# Events
+
+
+class Observed(NamedTuple):
+    """Comes at every change and on a timer, with a report for each node of the attempt."""
+
+    reports: list[NodeReport]
+
+
+class StopRequested(NamedTuple):
+    code: int
+    hurry: bool = False
+
+
+class LaunchWaits(NamedTuple):
+    """The nodes are ready, but have no room for the job yet."""
+
+    launch: int
+
+
+class LaunchPrepared(NamedTuple):
+    launch: int
+    plan: Plan
+    reports: list[NodeReport]
+
+
+class LaunchFailed(NamedTuple):
+    launch: int
+    error: LaunchError
+
+
+class Found(NamedTuple):
+    plan: Plan | None  # the latest that the nodes have
+
+
+Event = Observed | StopRequested | LaunchWaits | LaunchPrepared | LaunchFailed | Found
+
+# Actions
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Prepare this attempt on every node, and report back. Nothing runs until Start."""
+
+    launch: int
+    attempt: int
+
+
+@dataclass(frozen=True)
+class CancelLaunch:
+    pass
+
+
+@dataclass(frozen=True)
+class Start:
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Search:
+    """Ask the nodes for the job's latest attempt."""
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Connect to the nodes of an attempt that is already there."""
+
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class Send:
+    node: int
+    order: Order
+
+
+@dataclass(frozen=True)
+class Announce:
+    """The job is under way, and in this state."""
+
+    state: JobState
+
+
+@dataclass(frozen=True)
+class Say:
+    notice: Notice
+
+
+@dataclass(frozen=True)
+class ShowStacks:
+    silence: float
+
+
+@dataclass(frozen=True)
+class Finish:
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """Leave without a verdict, since the job may still be running. A later command picks it up."""
+
+    error: LaunchError
+
+
+Action = (
+    Launch
+    | CancelLaunch
+    | Start
+    | Search
+    | Watch
+    | Send
+    | Announce
+    | Say
+    | ShowStacks
+    | Finish
+    | GiveUp
+)

@@ -1,0 +1,88 @@
+"""A coordinator in this process, with the record that it keeps and the socket that controls it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import resource
+
+from sshlaunch.coordinator.agents.connection import make_job_dialer
+from sshlaunch.coordinator.agents.node import Context
+from sshlaunch.coordinator.launch.start import spool_limit
+from sshlaunch.coordinator.lifecycle.model import Role
+from sshlaunch.coordinator.lifecycle.run import Coordinator, Recorder
+from sshlaunch.diagnose.model import Outcome
+from sshlaunch.errors import InputError, LaunchError
+from sshlaunch.jobs.backfill import backfill
+from sshlaunch.jobs.control import serve_control
+from sshlaunch.jobs.record import unlock
+from sshlaunch.jobs.writer import RecordWriter
+from sshlaunch.spec.model import JobSpec
+from sshlaunch.tasks import TaskOwner
+
+DESCRIPTORS_PER_HOST = 8
+BACKFILL_SECONDS = 2.0
+
+
+def check_before_launch(spec: JobSpec) -> None:
+    """What can be refused without contacting anything."""
+    spool_limit()
+    if spec.log_dir:
+        try:
+            os.makedirs(spec.log_dir, 0o700, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"--log-dir: {spec.log_dir}: {error.strerror}") from None
+
+
+def allow_descriptors(hosts: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 256 + DESCRIPTORS_PER_HOST * hosts
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+
+
+class LocalCoordinator(Coordinator):
+    """It runs as `task`. Unless its recorder writes the record, other commands cannot find it."""
+
+    def __init__(
+        self, spec: JobSpec, role: Role, recorder: Recorder, lock: int | None = None
+    ) -> None:
+        allow_descriptors(len(spec.hosts))
+        context = Context(spec, make_job_dialer(spec, own=role == "launcher"), recorder.emit)
+        super().__init__(context, role, recorder)
+        work = self._attend(recorder, lock) if isinstance(recorder, RecordWriter) else self.run()
+        self.task = asyncio.create_task(work)
+
+    async def until_underway(self) -> bool:
+        """False if the job ended without having started on every node."""
+        underway = asyncio.create_task(self.underway.wait())
+        try:
+            await asyncio.wait([underway, self.task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            underway.cancel()
+        return self.underway.is_set()
+
+    async def _attend(self, writer: RecordWriter, lock: int | None) -> Outcome:
+        writer.on_backlog.append(self._context.hold_output)
+        helpers = TaskOwner()
+        helpers.start(self._keep_up(writer))
+        try:
+            async with serve_control(writer.record, self):
+                if writer.manifest.plan:
+                    await writer.flush()  # it has then read how much of the output is stored
+                return await self.run()
+        finally:
+            try:
+                await helpers.close()
+                await writer.close()
+            finally:
+                unlock(lock)
+
+    async def _keep_up(self, writer: RecordWriter) -> None:
+        while await writer.fell_behind.wait():
+            await asyncio.sleep(BACKFILL_SECONDS)
+            with contextlib.suppress(LaunchError):  # the next round tries again
+                await backfill(self._context.spec, self._context.dialer, writer)

@@ -1,0 +1,26 @@
+"""All that the launcher and the agent share. Standard library only.
+
+frames     how messages and output become bytes
+rules      when a node refuses a start or a verdict
+messages   the type of every request, reply and report
+status     the type of what a node knows about a job
+
+The last two are read by mypy and by the launcher. They are not sent to the nodes, where importing
+`typing` would slow every launch, so the agent imports them under TYPE_CHECKING only.
+"""
+
+from __future__ import annotations
+
+# A job may outlive an upgrade, so fields and requests are only ever added. The hello lists the
+# requests that an agent knows.
+VERSION = 1
+
+
+class Refusal(Exception):
+    """A request that the node turns down, with a reason meant for the user."""
+
+    def __init__(self, message: str, hint: str | None = None, temporary: bool = False) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.temporary = temporary  # the same request may work later

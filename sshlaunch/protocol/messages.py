@@ -1,0 +1,492 @@
+"""Every message. A request that has an `id` gets one reply with that id; an error always does."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict, TypeVar
+
+from .status import Epoch, Error, Frame, Group, Marks, Result, Status, Stop, Torchrun
+
+T = TypeVar("T")
+Reply = Callable[[T | Exception], object]  # how the agent answers a request, now or later
+
+
+class Done(TypedDict):
+    """A reply that only says yes."""
+
+
+class Failure(TypedDict, total=False):
+    """In place of a reply or a hello."""
+
+    error: str
+    hint: str | None
+    temporary: bool
+
+
+# The first message on a connection, and all that the node sends of its own accord.
+
+
+class ListJobs(TypedDict):
+    op: Literal["list"]
+
+
+class Join(TypedDict):
+    op: Literal["create", "attach"]
+    folder: str
+    epoch: Epoch | None  # None only watches
+    offset: int  # where in the output to begin
+    orphan_timeout: float
+    marks: Marks  # to be added to the node's
+
+
+class Listing(TypedDict):
+    folder: str
+    path: str
+    manifest: str  # in hex
+    status: Status | None
+    live: bool
+
+
+class _Hello(Failure):
+    op: Literal["hello"]
+    version: int
+
+
+class Hello(_Hello, total=False):
+    can: list[str]  # the requests that the agent knows. The first release does not say
+    status: Status
+    gone: bool  # the node has no such attempt
+    jobs: list[Listing]
+
+
+class StatusReport(TypedDict):
+    op: Literal["status", "drained"]  # drained: the attempt is over, and all output has been sent
+    status: Status
+
+
+class MarksReport(TypedDict):
+    op: Literal["marks"]
+    marks: Marks
+
+
+class Pong(TypedDict):
+    op: Literal["pong"]
+    now: float
+
+
+class _Answer(Failure):
+    op: Literal["reply"]
+    id: int | None
+
+
+class Answer(_Answer, total=False):
+    """It also has the fields of the reply that the request's type names."""
+
+    data: bytes
+
+
+Report = Hello | StatusReport | MarksReport | Pong | Answer
+
+# Requests before the start. They go only to an agent of our own release.
+
+
+class OfferFiles(TypedDict):
+    op: Literal["offer_files"]
+    name: str
+    files: dict[str, str]  # path -> digest
+
+
+class FilesWanted(TypedDict):
+    folder: str
+    wanted: list[str]
+    diverted: bool
+
+
+class PutFiles(TypedDict):
+    op: Literal["put_files"]
+    pieces: list[tuple[int, int]]  # a file's place among those wanted, and a size
+    data: bytes
+
+
+class CommitFiles(TypedDict):
+    op: Literal["commit_files"]
+    folders: list[str]
+
+
+class FilesKept(TypedDict):
+    kept: list[str]
+
+
+class PathNeeds(TypedDict):
+    path: str
+    needs: str | None  # what must exist on the node
+    inside: str | None  # its place in the job's folder, if it moves with that
+
+
+class Survey(TypedDict):
+    op: Literal["survey"]
+    workdirs: list[str]
+    forwarded: dict[str, str]
+    paths: dict[str, list[PathNeeds]]
+    explicit: dict[str, str]
+    setup: str | None
+    python: str | None
+    pythons: list[str]
+    kind: str
+    entry: str
+    lenient: bool
+    master_addr: str | None
+    addr: str | None
+    loopback_only: bool
+    logind: bool
+
+
+class Address(TypedDict):
+    name: str
+    address: str
+    prefix: int
+    speed: int
+
+
+class SurveyFacts(TypedDict):
+    """`plan.model.Facts` explains the fields."""
+
+    workdir: str
+    python: str | None
+    torch_version: str | None
+    launcher: list[str]
+    checksum: int | None
+    lacking: list[str]
+    has_nvidia_smi: bool
+    machine: str
+    folder_identity: list[int]
+    interfaces: list[Address]
+    preset_interfaces: dict[str, str]
+    master_addresses: list[str]
+    own_addresses: list[str]
+    probe_port: int
+    nonce: str
+    logind: list[str]
+
+
+class Inspect(TypedDict):
+    op: Literal["inspect"]
+    python: str | None
+
+
+class Container(TypedDict, total=False):
+    container: bool
+    lacking: dict[str, str | None]
+
+
+class Inspection(TypedDict):
+    """`diagnose.cluster.model.Details` explains the fields."""
+
+    user: str
+    versions: dict[str, str | None]
+    mtus: dict[str, str]
+    rdma_ports: list[dict[str, str]]
+    rdma_usable: bool
+    memlock: int | None
+    rooms: dict[str, tuple[str, int, bool, str, str] | None]
+    logind: list[str]
+    process_1: Container
+
+
+class ReadClock(TypedDict):
+    op: Literal["read_clock"]
+
+
+class Clock(TypedDict):
+    time: float
+
+
+class Look(TypedDict):
+    op: Literal["look"]
+    gpus: bool
+    cpus: bool
+    memory: bool
+
+
+class Resources(TypedDict):
+    """`plan.inventory.Inventory` explains the fields, and has those of a GPU and of a job."""
+
+    gpus: list[dict[str, Any]]
+    jobs: list[dict[str, Any]]
+    cpus: list[int]
+    memory: int
+    memory_available: int
+    found_no_devices: bool
+    ledger: str
+
+
+class GpuName(TypedDict):
+    index: int
+    uuid: str
+    name: str
+
+
+class CheckHealth(TypedDict):
+    op: Literal["check_health"]
+    dcgm: str
+    gpus: list[GpuName]
+
+
+class Health(TypedDict):
+    verdicts: dict[str, list[str]]  # UUID -> "Warning" or "Failure", and the reason
+
+
+class LeaseRecord(TypedDict):
+    job: str
+    name: str
+    gpus: list[str]
+    exclusive: bool
+    gmem: int
+    cpus: list[int]
+    memory: int
+    mps: str
+
+
+class Take(TypedDict):
+    op: Literal["take"]
+    lease: LeaseRecord
+    seen: list[str]  # the files of the leases that the choice allowed for
+
+
+class Taken(TypedDict):
+    taken: bool
+
+
+class GiveBack(TypedDict):
+    op: Literal["give_back"]
+
+
+class Settle(TypedDict):
+    op: Literal["settle"]
+    dry_run: bool
+    gpus: list[GpuName]
+    daemons: list[tuple[str, list[str]]]
+    dcgm: str | None
+    cpus: list[int]
+    memory: int
+    allowance: str  # the memory limit in words
+
+
+class Settled(TypedDict):
+    pipes: list[str]  # the folders of the MPS daemons
+
+
+class HoldPort(TypedDict):
+    op: Literal["hold_port"]
+    port: int | None
+
+
+class Port(TypedDict):
+    port: int
+
+
+class Probe(TypedDict):
+    op: Literal["probe"]
+    targets: list[tuple[str, int, str]]  # an address, a port, and the nonce that should answer
+    timeout: float
+    linger: float
+
+
+class Probed(TypedDict):
+    results: list[dict[str, str]]  # "source" and "reached", or else "problem"
+
+
+class PeerLink(TypedDict):
+    address: str
+    port: int  # 0 lets the hub choose
+    secret: str
+    node: int
+    nnodes: int
+    timeout: float
+
+
+class OpenHub(TypedDict):
+    op: Literal["open_hub"]
+    link: PeerLink
+
+
+class Process(TypedDict):
+    rank: int
+    env: dict[str, str]
+    stdin: bool
+
+
+class Start(TypedDict):
+    op: Literal["start"]
+    attempt: int
+    node: int
+    argv: list[str]
+    defaults: dict[str, str]
+    env: dict[str, str]
+    unset: list[str]
+    processes: list[Process]
+    per_rank: bool
+    torchrun: bool
+    hook: bool
+    grace: float
+    timeout: float | None
+    detached: bool
+    spool_cap: int | None
+    link: PeerLink | None
+    neighbours: list[tuple[int, str, int]]  # a node's rank, its address, and a port to try
+    handover: str  # in hex: what a successor needs for a restart. It is kept in memory only
+    data: bytes  # the manifest
+
+
+# Requests at any time.
+
+
+class Ping(TypedDict):
+    op: Literal["ping"]
+    collected: int
+
+
+class HoldOutput(TypedDict):
+    op: Literal["hold_output"]
+    held: bool
+
+
+class Steer(TypedDict):
+    op: Literal["steer"]
+    epoch: Epoch
+
+
+class Handover(TypedDict):
+    data: bytes
+
+
+class Mark(TypedDict):
+    op: Literal["mark"]
+    marks: Marks
+
+
+class StopJob(TypedDict):
+    op: Literal["stop"]
+    cause: Stop
+    cancel: bool  # on the user's behalf, which needs no right to steer
+    hurry: bool
+
+
+class Conclude(TypedDict):
+    op: Literal["conclude", "release"]  # release also says that the output is stored
+    result: Result
+    everyone: bool  # all nodes have finished
+
+
+class ReadStacks(TypedDict):
+    op: Literal["stacks"]
+
+
+class _Stack(TypedDict):
+    rank: int | None
+
+
+class Stack(_Stack, total=False):
+    frames: list[Frame]
+    dump: str  # faulthandler's text, where native code holds the GIL
+    code: int  # it has ended
+
+
+class Stacks(TypedDict):
+    stacks: list[Stack]
+
+
+class Input(TypedDict):
+    op: Literal["input"]
+    token: str  # the same if it is sent again
+    debugger: int | None
+    data: bytes
+
+
+class Bye(TypedDict):
+    op: Literal["bye"]
+
+
+Order = Start | Ping | HoldOutput | Steer | Mark | StopJob | Conclude | Bye  # nobody awaits a reply
+
+# From the hook to the agent. The agent asks it with an `op` of stack, exception, hold or leave.
+
+
+class HookGreeting(TypedDict):
+    role: Literal["hook"]
+    pid: int
+    rank: int | None
+    streams: list[int]
+
+
+class DebuggerGreeting(TypedDict):
+    role: Literal["debugger"]
+    rank: int
+
+
+class SessionGreeting(Join):
+    role: Literal["link"]
+
+
+class HookAnswer(TypedDict, total=False):
+    op: Literal["answer"]
+    id: int
+    frames: list[Frame]
+    error: Error | None
+
+
+class TorchrunBegan(Torchrun):
+    op: Literal["torchrun"]
+
+
+class WorkerSpawned(TypedDict):
+    op: Literal["spawned"]
+    rank: int
+    pid: int
+
+
+class WorkerEnded(TypedDict):
+    op: Literal["ended"]
+    rank: int
+    code: int
+
+
+class GroupChanged(Group):
+    op: Literal["joining", "world", "left"]
+
+
+class Raised(Error):
+    op: Literal["error"]
+
+
+class Exiting(TypedDict):
+    op: Literal["exiting"]
+
+
+Greeting = HookGreeting | DebuggerGreeting | SessionGreeting
+HookReport = (
+    HookAnswer | TorchrunBegan | WorkerSpawned | WorkerEnded | GroupChanged | Raised | Exiting
+)
+
+# From a command to a coordinator on the same machine.
+
+
+class ControlStop(TypedDict):
+    op: Literal["stop"]
+    code: int
+    hurry: bool
+
+
+class ControlInput(TypedDict):
+    op: Literal["input"]
+    hex: str
+    debugger: tuple[int, int] | None  # a node and a rank
+
+
+class ControlQuery(TypedDict):
+    op: Literal["ping", "catch_up", "stacks"]
+
+
+class ControlReply(Failure, total=False):
+    stacks: str
+
+
+Control = ControlStop | ControlInput | ControlQuery

@@ -1,0 +1,25 @@
+"""A few seconds of the simulation. `make soak` runs 100,000 histories."""
+
+import pytest
+
+from sshlaunch.coordinator.lifecycle import decide
+from tests.lifecycle import simulation
+
+
+def test_no_history_breaks_an_invariant():
+    counts = simulation.run_histories(range(1500))
+    assert counts["violations"] == 0
+    assert min(counts["restarts"], counts["verdicts that name a node as not reached"]) > 50
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "broken"),
+    [
+        (simulation, "objection_to_start", lambda *_: None),
+        (decide, "_is_superseded", lambda attempt: False),
+        (decide, "published", lambda statuses: None),
+    ],
+)
+def test_the_simulation_notices_a_missing_safeguard(monkeypatch, module, name, broken):
+    monkeypatch.setattr(module, name, broken)
+    assert any(simulation.run_histories([seed])["violations"] for seed in range(20_000))

@@ -1,0 +1,99 @@
+"""Jobs that the first release started, followed, taken over and stopped by this code."""
+
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.gpus.helpers import SHOW, equip
+from tests.jobs.test_faults import (
+    ELSEWHERE,
+    assert_each_line_once,
+    counting,
+    daemons,
+    kill_daemon,
+    let_count,
+)
+from tests.jobs.test_two_faults import FAILING
+from tests.support import ROOT
+
+RELEASE = "ec95216"
+
+
+@pytest.fixture(scope="module")
+def old():
+    """The release, installed from git history. It borrows this environment's libraries."""
+    venv = ROOT / f".venv-{RELEASE}"
+    if not (venv / "bin/sshlaunch").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+        (site,) = venv.glob("lib/*/site-packages")
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+        install = [venv / "bin/python", "-m", "pip", "install", *offline]
+        subprocess.run([*install, f"git+file://{ROOT}@{RELEASE}"], check=True, cwd=venv)
+    assert not list(venv.glob("lib/*/site-packages/sshlaunch/protocol"))
+    return {"program": [str(venv / "bin/sshlaunch")]}
+
+
+def test_its_job_is_followed_and_stopped_through_its_own_daemon(lab, old):
+    job = lab.detach(*counting(lab), **old)
+    following = lab.start("logs", "-f", job).until("] 20.node2")
+    assert lab.jobs()[job]["state"] == "running"
+    assert "counter.py" in lab.call("stacks", job).stdout
+    lab.call("stop", job)
+    following.finish(0)
+    lab.call("wait", job, status=143)
+    lab.assert_nothing_left()
+
+
+def test_its_job_is_picked_up_with_every_line_and_its_leases_hold(lab, old):
+    equip(lab, 1, 1)
+    job = lab.detach(*counting(lab), **old)
+    let_count(lab, "node2", 20)
+    kill_daemon(lab)
+    assert f"job {job}" in lab.run("-c", SHOW, status=125).stderr
+    assert lab.jobs()[job]["state"] == "running"
+    (lab.folder / "end").touch()
+    lab.call("wait", job)
+    assert_each_line_once(lab, lab.call("logs", job).lines)
+    assert lab.jobs(*lab.hosts, env=ELSEWHERE)[job]["state"] == "succeeded"
+    lab.assert_nothing_left()
+
+
+def test_its_job_is_taken_over_restarted_with_its_variables_and_stopped(lab, old):
+    job = lab.detach("--max-restarts", "2", "-x", "A=secret", *counting(lab), **old)
+    following = lab.start("logs", "-f", *lab.hosts, job, on="node2").until("] 0.node1")
+    (lab.folder / "node1.fail").touch()
+    following.until("] 0.node1", 2)
+    lab.until_logged(job, "] 0.node1", 2)  # the old daemon follows the new attempt
+    (worker,) = [one for one in lab.cluster.processes("node1") if "counter.py" in one.argv]
+    assert b"\0A=secret\0" in Path(f"/proc/{worker.pid}/environ").read_bytes()
+    lab.call("stop", job, on="node2")
+    lab.call("wait", job, status=143)
+    lab.until_nothing_left()
+
+
+def test_its_job_is_stopped_while_its_daemon_is_frozen(lab, old):
+    job = lab.detach("--max-restarts", "2", *counting(lab), **old)
+    (frozen,) = daemons(lab)
+    os.kill(frozen, signal.SIGSTOP)
+    lab.call("stop", job)
+    assert not [one for one in lab.leftovers() if "counter.py" in one.argv]
+    lab.call("wait", job, status=143)
+    os.kill(frozen, signal.SIGCONT)
+    lab.until_nothing_left()
+    lab.call("wait", job, status=143)
+
+
+def test_its_job_is_stopped_between_attempts(lab, old):
+    job = lab.detach("--max-restarts", "9", "-c", FAILING, **old)
+    watching = lab.start("attach", job).until("restart 4 of 9")
+    attempts = (lab.folder / "attempts").read_text()
+    lab.call("stop", *lab.hosts, job, env=ELSEWHERE)
+    watching.finish(143)
+    assert (lab.folder / "attempts").read_text() == attempts
+    lab.until_nothing_left()

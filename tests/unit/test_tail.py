@@ -1,0 +1,58 @@
+"""`logs --tail` shows what a full reading ends with, and reads only the end."""
+
+import random
+
+import pytest
+
+from sshlaunch.output import journal, tail
+from sshlaunch.output.entries import Chunk, encode_entry, gap
+from sshlaunch.output.journal import JournalReader
+from sshlaunch.output.lines import Multiplexer
+
+HEAD = {"op": "nodes", "attempt": 0, "nodes": [{"host": "ash"}, {"host": "birch"}]}
+
+
+def write(path, entries):
+    path.write_bytes(b"".join(piece for entry in entries for piece in encode_entry(entry)))
+
+
+def chunk(node, data):
+    return Chunk(0, 1.8e9, 0, node, node, -1, 1, data)
+
+
+def printed(entries, wanted=lambda chunk: True):
+    lines = Multiplexer()
+    chosen = (entry for entry in entries if not isinstance(entry, Chunk) or wanted(entry))
+    runs = [*(run for entry in chosen for run in lines.take(entry)), *lines.flush()]
+    return [(lines.host(one.node), line) for one, text in runs for line in text.split(b"\n")[:-1]]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_tail_is_the_end_of_the_whole(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(tail, "FIRST_WINDOW", 2000)
+    rng, path = random.Random(seed), tmp_path / "journal"
+    pieces = (bytes(rng.choices(b"ab\0\n", k=rng.randrange(1, 30))) for _ in range(3000))
+    write(path, [HEAD, *(chunk(rng.randrange(2), piece) for piece in pieces)])
+    count, nodes = rng.choice([0, 1, 7, 300, 10**6]), rng.choice([{0, 1}, {1}])
+
+    def wanted(one):
+        return one.node in nodes
+
+    whole = printed(JournalReader(path).read(), wanted)
+    shown = printed(tail.read_tail(JournalReader(path), wanted, count, more_follows=False))
+    assert shown == whole[max(0, len(whole) - count) :]
+
+
+def test_a_long_journal_costs_no_more_than_its_end(tmp_path, monkeypatch):
+    path, parsed, parse = tmp_path / "journal", [], journal._parse
+    monkeypatch.setattr(journal, "_parse", lambda *frame: parsed.append(1) or parse(*frame))
+    work = []
+    for size in (30_000, 300_000):
+        write(
+            path, [HEAD, *[chunk(0, b"x" * 80 + b"\n")] * size, gap(0, "why"), chunk(1, b"end\n")]
+        )
+        entries = list(tail.read_tail(JournalReader(path), lambda one: True, 1000, False))
+        assert (len(printed(entries)), gap(0, "why") in entries) == (1000, True)
+        work.append(len(parsed))
+        parsed.clear()
+    assert work[0] == work[1]
