@@ -216,16 +216,15 @@ class Trial:
         counts["tracebacks"] += sum("/sshlaunch/" in text and "Traceback" in text for text in said)
         if wrong := [name for name in COUNTS if counts[name]]:
             about = (self.name, self.faults, f"detach {self.detach}", f"restarts {self.restarts}")
-            print(
-                *about,
-                wrong,
-                self.launch,
-                waited,
-                *logs,
-                *self.commands,
-                lab.leftovers(),
-                flush=True,
-            )
+            print(*about, wrong, lab.leftovers())
+            for command in (self.launch, waited, *logs, *self.commands):
+                print(
+                    "  ",
+                    *command.process.args[-5:],
+                    command.status,
+                    command.stderr[-1500:],
+                    flush=True,
+                )
         return counts
 
     def count_leftovers(self, counts):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sshlaunch.diagnose.culprit import Evidence, Suspect, find_suspects
@@ -15,7 +15,7 @@ from sshlaunch.diagnose.world import check_world
 from sshlaunch.notice import Notice, fold_by_text, name_ranks
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.rules import is_final
-from sshlaunch.protocol.status import Status, Stop
+from sshlaunch.protocol.status import JobState, Status, Stop
 from sshlaunch.spec.ranges import fold_names
 
 TAIL_LINES = 12
@@ -33,6 +33,27 @@ def published(statuses: Iterable[Status]) -> Outcome | None:
     return next(
         (Outcome.from_json(one["result"]) for one in statuses if is_final(one.get("result"))), None
     )
+
+
+def summarise(plan: Plan | None, statuses: Mapping[int, Status], live: bool) -> JobState | Outcome:
+    """How a job stands, as far as one look at some of its nodes can tell. `live`: an agent runs."""
+    seen = [status for _, status in sorted(statuses.items())]
+    results = [status["result"] for status in seen if status.get("result")]
+    if final := published(seen):
+        return final
+    if results:
+        last = next((one for one in results if one["state"] != "restarting"), None)
+        return Outcome.from_json(last) if last else "restarting"
+    is_running = live and any(status.get("phase") != "finished" for status in seen)
+    has_stopped = any(status.get("stop") for status in seen)
+    if plan is None or is_running or (len(seen) < len(plan.nodes) and not has_stopped):
+        return "running"
+    states = []
+    for node in plan.nodes:
+        status = statuses.get(node.rank, {"phase": "finished"})
+        dead = None if status.get("phase") == "finished" else "it was restarted"
+        states.append(NodeState(node, status, unreachable=dead, gone=True))
+    return judge(plan, states, None)
 
 
 def stopped_by_user(exit_code: int) -> Outcome:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from sshlaunch.coordinator.agents.discovery import Discovery, FoundJob, discover, discover_job
 from sshlaunch.coordinator.agents.node import combine
-from sshlaunch.coordinator.lifecycle.decide import summarise
 from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.diagnose.model import Outcome
+from sshlaunch.diagnose.verdict import summarise
 from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import Damaged, Record, Stored, state_folder

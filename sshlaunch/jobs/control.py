@@ -14,6 +14,7 @@ from sshlaunch.errors import LaunchError
 from sshlaunch.jobs.record import Record
 from sshlaunch.protocol import Refusal
 from sshlaunch.protocol.messages import Control, ControlReply
+from sshlaunch.tasks import TaskOwner
 
 PATIENCE = 3.0  # a coordinator that takes longer to greet us counts as frozen
 MAX_LINE = 64 << 20
@@ -22,7 +23,7 @@ MAX_LINE = 64 << 20
 @contextlib.asynccontextmanager
 async def serve_control(record: Record, coordinator: Coordinator) -> AsyncIterator[None]:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
             writer.write(b"\n")
             try:
                 reply = await _obey(coordinator, json.loads(await reader.readline()))
@@ -35,9 +36,14 @@ async def serve_control(record: Record, coordinator: Coordinator) -> AsyncIterat
                 }
             writer.write(json.dumps(reply).encode() + b"\n")
 
+    answers = TaskOwner(logs=True)
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        answers.start(answer(reader, writer)).add_done_callback(lambda _: writer.close())
+
     try:
         path = record.control_socket()
-        server = await asyncio.start_unix_server(answer, path, limit=MAX_LINE)
+        server = await asyncio.start_unix_server(accept, path, limit=MAX_LINE)
     except (OSError, Refusal):
         yield  # commands then go to the nodes
         return
@@ -47,6 +53,7 @@ async def serve_control(record: Record, coordinator: Coordinator) -> AsyncIterat
         server.close()
         with contextlib.suppress(OSError):
             os.unlink(path)
+        await answers.close()
 
 
 async def _obey(coordinator: Coordinator, request: Control) -> ControlReply:

@@ -90,6 +90,10 @@ class Plan:
     def world_size(self) -> int:
         return self.nodes[-1].first_rank + self.nodes[-1].nproc
 
+    @property
+    def folders(self) -> set[str]:
+        return {node.folder for node in self.nodes}
+
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "nodes": [vars(node) for node in self.nodes]}
 

@@ -5,8 +5,13 @@ import sys
 import pytest
 
 THREADS = """
-    import sshlaunch, sys, threading
-    sys.setswitchinterval(1e-6)
+    import asyncio, sshlaunch, threading, time
+
+    def slowly(make=asyncio.new_event_loop):  # holds open the moment in which threads can race
+        time.sleep(0.2)
+        return make()
+
+    asyncio.new_event_loop = slowly
     spec = sshlaunch.make_spec(local=1, shell="sleep 0.2")
     together, codes = threading.Barrier(5), []
 

@@ -103,7 +103,8 @@ def test_a_stalled_disk_holds_up_neither_heartbeats_nor_the_terminal(make_lab):
         os.writev = writev
     """
     with_startup_code(lab, text)
-    text = f"echo 0; {GATE.format('stall')}; for n in $(seq 60); do echo $n; sleep 0.1; done; seq 61 3000000; touch printed"
+    slowly = "for n in $(seq 60); do echo $n; sleep 0.1; done"
+    text = f"echo 0; {GATE.format('stall')}; {slowly}; seq 61 3000000; touch printed"
     job = lab.begin("--name", "x", "--orphan-timeout", "3", "-c", text).until("] 0")
     stall.touch()
     job.until("] 60")

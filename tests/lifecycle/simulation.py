@@ -536,7 +536,7 @@ class World:
             self.command(143 if kind == "stop" else None)
 
     def command(self, stop):
-        """A command on some machine: with a record that may be stale, or with what the nodes say."""
+        """A command on some machine, with a record that may be stale or with the nodes' word."""
         known = self.rng.choice(self.coordinators)
         plan = self.rng.choice([known.plan, self.discover() or known.plan])
         if known.is_alive and known.is_asleep():

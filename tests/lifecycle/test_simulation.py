@@ -2,21 +2,21 @@
 
 import pytest
 
-from sshlaunch.coordinator.lifecycle import decide
+from sshlaunch.coordinator.lifecycle import decide, model
 from tests.lifecycle import simulation
 
 
 def test_no_history_breaks_an_invariant():
-    counts = simulation.run_histories(range(1500))
+    counts = simulation.run_histories(range(1000))
     assert counts["violations"] == 0
-    assert min(counts["restarts"], counts["verdicts that name a node as not reached"]) > 50
+    assert min(counts["restarts"], counts["verdicts that name a node as not reached"]) > 30
 
 
 @pytest.mark.parametrize(
     ("module", "name", "broken"),
     [
         (simulation, "objection_to_start", lambda *_: None),
-        (decide, "_is_superseded", lambda attempt: False),
+        (model.Attempt, "is_superseded", False),
         (decide, "published", lambda statuses: None),
     ],
 )

@@ -21,7 +21,7 @@ Three things keep coordinators from contradicting each other:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from sshlaunch.coordinator.agents.node import NodeReport, combine
@@ -50,8 +50,9 @@ from sshlaunch.coordinator.lifecycle.model import (
     State,
     StopRequested,
     Watch,
+    attempt_of,
 )
-from sshlaunch.diagnose.model import NodeState, Outcome
+from sshlaunch.diagnose.model import Outcome
 from sshlaunch.diagnose.verdict import TIMED_OUT, judge, published, stopped_by_user
 from sshlaunch.diagnose.world import check_world
 from sshlaunch.errors import LaunchError, LoginRefused, Unreachable
@@ -59,7 +60,7 @@ from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.messages import Order
 from sshlaunch.protocol.rules import is_final
-from sshlaunch.protocol.status import JobState, Marks, Status
+from sshlaunch.protocol.status import JobState, Marks
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
 
@@ -88,27 +89,6 @@ def begin(
     if plan:
         _adopt(state, plan)
     return state, [Watch(plan)] if plan else []
-
-
-def summarise(plan: Plan | None, statuses: Mapping[int, Status], live: bool) -> JobState | Outcome:
-    """How a job stands, as far as one look at some of its nodes can tell. `live`: an agent runs."""
-    seen = [status for _, status in sorted(statuses.items())]
-    results = [status["result"] for status in seen if status.get("result")]
-    if final := published(seen):
-        return final
-    if results:
-        last = next((one for one in results if one["state"] != "restarting"), None)
-        return Outcome.from_json(last) if last else "restarting"
-    is_running = live and any(status.get("phase") != "finished" for status in seen)
-    has_stopped = any(status.get("stop") for status in seen)
-    if plan is None or is_running or (len(seen) < len(plan.nodes) and not has_stopped):
-        return "running"
-    states = []
-    for node in plan.nodes:
-        status = statuses.get(node.rank, {"phase": "finished"})
-        dead = None if status.get("phase") == "finished" else "it was restarted"
-        states.append(NodeState(node, status, unreachable=dead, gone=True))
-    return judge(plan, states, None)
 
 
 def decide(state: State, event: Event, now: float) -> list[Action]:
@@ -148,8 +128,8 @@ def _take(state: State, event: Event, now: float) -> Actions:
             yield from _retry_or_refuse(state, error)
         case Found(plan) if attempt.phase == "searching":
             attempt.due = state.awake + RESEND_SECONDS
-            wanted = max(attempt.seen_started, key=_attempt_of)
-            if plan and (wanted in _folders(plan) or plan.attempt > _attempt_of(wanted)):
+            wanted = max(attempt.seen_started, key=attempt_of)
+            if plan and (wanted in plan.folders or plan.attempt > attempt_of(wanted)):
                 _adopt(state, plan)
                 yield Watch(plan)
 
@@ -172,9 +152,9 @@ def _mind_link(state: State, rank: int, elapsed: float, now: float) -> Actions:
         node.missed = node.awaited = 0.0
     elif node.report.dialled:
         node.missed = max(node.missed + elapsed, node.report.silence)
-        if state.attempt.cause or (_is_overdue(state, now) and not state.spec.detach):
+        if state.attempt.cause or (state.is_overdue(now) and not state.spec.detach):
             node.awaited += elapsed
-    if state.attempt.phase == "running" and _is_open(node):
+    if state.attempt.phase == "running" and node.is_open:
         if node.missed <= REMARK_AFTER < before:
             yield Say(Notice("info", f"{node.report.name}: connected again"))
         elif before <= REMARK_AFTER < node.missed:
@@ -204,7 +184,7 @@ def _retry_or_refuse(state: State, error: LaunchError) -> Actions:
 
 def _running(state: State, now: float) -> Actions:
     attempt = state.attempt
-    for node in filter(_is_open, attempt.nodes):
+    for node in attempt.open_nodes:
         if node.report.gone:
             node.given_up = "the job is no longer there; the node may have been restarted"
         elif _has_waited_enough(state, node, now):
@@ -216,24 +196,19 @@ def _running(state: State, now: float) -> Actions:
     yield from _find_cause(state)
     yield from _mind_steering(state, now)
     yield from _leave_marks(state)
-    if attempt.cause and (state.stop or _steers(state)):
+    if attempt.cause and (state.stop or state.steers):
+        cause, cancel = attempt.cause, bool(state.stop)
+        order: Order = {"op": "stop", "cause": cause, "cancel": cancel, "hurry": state.hurry}
         for rank, node in enumerate(attempt.nodes):
-            cancel = bool(state.stop)
-            if not _is_finished(node) or (cancel and not node.report.status.get("cancelled")):
-                order: Order = {
-                    "op": "stop",
-                    "cause": attempt.cause,
-                    "cancel": cancel,
-                    "hurry": state.hurry,
-                }
+            if not node.is_finished or (cancel and not node.report.status.get("cancelled")):
                 yield from _tell(state, rank, order)
     if all(node.report.dialled for node in attempt.nodes):
         if state.joining or all(node.report.status.get("started") for node in attempt.nodes):
             yield from _announce(state, "running")
         state.joining = False
     yield from _remark(state)
-    if not any(map(_is_open, attempt.nodes)):
-        attempt.verdict = judge(_plan(state), _states(state), attempt.cause)
+    if not attempt.open_nodes:
+        attempt.verdict = judge(state.plan, state.node_states, attempt.cause)
         _enter(state, "between")
 
 
@@ -247,25 +222,25 @@ def _between(state: State, now: float) -> Actions:
         else:
             report = [Notice("error", "the launcher ended before the job started")]
             yield from _propose(state, Outcome("lost", 255, report))
-    elif _is_superseded(attempt):
+    elif attempt.is_superseded:
         yield from _cancel_launch(state)
         _enter(state, "searching")
     elif final := published(node.report.status for node in attempt.nodes):
         yield from _propose(state, final)
-    elif not _is_restart_due(state):
+    elif not state.is_restart_due:
         yield from _propose(state, verdict)
     elif state.stop:
         yield from _propose(
             state, replace(stopped_by_user(state.stop), unreached=verdict.unreached)
         )
-    elif _is_steered_by_another(state) or state.role == "bystander":
+    elif state.is_steered_by_another or state.role == "bystander":
         yield from _cancel_launch(state)
         yield from _announce(state, "restarting")
-    elif state.can_restart and _is_overdue(state, now):
+    elif state.can_restart and state.is_overdue(now):
         yield from _propose(state, replace(TIMED_OUT, unreached=verdict.unreached))
-    elif verdict.unreached or state.ended >= _plan(state).attempt:
+    elif verdict.unreached or state.ended >= state.plan.attempt:
         yield from _propose(state, verdict)
-    elif _steers(state) and state.can_restart:
+    elif state.steers and state.can_restart:
         yield from _launch(state, now)
     else:
         yield from _cancel_launch(state)
@@ -287,13 +262,13 @@ def _searching(state: State, now: float) -> Actions:
 def _concluding(state: State, now: float) -> Actions:
     attempt, outcome = state.attempt, state.attempt.proposal
     assert outcome is not None
-    if _is_superseded(attempt):
+    if attempt.is_superseded:
         _enter(state, "searching")
         return
     outcome = published(node.report.status for node in attempt.nodes) or outcome
     # Nobody can dispute the success of a foreground job, so that costs no round trip.
     is_shared = state.spec.detach or state.role != "launcher" or outcome.exit_code != 0
-    is_disputable = _is_restart_due(state) or _is_open_to_doubt(attempt)
+    is_disputable = state.is_restart_due or attempt.is_open_to_doubt
     waiting, unsure = False, []
     for rank, node in enumerate(attempt.nodes):
         report = node.report
@@ -303,7 +278,7 @@ def _concluding(state: State, now: float) -> Actions:
             order: Order = {"op": "conclude", "result": outcome.to_json(), "everyone": True}
             yield from _tell(state, rank, order)
         if (lacks_verdict and is_disputable) or (
-            _is_restart_due(state) and _lacks_marks(state, node)
+            state.is_restart_due and _lacks_marks(state, node)
         ):
             unsure.append(node)
             waiting = waiting or report.gone or not node.given_up
@@ -342,13 +317,13 @@ def _has_waited_enough(state: State, node: NodeView, now: float) -> bool:
         return True
     if node.report.locked_out:
         return not spec.detach or state.attempt.cause is not None
-    if _is_superseded(state.attempt):
+    if state.attempt.is_superseded:
         return node.missed > PATIENCE_FOR_USER
     accused = {stop.get("node") for other in others if (stop := other.status.get("stop"))}
     if state.stop or nodes.index(node) in accused:  # its peers have already waited
         patience = PATIENCE_FOR_USER
     else:
-        patience = spec.orphan_timeout if _has_restarts(state) else PATIENCE_AFTER_FAILURE
+        patience = spec.orphan_timeout if state.has_restarts else PATIENCE_AFTER_FAILURE
     return node.awaited > _patience(state, min(patience, spec.orphan_timeout), now)
 
 
@@ -356,9 +331,7 @@ def _hidden_nodes(attempt: Attempt) -> list[NodeView]:
     """The nodes that keep us from knowing whether a detached job is over."""
     if all(node.given_up and not node.report.gone for node in attempt.nodes):
         return attempt.nodes
-    return (
-        [] if attempt.cause else [n for n in attempt.nodes if n.report.locked_out and _is_open(n)]
-    )
+    return [] if attempt.cause else [n for n in attempt.nodes if n.report.locked_out and n.is_open]
 
 
 def _find_cause(state: State) -> Actions:
@@ -367,9 +340,9 @@ def _find_cause(state: State) -> Actions:
         attempt.cause = {"reason": "user", "code": state.stop}
     for node in attempt.nodes if attempt.cause is None else ():
         stop = node.report.status.get("stop")
-        if stop or (node.given_up and not _is_finished(node)):
+        if stop or (node.given_up and not node.is_finished):
             attempt.cause = {"reason": "peer"}
-            if stop and stop["reason"] == "failure" and any(map(_is_open, attempt.nodes)):
+            if stop and stop["reason"] == "failure" and attempt.open_nodes:
                 yield Say(
                     Notice("info", f"a process failed on {node.report.name}; stopping the job")
                 )
@@ -379,11 +352,11 @@ def _find_cause(state: State) -> Actions:
 def _mind_steering(state: State, now: float) -> Actions:
     """A successor takes a running job over at once. Later, we step in only if nobody steers."""
     nodes = state.attempt.nodes
-    is_live = any(node.report.reachable and not _is_finished(node) for node in nodes)
-    is_ours = is_live and _may_steer(state) and all(node.report.dialled for node in nodes)
-    if is_ours and not _steers(state) and (state.joining or not _is_steered_by_another(state)):
+    is_live = any(node.report.reachable and not node.is_finished for node in nodes)
+    is_ours = is_live and state.may_steer and all(node.report.dialled for node in nodes)
+    if is_ours and not state.steers and (state.joining or not state.is_steered_by_another):
         _claim(state, now)
-    if _steers(state):
+    if state.steers:
         yield from _ask_to_steer(state)
     elif state.epoch and _is_new(state, "deposed"):
         yield Say(Notice("info", "another coordinator has taken over; this one only watches"))
@@ -397,7 +370,7 @@ def _remark(state: State) -> Actions:
         yield Say(Notice("warning", line))
     if attempt.cause:
         return
-    if "world" not in attempt.said and (split := check_world(_plan(state), _states(state))):
+    if "world" not in attempt.said and (split := check_world(state.plan, state.node_states)):
         attempt.said.add("world")
         yield Say(split)
     output, limit = sum(report.collected for report in reports), state.spec.idle_warning
@@ -451,15 +424,13 @@ def _step_in(state: State, verdict: Outcome, now: float) -> Actions:
         if all(node.missed > state.spec.orphan_timeout or node.report.locked_out for node in nodes):
             yield from _give_up(state, nodes)
         return
-    if _may_steer(state):
-        if not _steers(state):
+    if state.may_steer:
+        if not state.steers:
             _claim(state, now)
         yield from _ask_to_steer(state)
         if state.can_restart or any(one.handover is None and not one.gone for one in reached):
             return
-    note = Notice(
-        "warning", "the job was not restarted, since no coordinator was awake when it failed"
-    )
+    note = Notice("warning", "the job was not restarted, since no coordinator was there to do it")
     yield from _propose(state, replace(verdict, report=[note, *verdict.report]))
 
 
@@ -475,29 +446,6 @@ def _propose(state: State, outcome: Outcome) -> Actions:
     _enter(state, "concluding")
 
 
-def _is_open_to_doubt(attempt: Attempt) -> bool:
-    """Whether another coordinator could judge it otherwise, by its own clock or a lost status."""
-    statuses = [node.report.status for node in attempt.nodes]
-    failures = [
-        stop for one in statuses if (stop := one.get("stop")) and stop["reason"] == "failure"
-    ]
-    return len(failures) > 1 or not all(status.get("started") for status in statuses)
-
-
-def _is_superseded(attempt: Attempt) -> bool:
-    """Whether the nodes have an attempt that is the job's latest in place of this one."""
-    if attempt.plan is None:
-        return False
-    ours = _folders(attempt.plan)
-    others = [_attempt_of(folder) for folder in attempt.seen_started - ours]
-    # Every node may have refused our start. Then this attempt never was.
-    never_began = not attempt.seen_started & ours and all(
-        not node.report.status.get("started") and (node.report.gone or _is_finished(node))
-        for node in attempt.nodes
-    )
-    return any(never_began or number >= attempt.plan.attempt for number in others)
-
-
 # Orders.
 
 
@@ -511,10 +459,10 @@ def _tell(state: State, rank: int, order: Order) -> Actions:
 
 
 def _wanted_marks(state: State) -> Marks:
-    if state.stop and _has_restarts(state):
+    if state.stop and state.has_restarts:
         return {"stopped": state.stop}
-    if state.attempt.phase == "concluding" and _is_restart_due(state):
-        return {"ended": _plan(state).attempt}
+    if state.attempt.phase == "concluding" and state.is_restart_due:
+        return {"ended": state.plan.attempt}
     return {}
 
 
@@ -563,7 +511,7 @@ def _give_up(state: State, nodes: list[NodeView]) -> Actions:
     yield GiveUp(Unreachable(error.message, error.hint))
 
 
-# How things stand.
+# Keeping track.
 
 
 def _adopt(state: State, plan: Plan) -> None:
@@ -575,77 +523,10 @@ def _enter(state: State, phase: Phase) -> None:
     state.attempt.phase, state.attempt.since, state.attempt.due = phase, state.awake, None
 
 
-def _plan(state: State) -> Plan:
-    assert state.attempt.plan is not None
-    return state.attempt.plan
-
-
-def _states(state: State) -> list[NodeState]:
-    return [
-        NodeState(
-            planned,
-            one.report.status,
-            one.report.clock,
-            one.given_up,
-            one.report.log,
-            one.report.gone,
-        )
-        for planned, one in zip(_plan(state).nodes, state.attempt.nodes, strict=True)
-    ]
-
-
-def _folders(plan: Plan) -> set[str]:
-    return {node.folder for node in plan.nodes}
-
-
-def _attempt_of(folder: str) -> int:
-    return int(folder.split(".")[1])
-
-
-def _is_open(node: NodeView) -> bool:
-    return not (node.report.drained or node.given_up)
-
-
-def _is_finished(node: NodeView) -> bool:
-    return node.report.status.get("phase") == "finished"
-
-
-def _has_restarts(state: State) -> bool:
-    return state.attempt.plan is not None and state.attempt.plan.attempt < state.spec.max_restarts
-
-
-def _is_restart_due(state: State) -> bool:
-    """Whether some coordinator might restart the job after this attempt."""
-    verdict = state.attempt.verdict
-    is_before_first = state.attempt.plan is not None and state.attempt.plan.attempt < 0
-    return is_before_first or bool(verdict and verdict.restartable and _has_restarts(state))
-
-
-def _is_overdue(state: State, now: float) -> bool:
-    return bool(state.spec.timeout and state.started and now >= state.started + state.spec.timeout)
-
-
 def _patience(state: State, usual: float, now: float) -> float:
     if state.hurry:
         return min(usual, PATIENCE_IN_A_HURRY)
-    return (
-        min(usual, PATIENCE_PAST_TIMEOUT) if _is_overdue(state, now) and not state.stop else usual
-    )
-
-
-def _may_steer(state: State) -> bool:
-    return state.spec.detach and state.role in ("launcher", "successor") and not state.stop
-
-
-def _steers(state: State) -> bool:
-    return state.epoch == state.newest
-
-
-def _is_steered_by_another(state: State) -> bool:
-    reached = (node.report.status for node in state.attempt.nodes if node.report.reachable)
-    return not _steers(state) and any(
-        one["steered"] and one["epoch"] == state.newest for one in reached
-    )
+    return min(usual, PATIENCE_PAST_TIMEOUT) if state.is_overdue(now) and not state.stop else usual
 
 
 def _is_new(state: State, topic: object) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from sshlaunch.coordinator.agents.node import NodeReport
-from sshlaunch.diagnose.model import Outcome
+from sshlaunch.diagnose.model import NodeState, Outcome
 from sshlaunch.errors import LaunchError
 from sshlaunch.notice import Notice
 from sshlaunch.plan.model import Plan
@@ -29,9 +29,16 @@ class NodeView:
     missed: float = 0.0  # seconds out of reach
     awaited: float = 0.0  # those of them since the job began to stop
     given_up: str | None = None  # why
-    told: dict[str, tuple[int, Order, float]] = field(
-        default_factory=dict
-    )  # connection, what, when
+    # The last order of each kind: on which connection it went, what it was, and when.
+    told: dict[str, tuple[int, Order, float]] = field(default_factory=dict)
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.report.drained or self.given_up)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.report.status.get("phase") == "finished"
 
 
 @dataclass
@@ -55,6 +62,34 @@ class Attempt:
     failing_since: float | None = None
     refusal: LaunchError | None = None  # the launch has failed for good
 
+    @property
+    def open_nodes(self) -> list[NodeView]:
+        return [node for node in self.nodes if node.is_open]
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether the nodes have an attempt that is the job's latest in place of this one."""
+        if self.plan is None:
+            return False
+        others = [attempt_of(folder) for folder in self.seen_started - self.plan.folders]
+        # Every node may have refused our start. Then this attempt never was.
+        never_began = not self.seen_started & self.plan.folders and all(
+            not node.report.status.get("started") and (node.report.gone or node.is_finished)
+            for node in self.nodes
+        )
+        return any(never_began or number >= self.plan.attempt for number in others)
+
+    @property
+    def is_open_to_doubt(self) -> bool:
+        """Whether another coordinator could judge it otherwise, by its clock or a lost status."""
+        statuses = [node.report.status for node in self.nodes]
+        reasons = [stop["reason"] for status in statuses if (stop := status.get("stop"))]
+        return reasons.count("failure") > 1 or not all(one.get("started") for one in statuses)
+
+
+def attempt_of(folder: str) -> int:
+    return int(folder.split(".")[1])
+
 
 @dataclass
 class State:
@@ -76,6 +111,48 @@ class State:
     launches: int = 0
     awake: float = 0.0
     then: float | None = None
+
+    @property
+    def plan(self) -> Plan:
+        assert self.attempt.plan is not None
+        return self.attempt.plan
+
+    @property
+    def node_states(self) -> list[NodeState]:
+        return [
+            NodeState(planned, one.status, one.clock, node.given_up, one.log, one.gone)
+            for planned, node in zip(self.plan.nodes, self.attempt.nodes, strict=True)
+            for one in [node.report]
+        ]
+
+    @property
+    def has_restarts(self) -> bool:
+        return self.attempt.plan is not None and self.plan.attempt < self.spec.max_restarts
+
+    @property
+    def is_restart_due(self) -> bool:
+        """Whether some coordinator might start another attempt after this one."""
+        verdict = self.attempt.verdict
+        return bool(
+            verdict and self.has_restarts and (verdict.restartable or self.plan.attempt < 0)
+        )
+
+    @property
+    def may_steer(self) -> bool:
+        return self.spec.detach and self.role in ("launcher", "successor") and not self.stop
+
+    @property
+    def steers(self) -> bool:
+        return self.epoch == self.newest
+
+    @property
+    def is_steered_by_another(self) -> bool:
+        reached = (node.report.status for node in self.attempt.nodes if node.report.reachable)
+        is_steered = any(one["steered"] and one["epoch"] == self.newest for one in reached)
+        return is_steered and not self.steers
+
+    def is_overdue(self, now: float) -> bool:
+        return bool(self.spec.timeout and self.started and now >= self.started + self.spec.timeout)
 
 
 # Events
