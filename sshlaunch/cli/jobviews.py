@@ -50,7 +50,7 @@ async def logs(
     screen.on_closed = lambda: leave(128 + signal.SIGPIPE)
     if follow:
         screen.follow(history, reader)
-        await handle.wait()
+        await handle.wait(for_output=True)
     else:
         screen.show(history)
     await screen.finish([])
@@ -65,7 +65,7 @@ async def attach(handle: Handle, timestamps: bool) -> int:
         await handle.catch_up()
     screen = Screen(View(timestamps=timestamps, interactive=detached))
     screen.on_closed = lambda: leave(128 + signal.SIGPIPE)
-    waiting = asyncio.ensure_future(handle.wait())
+    waiting = asyncio.ensure_future(handle.wait(for_output=True))
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, waiting.cancel)
     Keyboard(handle, screen.printer)
     screen.follow(*await handle.read_output())
@@ -99,7 +99,7 @@ async def stop(handle: Handle) -> int:
                 ]
             )
             return 0
-    if ended and not ended.unreached:
+    if ended and not (ended.unreached or ended.survivors):
         _tell([Notice("info", f"job {handle.id} had already ended: {ended.state}")])
         return 0
     hurrying = TaskOwner()

@@ -62,11 +62,11 @@ async def _fetch(context: Context, writer: RecordWriter, plan: Plan, is_latest: 
         outcome = writer.stored.outcome
         for node, start, end in zip(nodes, offsets, writer.collected(plan), strict=True):
             result = node.status.get("result") or (outcome.to_json() if outcome else None)
-            if node.gone:
+            if node.gone and (end > start or outcome):  # after the end we cannot know how much
                 entry = gap(node.rank, "the node no longer has what the launcher could not store")
                 entry["span"] = plan.attempt, start, max(end, start + 1)
                 context.emit(entry)
-            elif result:
+            elif result and not node.gone:
                 node.order({"op": "release", "result": result, "everyone": False})
         return True
     finally:

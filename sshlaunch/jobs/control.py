@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import os
 from collections.abc import AsyncIterator
 from typing import Literal
 
+from sshlaunch.agent.folders import remove_tree, stamp
 from sshlaunch.coordinator.lifecycle.run import Coordinator
 from sshlaunch.errors import LaunchError
 from sshlaunch.jobs.record import Record
@@ -17,6 +17,7 @@ from sshlaunch.protocol.messages import Control, ControlReply
 from sshlaunch.tasks import TaskOwner
 
 PATIENCE = 3.0  # a coordinator that takes longer to greet us counts as frozen
+MENDING_SECONDS = 1.0
 MAX_LINE = 64 << 20
 
 
@@ -41,18 +42,27 @@ async def serve_control(record: Record, coordinator: Coordinator) -> AsyncIterat
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         answers.start(answer(reader, writer)).add_done_callback(lambda _: writer.close())
 
-    try:
-        path = record.control_socket()
-        server = await asyncio.start_unix_server(accept, path, limit=MAX_LINE)
-    except (OSError, Refusal):
-        yield  # commands then go to the nodes
-        return
+    async def listen() -> None:
+        """Without a socket, commands go to the nodes. A cleaner of /var/tmp may delete it."""
+        with contextlib.suppress(OSError, Refusal):
+            path = record.control_socket()
+            with contextlib.closing(await asyncio.start_unix_server(accept, path, limit=MAX_LINE)):
+                ours = stamp(path)
+                try:
+                    while stamp(path) == ours:
+                        await asyncio.sleep(MENDING_SECONDS)
+                finally:
+                    remove_tree(path)
+
+    async def keep_listening() -> None:
+        while True:
+            await listen()
+            await asyncio.sleep(MENDING_SECONDS)
+
+    answers.start(keep_listening())
     try:
         yield
     finally:
-        server.close()
-        with contextlib.suppress(OSError):
-            os.unlink(path)
         await answers.close()
 
 

@@ -26,7 +26,7 @@ from sshlaunch.coordinator.lifecycle.model import Role
 from sshlaunch.coordinator.lifecycle.run import Recorder
 from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import LaunchError
+from sshlaunch.errors import LaunchError, Unreachable
 from sshlaunch.jobs import control
 from sshlaunch.jobs.backfill import backfill
 from sshlaunch.jobs.daemon import Orders, run_daemon
@@ -34,7 +34,7 @@ from sshlaunch.jobs.local import LocalCoordinator, check_before_launch
 from sshlaunch.jobs.record import Damaged, Record, Stored, cannot_store, new_job_id, unlock
 from sshlaunch.jobs.writer import RecordWriter
 from sshlaunch.notice import Notice
-from sshlaunch.output.entries import Chunk, Entry
+from sshlaunch.output.entries import Chunk, Entry, gap
 from sshlaunch.output.feed import Feed
 from sshlaunch.output.journal import JournalReader, read_shortfall
 from sshlaunch.output.tail import read_tail
@@ -131,15 +131,12 @@ class Handle:
         """What the record says of a job whose coordinator is dead or frozen may be out of date."""
         if await control.ask(self.record, "ping") is not None:
             return await self.load()
-        outcome = None
         with contextlib.suppress(asyncio.TimeoutError):
-            outcome = await asyncio.wait_for(self._catch_up(is_awake=False), PICK_UP_SECONDS)
+            if outcome := await asyncio.wait_for(self._look_again(), PICK_UP_SECONDS):
+                stored = await self.load()
+                return stored if stored.outcome else Stored(stored.manifest, outcome.state, outcome)
         stored = await self.load()
-        return (
-            Stored(stored.manifest, outcome.state, outcome)
-            if outcome and not stored.outcome
-            else stored
-        )
+        return replace(stored, state=(self._visitor and self._visitor.announced) or stored.state)
 
     async def revisit(self) -> None:
         """Open a detached job again if it ended without some nodes, and one of them is back."""
@@ -157,16 +154,22 @@ class Handle:
 
     async def catch_up(self) -> None:
         """Return once the record has all that the reachable nodes had to say when we asked."""
-        outcome = await self._catch_up(is_awake=True)
-        if outcome and await in_thread(lambda: read_shortfall(self.record.journal)) == "behind":
+        if await self.poll(for_output=True) is None:
+            is_answered = await control.ask(self.record, "catch_up") is not None
+            if not (is_answered or await self._is_awake()):
+                raise Unreachable("its coordinator is frozen, and the nodes keep the rest")
+        if (await self.load()).outcome and await in_thread(
+            lambda: read_shortfall(self.record.journal)
+        ) == "behind":
             await self._fetch_the_rest()
 
-    async def wait(self) -> Outcome:
+    async def wait(self, *, for_output: bool = False) -> Outcome:
+        """`for_output` also waits until the output is stored, even if its coordinator sleeps."""
         if self._own:
             return await join(self._own.task)
         asked, answered = float("-inf"), time.monotonic()
-        while (outcome := await self.poll()) is None:
-            if time.monotonic() - asked > PING_SECONDS and not self._visitor:
+        while (outcome := await self.poll(for_output=for_output)) is None:
+            if time.monotonic() - asked > PING_SECONDS and not (self._visitor or for_output):
                 if await self._ask_to_stop() if self._stop else await self._is_awake():
                     asked = answered = time.monotonic()
                 # A daemon that is just starting or ending has no socket, and that is no reason.
@@ -187,21 +190,21 @@ class Handle:
             await self._ask_to_stop()
         return await self.wait()
 
-    async def poll(self) -> Outcome | None:
+    async def poll(self, *, for_output: bool = False) -> Outcome | None:
         """The outcome once all is over. Gives a job that has lost its coordinator a new one."""
         if self._own:
             return self._own.task.result() if self._own.task.done() else None
         async with self._polling:
-            while not await in_thread(self.record.is_attended):
-                if outcome := (await self.load()).outcome:
-                    return outcome
+            while not (is_attended := await in_thread(self.record.is_attended)):
+                stored = await self.load()
+                if stored.outcome:
+                    return stored.outcome
                 if not await self._start_daemon({"stop": self._stop}):
-                    await self._visit("collector")
+                    # Without the lock, nothing proves that a job's launcher has given up.
+                    if stored.manifest.plan or self._stop:
+                        await self._visit("collector")
                     break
-            if self._visitor and self._visitor.task.done() and not self._visitor.task.cancelled():
-                return await self._visitors_verdict(self._visitor)
-            verdict = await in_thread(self.record.verdict)
-            return verdict if verdict and await control.ask(self.record, "ping") is None else None
+            return None if is_attended and for_output else await self._verdict_without_record()
 
     async def stacks(self) -> str:
         if await self.poll():
@@ -233,14 +236,16 @@ class Handle:
 
     async def entries(self) -> AsyncIterator[list[Entry]]:
         """The journal from its start, until the job has ended."""
-        if await self.poll():
+        if await self.poll(for_output=True):
             await self.catch_up()
         _, reader = await self.read_output()
         while True:
-            ended, unread = await self.poll(), reader.read()
+            ended, unread = await self.poll(for_output=True), reader.read()
             while batch := await in_thread(lambda: list(islice(unread, 16))):  # noqa: B023
                 yield batch
             if ended:
+                if not await in_thread(self.record.has_result):
+                    yield [gap(None, f"the launcher cannot store it in {self.record.folder}")]
                 return
             await asyncio.sleep(POLL_SECONDS)
 
@@ -258,14 +263,13 @@ class Handle:
             await control.ask(self.record, {"op": "stop", "code": code, "hurry": hurry}) is not None
         )
 
-    async def _catch_up(self, is_awake: bool) -> Outcome | None:
-        daemons = self._daemons
-        if (outcome := await self.poll()) or self._own:
+    async def _look_again(self) -> Outcome | None:
+        """For a job whose coordinator has not answered."""
+        if outcome := await self.poll():
             return outcome
-        is_answered = (is_awake or self._daemons > daemons) and await control.ask(
-            self.record, "catch_up"
-        ) is not None
-        if not is_answered and (self._visitor or self.record.is_listening()):
+        if self._daemons and not self._visitor:
+            await control.ask(self.record, "catch_up")
+        elif self._visitor or self.record.is_listening():
             visitor = await self._visit("bystander")
             await visitor.catch_up()
             if visitor.is_over:
@@ -299,11 +303,23 @@ class Handle:
                 self._visitor.stop(self._stop[0], hurry=self._stop[1])
         return self._visitor
 
-    async def _visitors_verdict(self, visitor: LocalCoordinator) -> Outcome:
-        outcome = visitor.task.result()
-        if not outcome.unreached:
-            await in_thread(lambda: self.record.note_verdict(outcome))
-        return (await self.load()).outcome or outcome
+    async def _verdict_without_record(self) -> Outcome | None:
+        """Our visitor's, or an earlier command's. It counts only while no coordinator answers."""
+        task = self._visitor.task if self._visitor else None
+        is_ours = task is not None and task.done() and not task.cancelled()
+        verdict = await in_thread(self.record.verdict)
+        if not (is_ours or verdict):
+            return None
+        if await control.ask(self.record, "ping") is not None:
+            if task and is_ours:
+                task.exception()  # whatever it ran into, the coordinator knows better
+                self._visitor = None
+            return None
+        if task and is_ours:
+            verdict = outcome = task.result()
+            if not outcome.unreached:
+                await in_thread(lambda: self.record.note_verdict(outcome))
+        return (await self.load()).outcome or verdict
 
     async def _fetch_the_rest(self) -> None:
         lock = None

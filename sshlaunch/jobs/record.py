@@ -78,8 +78,10 @@ class Record:
     def all(cls) -> list[Record]:
         return [cls(file.parent.name) for file in state_folder().glob("jobs/*/job.json")]
 
-    def exists(self) -> bool:
-        return self._file.exists()
+    def has_result(self) -> bool:
+        with contextlib.suppress(InputError):
+            return self.load().outcome is not None
+        return False
 
     def log_path(self, log_dir: str | None, rank: int, host: str) -> Path:
         name = f"{self.id}-{rank}-{re.sub(r'[^A-Za-z0-9._-]', '_', host)}.log"

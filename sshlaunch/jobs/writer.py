@@ -71,7 +71,7 @@ class RecordWriter(Recorder):
             self._queue.put(lambda: self._loop.call_soon_threadsafe(self._hold, False))
 
     def begin_attempt(self, plan: Plan) -> None:
-        self.manifest.plan = plan
+        super().begin_attempt(plan)
         self._save()
         nodes = [
             {"host": node.host, "log": path, "header": describe.log_header(plan, node)}
@@ -178,6 +178,7 @@ class RecordWriter(Recorder):
         self._journal.size = reader.position
         self._log_feed.put_stored(range(reader.position))
         self._set_shortfall(read_shortfall(self.record.journal))
+        self._journal.mark_shortfall(self._shortfall)
         if self._shortfall == "lost":
             self._pending.append(gap(None, "the launcher could not store it"))
         self._logs.start()

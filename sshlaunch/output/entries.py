@@ -68,6 +68,19 @@ def encode_entry(entry: Entry) -> list[bytes]:
     return [header + frames.CHUNK.pack(*entry[:-1]), entry.data]
 
 
+def is_whole(event: Any) -> bool:
+    """Whether an event that was read from disk has all its fields."""
+    fields = {
+        "nodes": {"attempt", "nodes"},
+        "notice": {"level", "text", "hint"},
+        "gap": {"node", "why"},
+    }
+    nodes = event.get("nodes", [])
+    return fields[event["op"]] <= set(event) and all(
+        {"host", "log", "header"} <= set(one) for one in nodes
+    )
+
+
 def span_of(entry: Entry) -> tuple[tuple[int, int], int, int] | None:
     """The attempt and node whose output an entry stands for, and from which offset to which."""
     if isinstance(entry, Chunk):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Literal
 
 from sshlaunch.agent.folders import touch
-from sshlaunch.output.entries import Chunk, Entry, encode_entry, gap
+from sshlaunch.output.entries import Chunk, Entry, encode_entry, gap, is_whole
 from sshlaunch.protocol import frames
 
 BLOCK = 1 << 20
@@ -62,11 +62,18 @@ class JournalWriter:
         self.size = append_whole(self._fd, self.size, encode_entry(entry))
 
     def mark_shortfall(self, shortfall: Shortfall | None) -> None:
-        for one in _SHORTFALLS:
+        """The file is made early and only renamed later, since a quota may refuse new files too."""
+        names = [f"{self._path}.{one}" for one in ("whole", *_SHORTFALLS)]
+        wanted = f"{self._path}.{shortfall or 'whole'}"
+        for name in filter(os.path.exists, names):
             with contextlib.suppress(OSError):
-                (touch if one == shortfall else os.unlink)(f"{self._path}.{one}")
+                os.replace(name, wanted)
+        with contextlib.suppress(OSError):
+            touch(wanted)
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{self._path}.whole")
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
@@ -80,6 +87,7 @@ class JournalReader:
         self.position = position
         self.final_size: int | None = None  # once the job has ended: the least that it should have
         self._shortfall: Shortfall | None = None
+        self._is_unreadable = False
 
     def read(self, until: int | None = None) -> Iterator[Entry]:
         """The whole entries from here to `until`, or to the end of the file as it is now."""
@@ -91,7 +99,9 @@ class JournalReader:
         except FileNotFoundError:
             pass
         except OSError as error:
-            yield gap(None, f"cannot read {self.path}: {error.strerror}")
+            if not self._is_unreadable:
+                yield gap(None, f"cannot read {self.path}: {error.strerror}")
+            self._is_unreadable = True
             return
         if until is not None:
             return
@@ -131,9 +141,9 @@ class JournalReader:
 def _parse(kind: int, size: int, payload: bytes) -> Entry | None:
     if len(payload) == size and kind == frames.OUTPUT:
         return Chunk.parse(payload)
-    with contextlib.suppress(frames.ProtocolError):
+    with contextlib.suppress(frames.ProtocolError, KeyError, TypeError):
         entry: Entry = frames.decode(payload)
-        return entry if "op" in entry else None
+        return entry if is_whole(entry) else None
     return None
 
 

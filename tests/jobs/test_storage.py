@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def fill(lab, host, folder):
 
 
 def make_room(lab, host, folder):
-    lab.cluster.run(host, ["mount", "-o", "remount,size=100m", folder], check=True)
+    lab.cluster.run(host, ["mount", "-o", "remount,size=100m,nr_inodes=1k", folder], check=True)
 
 
 def stored(lab, name):
@@ -43,7 +44,9 @@ def test_nodes_keep_what_a_full_launcher_could_not_store(make_lab):
     shrink(lab, "head", STATE)
     text = f"{GATE.format('go')}; seq 300000; exit $((3 + SSHLAUNCH_RESTART_COUNT))"
     job = lab.detach("--max-restarts", "1", "-c", text)
+    lab.cluster.run("head", ["mount", "-o", "remount,nr_inodes=64", STATE], check=True)
     fill(lab, "head", STATE)
+    lab.cluster.run("head", ["sh", "-c", f"for n in $(seq 64); do touch {STATE}/$n; done"])
     (lab.folder / "go").touch()
     lab.call("wait", job, status=4)
     for words in ([], ["--tail", "5"], ["-f"]):
@@ -130,6 +133,12 @@ def test_a_home_without_locks(lab):
     assert lab.call("logs", "x").lines == ["up", "up"]
     lab.call("stop", "x")
     job.finish(143)
+    starting = lab.begin("--setup", f"touch setting; {GATE.format('go')}", "true")
+    wait_until((lab.folder / "setting").exists, "the setup")
+    elsewhere = "mount -t tmpfs none /var/tmp; sshlaunch ps"
+    assert "starting" in lab.call("--mount", "sh", "-ec", elsewhere, program=["unshare"]).stdout
+    (lab.folder / "go").touch()
+    starting.finish(0)  # `ps` could not see its socket, as on another login node, and let it be
     refusal = lab.run("-d", "true", status=125).stderr
     assert "has no locks" in refusal
     assert "XDG_STATE_HOME" in refusal
@@ -196,6 +205,22 @@ def test_a_damaged_journal_is_named_and_costs_only_its_damaged_part(local, damag
     assert f"{journal} is damaged" in shown.stderr
     assert shown.lines[:30] == numbers(30)
     assert damage == "cut" or shown.lines[-30:] == numbers(100)[-30:]
+
+
+@pytest.mark.parametrize("field", [b'"host"', b'"text"'])
+def test_a_damaged_event_in_the_journal_is_named(local, field):
+    local.run("--name", "x", "echo", "kept")
+    (journal,) = local.folder.rglob("journal")
+    journal.write_bytes(journal.read_bytes().replace(field, field.upper()))
+    shown = local.call("attach", "x")
+    assert (shown.lines, f"{journal} is damaged" in shown.stderr) == (["kept", "kept"], True)
+
+
+def test_the_api_says_when_it_cannot_store_the_output(local):
+    code = "import sshlaunch as s; job = s.launch_blocking(s.make_spec(local=1, shell='echo lost'))"
+    code += "; print(*{line.text[:28] for line in job.lines()}, job.wait().exit_code)"
+    shown = local.call("-c", code, program=[sys.executable], env={"XDG_STATE_HOME": "/proc/none"})
+    assert shown.stdout == "sshlaunch: gap in the output 0\n"
 
 
 def test_damaged_files_on_a_node_are_named_and_cost_only_themselves(lab):

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from sshlaunch.agent.server import TICK_SECONDS
 from tests.cluster.processes import SSHD_NAMES, wait_until
 from tests.gpus.helpers import SHOW, census, equip, hold, shown
 from tests.jobs.test_faults import (
@@ -86,6 +87,8 @@ def test_a_job_that_waits_for_gpus_is_stopped_while_its_launcher_is_frozen(make_
     waiting = lab.begin("--name", "x", "--wait", "touch", "ran").until("waiting for room")
     waiting.send(signal.SIGSTOP)
     lab.call("stop", "x")
+    stopped = time.monotonic()
+    wait_until(lambda: time.monotonic() > stopped + 2 * TICK_SECONDS, "the agent to notice")
     gpus.vacate(0)
     waiting.send(signal.SIGCONT).finish(143)
     assert not (lab.folder / "ran").exists()
@@ -97,6 +100,8 @@ def test_a_wait_for_gpus_outlasts_a_dropped_session_and_a_slow_nvidia_smi(lab):
     waiting = lab.begin("--wait", "-c", SHOW).until("waiting for room")
     kill_sessions(lab, "node1")
     waiting.until("trying again").until("waiting for room", 2)
+    os.kill(*lab.cluster.pids_named("node2", "sshlaunch-agent"), signal.SIGTERM)
+    waiting.until("waiting for room", 3)
     first.set(driver="hangs")
 
     def hanging():
@@ -126,6 +131,20 @@ def test_a_restart_does_not_wait_past_the_timeout(lab, awaited):
     gpus.occupy(0) if awaited == "GPUs" else lab.cluster.cut("node2")
     (lab.folder / "fail").touch()
     assert "ran past its --timeout" in job.finish(124).stderr
+
+
+def test_a_frozen_coordinator_delays_neither_the_timeout_nor_costs_a_line(make_lab):
+    lab = make_lab(1)
+    text = "until [ -e go ]; do sleep 0.02; done; seq 500000; exit 3"
+    job = lab.detach("--max-restarts", "1", "--timeout", "8", "-c", text)
+    (frozen,) = daemons(lab)
+    os.kill(frozen, signal.SIGSTOP)
+    (lab.folder / "go").touch()
+    following = lab.start("logs", "-f", job).until("its coordinator is frozen")
+    lab.call("wait", job, status=124)
+    os.kill(frozen, signal.SIGCONT)
+    assert len(following.finish(0).lines) == 500000
+    lab.call("wait", job, status=124)
 
 
 def test_a_restart_of_a_synced_job_keeps_its_pythonpath(lab):
@@ -179,6 +198,7 @@ def test_a_foreground_job_is_stopped_after_a_cleaner_has_been_to_both_ends(lab):
     for host in ("head", *lab.cluster.names):
         lab.cluster.run(host, ["sh", "-c", "rm -r /var/tmp/*"], check=True)
     kill_sessions(lab)
+    wait_until(lambda: list(lab.cluster.path("head", "/var/tmp").glob("*/control-*")), "its socket")
     lab.call("stop", "x")
     job.finish(143)
     lab.assert_nothing_left()

@@ -378,6 +378,7 @@ class Coordinator:
                     create=True, marks={"epoch": self.state.epoch} if attempt else None
                 ):
                     return fail(Unreachable("no answer"))
+                self.take(model.MarksSeen(node.report.marks))
                 waiting.remove(node)
                 if not waiting:
                     self.later(world.delay(), ready)
@@ -388,7 +389,7 @@ class Coordinator:
                 fail(Refused("its folder is not there yet"))
             elif nodes is self.preparing:
                 self.plan = self.plan or plan  # the first attempt is recorded before its start
-                self.take(model.LaunchPrepared(launch, plan, [node.snapshot() for node in nodes]))
+                self.take(model.LaunchPrepared(launch, plan))
 
         for node in nodes:
             self.later(world.delay(), lambda node=node: create(node))

@@ -10,6 +10,7 @@ from sshlaunch.coordinator.lifecycle.model import (
     LaunchFailed,
     LaunchPrepared,
     LaunchWaits,
+    MarksSeen,
     StopRequested,
 )
 from sshlaunch.diagnose.verdict import stopped_by_user
@@ -41,7 +42,7 @@ RUNNING = [node(), node()]
 DOWN = node()._replace(reachable=False)
 VERDICT = {"state": "failed", "exit_code": 7, "report": [], "unreached": [], "gpu_usage": []}
 STOPPED = stopped_by_user(143).to_json()
-LAUNCH = [([], ["launch 0"]), (LaunchPrepared(1, FIRST, []), ["start 0"]), (RUNNING, ["running"])]
+LAUNCH = [([], ["launch 0"]), (LaunchPrepared(1, FIRST), ["start 0"]), (RUNNING, ["running"])]
 PAUSE = (ended(), ["restarting", "conclude 0", "conclude 1"])
 
 # A list is what the nodes report, a number is seconds of the same, and `("sleep", N)` is our own.
@@ -109,7 +110,7 @@ TABLES = {
             (1, ["launch 1"]),
             (("sleep", 3600), []),
             (
-                LaunchPrepared(2, SECOND, [node("preparing", marks={"stopped": 143})] * 2),
+                MarksSeen({"stopped": 143}),
                 ["cancel", "conclude 0", "conclude 1", "mark 0", "mark 1"],
             ),
             (with_verdict(ended(marks={"stopped": 143}), STOPPED), ["exit 143"]),
@@ -184,6 +185,10 @@ TABLES = {
             (1, ["launch 1"]),
         ],
     ),
+    "output that we hold back is no silence": (
+        {"idle_warning": 5},
+        [*LAUNCH, ([node()._replace(held=True)] * 2, []), (60, []), (RUNNING, []), (5, ["stacks"])],
+    ),
     "a bystander waits for the frozen coordinator": (
         {"max_restarts": 1, "detach": True, "role": "bystander"},
         [(ended(steered=False), ["running", "restarting"]), (1000, [])],
@@ -203,7 +208,9 @@ def in_words(action):
             return state
         case model.Finish(outcome):
             return f"exit {outcome.exit_code}" + "".join(f" without {x}" for x in outcome.unreached)
-    return {model.CancelLaunch: "cancel", model.Search: "search"}[type(action)]
+    return {model.CancelLaunch: "cancel", model.Search: "search", model.ShowStacks: "stacks"}[
+        type(action)
+    ]
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -29,7 +29,14 @@ def cut_anywhere(rng, data):
 def any_message(rng):
     text = "".join(rng.choices('a\n"\\\0é\udcff\U0001f600', k=rng.randrange(40)))
     data = {"data": rng.randbytes(rng.choice([0, 1, 5000]))} if rng.random() < 0.5 else {}
-    return {"op": "any", "text": text, "number": rng.random(), **data}
+    return {
+        "op": "notice",
+        "level": "info",
+        "hint": None,
+        "text": text,
+        "number": rng.random(),
+        **data,
+    }
 
 
 @pytest.mark.parametrize("seed", range(50))

@@ -9,7 +9,11 @@ from sshlaunch.output.entries import Chunk, encode_entry, gap
 from sshlaunch.output.journal import JournalReader
 from sshlaunch.output.lines import Multiplexer
 
-HEAD = {"op": "nodes", "attempt": 0, "nodes": [{"host": "ash"}, {"host": "birch"}]}
+HEAD = {
+    "op": "nodes",
+    "attempt": 0,
+    "nodes": [{"host": host, "log": "", "header": ""} for host in ("ash", "birch")],
+}
 
 
 def write(path, entries):

@@ -41,6 +41,7 @@ class Context:
     emit: Callable[[Entry], None] = lambda entry: None
     epoch: Epoch | None = None  # None only watches
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+    on_marks: Callable[[Marks], None] = lambda marks: None
     held: bool = False
     nodes: weakref.WeakSet[Node] = field(default_factory=weakref.WeakSet)
 
@@ -66,6 +67,7 @@ class NodeReport(NamedTuple):
     gone: bool = False  # the node knows nothing of the attempt
     drained: bool = False  # the attempt has ended there, and all its output is here
     collected: int = 0
+    held: bool = False  # we have asked it to send no output for now
     debugging: bool = False
     handover: bool | None = None  # whether its agent had what a restart needs, once it was asked
     takes_verdicts: bool = True  # an agent of the first release takes one only as we leave
@@ -130,6 +132,7 @@ class Node:
             gone=self.gone,
             drained=self.drained,
             collected=self._offset,
+            held=self._context.held,
             debugging=self._debugging,
             handover=self._handover,
             takes_verdicts=not self._connection or "conclude" in self._connection.can,
@@ -228,6 +231,8 @@ class Node:
             return
         if report["op"] == "marks":
             self._marks = report["marks"]
+            if self._marks:
+                self._context.on_marks(self._marks)
         elif report["op"] == "reply":
             if report["id"] == STEERING:
                 self._handover = bool(report.get("data"))

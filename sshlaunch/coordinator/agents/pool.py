@@ -26,9 +26,9 @@ class Pool:
         ]
         for listed, node in enumerate(self.nodes):
             node.listed, node.attempt = listed, attempt
-        # A restart keeps the ranks, and shuts older coordinators out before it looks any further.
+        # A restart keeps the ranks. A successor's also shuts older coordinators out, first of all.
         self._in_file_order = attempt > 0 or context.spec.rank_order == "hostfile"
-        self._marks: Marks = {"epoch": context.epoch} if attempt and context.epoch else {}
+        self._marks: Marks = {"epoch": context.epoch} if context.epoch and context.epoch[0] else {}
         self._say = say
         self._connected: list[Node] = []
         self._failed: dict[Node, LaunchError] = {}

@@ -90,7 +90,7 @@ class Reservation:
             if not isinstance(view, LaunchError):
                 views[node] = view
                 self._seen.add(node)
-            elif self._waiting_since is not None and not node.reachable:
+            elif self._waiting_since is not None and not _is_ready(node):
                 raise combine([(node.name, Unreachable(view.message))])  # the launch begins anew
             else:
                 self._broken[node] = view
@@ -101,7 +101,7 @@ class Reservation:
         return [
             node
             for node, error in self._broken.items()
-            if self._on_waiting and node.reachable and (error.temporary or node in self._seen)
+            if self._on_waiting and _is_ready(node) and (error.temporary or node in self._seen)
         ]
 
     async def _look(self, node: Node) -> Inventory:
@@ -258,6 +258,10 @@ async def take_census(spec: JobSpec, job_id: str) -> list[Inventory | LaunchErro
         return await try_on_all(nodes, visit)
     finally:
         await context.dialer.close()
+
+
+def _is_ready(node: Node) -> bool:
+    return node.reachable and node.status.get("phase") == "preparing"
 
 
 def _holds_anything(grant: Grant) -> bool:

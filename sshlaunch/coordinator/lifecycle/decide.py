@@ -38,6 +38,7 @@ from sshlaunch.coordinator.lifecycle.model import (
     LaunchFailed,
     LaunchPrepared,
     LaunchWaits,
+    MarksSeen,
     NodeView,
     Observed,
     Phase,
@@ -118,12 +119,12 @@ def _take(state: State, event: Event, now: float) -> Actions:
                 yield from _mind_link(state, rank, elapsed, now)
         case StopRequested(code, hurry):
             state.stop, state.hurry = state.stop or code, state.hurry or hurry
+        case MarksSeen(marks):
+            _learn(state, NodeReport(marks=marks))
         case LaunchWaits(launch) if launch == attempt.launch:
             attempt.has_waited, attempt.failing_since = True, None
-        case LaunchPrepared(launch, plan, reports) if launch == attempt.launch:
+        case LaunchPrepared(launch, plan) if launch == attempt.launch:
             attempt.prepared = plan
-            for report in reports:
-                _learn(state, report)
         case LaunchFailed(launch, error) if launch == attempt.launch:
             yield from _retry_or_refuse(state, error)
         case Found(plan) if attempt.phase == "searching":
@@ -233,11 +234,11 @@ def _between(state: State, now: float) -> Actions:
         yield from _propose(
             state, replace(stopped_by_user(state.stop), unreached=verdict.unreached)
         )
+    elif state.is_overdue(now) and (state.can_restart or state.role == "bystander"):
+        yield from _propose(state, replace(TIMED_OUT, unreached=verdict.unreached))
     elif state.is_steered_by_another or state.role == "bystander":
         yield from _cancel_launch(state)
         yield from _announce(state, "restarting")
-    elif state.can_restart and state.is_overdue(now):
-        yield from _propose(state, replace(TIMED_OUT, unreached=verdict.unreached))
     elif verdict.unreached or state.ended >= state.plan.attempt:
         yield from _propose(state, verdict)
     elif state.steers and state.can_restart:
@@ -374,7 +375,7 @@ def _remark(state: State) -> Actions:
         attempt.said.add("world")
         yield Say(split)
     output, limit = sum(report.collected for report in reports), state.spec.idle_warning
-    if output != attempt.output[0]:
+    if output != attempt.output[0] or any(report.held for report in reports):
         attempt.output = output, state.awake
     is_silent = limit and state.awake - attempt.output[1] >= limit
     can_see = all(not one.debugging and (one.reachable or one.drained) for one in reports)

@@ -11,7 +11,7 @@ from sshlaunch.errors import LaunchError
 from sshlaunch.notice import Notice
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.messages import Order
-from sshlaunch.protocol.status import Epoch, JobState, Stop
+from sshlaunch.protocol.status import Epoch, JobState, Marks, Stop
 from sshlaunch.spec.model import JobSpec
 
 Phase = Literal["running", "between", "searching", "concluding", "done"]
@@ -169,6 +169,12 @@ class StopRequested(NamedTuple):
     hurry: bool = False
 
 
+class MarksSeen(NamedTuple):
+    """From any node, also one that is being prepared for a launch."""
+
+    marks: Marks
+
+
 class LaunchWaits(NamedTuple):
     """The nodes are ready, but have no room for the job yet."""
 
@@ -178,7 +184,6 @@ class LaunchWaits(NamedTuple):
 class LaunchPrepared(NamedTuple):
     launch: int
     plan: Plan
-    reports: list[NodeReport]
 
 
 class LaunchFailed(NamedTuple):
@@ -190,7 +195,7 @@ class Found(NamedTuple):
     plan: Plan | None  # the latest that the nodes have
 
 
-Event = Observed | StopRequested | LaunchWaits | LaunchPrepared | LaunchFailed | Found
+Event = Observed | StopRequested | MarksSeen | LaunchWaits | LaunchPrepared | LaunchFailed | Found
 
 # Actions
 

@@ -81,10 +81,15 @@ class Coordinator:
         self._prepared: tuple[Prepared, asyncio.Event] | None = None
         self._errands = TaskOwner(context.changed.set)  # cancelled when the attempt changes
         self._chores = TaskOwner(context.changed.set)  # these clean up, so they are awaited
+        context.on_marks = lambda marks: self._post(model.MarksSeen(marks))
 
     @property
     def is_over(self) -> bool:
         return self._state.attempt.phase == "done"
+
+    @property
+    def announced(self) -> JobState | None:
+        return self._state.announced
 
     def stop(self, code: int, *, hurry: bool = False) -> None:
         """`code` is the exit status that the job should end with."""
@@ -220,8 +225,7 @@ class Coordinator:
                 if attempt == 0:
                     await self._record_first(prepared)
                 self._prepared = prepared, started = prepared, asyncio.Event()
-                reports = [node.report() for node in prepared.nodes]
-                self._post(model.LaunchPrepared(launch, prepared.plan, reports))
+                self._post(model.LaunchPrepared(launch, prepared.plan))
                 await started.wait()
         except LaunchError as error:
             self._post(model.LaunchFailed(launch, error))
