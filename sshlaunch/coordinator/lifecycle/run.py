@@ -154,6 +154,7 @@ class Coordinator:
 
     async def _loop(self) -> Outcome:
         changed, actions = self._context.changed, self._first
+        changed.set()
         while True:
             self._context.epoch = self._state.epoch
             for action in actions:

@@ -1,6 +1,7 @@
 """Logging in with asyncssh, inside this process."""
 
 import ctypes.util
+import sys
 import warnings
 
 from sshlaunch import transport
@@ -10,6 +11,8 @@ if transport.may_patch:
     # its import time. They add only UMAC and the sntrup key exchange, which the system's ssh has.
     warnings.filterwarnings("ignore", module=r"(asyncssh|cryptography)\b")
     _find_library, ctypes.util.find_library = ctypes.util.find_library, lambda name: None
+    # Its X.509 support is optional too. It takes another fifth, and OpenSSH has no use for it.
+    sys.modules["asyncssh.crypto.x509"] = None  # type: ignore[assignment]
     try:
         import asyncssh  # noqa: F401
     finally:
