@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
-    from ..protocol import messages
+    from ..protocol import hook, messages
     from ..protocol.status import Rank, Torchrun
 
 KEPT_FRAMES = 12
@@ -33,7 +33,7 @@ class Interpreter:
         self.is_torchrun = False
         self.exiting = False
         self.asked = 0
-        self.answer: messages.HookAnswer = {"id": 0}
+        self.answer: hook.HookAnswer = {"id": 0}
 
 
 class Ranks:
@@ -57,7 +57,7 @@ class Ranks:
         self._changed = changed
         self._failed = failed
 
-    def add(self, channel: LocalChannel, greeting: messages.HookGreeting) -> None:
+    def add(self, channel: LocalChannel, greeting: hook.HookGreeting) -> None:
         interpreter = Interpreter(channel, greeting["pid"])
         self.interpreters.append(interpreter)
         channel.on_message = lambda message: self._handle(interpreter, message)
@@ -173,7 +173,7 @@ class Ranks:
             record.pop("error", None)
             record.pop("left", None)
 
-    def _handle(self, interpreter: Interpreter, message: messages.HookReport) -> None:
+    def _handle(self, interpreter: Interpreter, message: hook.HookReport) -> None:
         if message["op"] == "answer":
             interpreter.answer = message
         elif message["op"] == "torchrun":
@@ -189,9 +189,7 @@ class Ranks:
         else:
             self._note(interpreter, message)
 
-    def _note(
-        self, interpreter: Interpreter, message: messages.GroupChanged | messages.Raised
-    ) -> None:
+    def _note(self, interpreter: Interpreter, message: hook.GroupChanged | hook.Raised) -> None:
         if interpreter.rank is None and message["op"] != "error" and message.get("rank", -1) >= 0:
             self._adopt(interpreter, message["rank"])  # as under torch.multiprocessing.spawn
         if interpreter.rank is None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable, Iterator, Mapping
 
     from ..protocol import messages
+    from ..protocol.hook import Greeting
     from ..protocol.messages import Done, Reply
     from ..protocol.status import Marks, Phase, Status
     from .peers import Peers
@@ -105,7 +106,7 @@ class Agent:
         channel = LocalChannel(self.loop, connection)
         channel.on_message = lambda greeting: self._greet(channel, greeting)
 
-    def _greet(self, channel: LocalChannel, greeting: messages.Greeting) -> None:
+    def _greet(self, channel: LocalChannel, greeting: Greeting) -> None:
         if greeting["role"] == "hook":
             self.work.ranks.add(channel, greeting)
         elif greeting["role"] == "debugger":

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, TypeVar
 
-from .status import Epoch, Error, Frame, Group, Marks, Result, Status, Stop, Torchrun
+from .status import Epoch, Frame, Marks, Result, Status, Stop
 
 T = TypeVar("T")
 Reply = Callable[[T | Exception], object]  # how the agent answers a request, now or later
@@ -406,65 +406,6 @@ class Bye(TypedDict):
 
 
 Order = Start | Ping | HoldOutput | Steer | Mark | StopJob | Conclude | Bye  # nobody awaits a reply
-
-# From the hook to the agent. The agent asks it with an `op` of stack, exception, hold or leave.
-
-
-class HookGreeting(TypedDict):
-    role: Literal["hook"]
-    pid: int
-    rank: int | None
-    streams: list[int]
-
-
-class DebuggerGreeting(TypedDict):
-    role: Literal["debugger"]
-    rank: int
-
-
-class SessionGreeting(Join):
-    role: Literal["link"]
-
-
-class HookAnswer(TypedDict, total=False):
-    op: Literal["answer"]
-    id: int
-    frames: list[Frame]
-    error: Error | None
-
-
-class TorchrunBegan(Torchrun):
-    op: Literal["torchrun"]
-
-
-class WorkerSpawned(TypedDict):
-    op: Literal["spawned"]
-    rank: int
-    pid: int
-
-
-class WorkerEnded(TypedDict):
-    op: Literal["ended"]
-    rank: int
-    code: int
-
-
-class GroupChanged(Group):
-    op: Literal["joining", "world", "left"]
-
-
-class Raised(Error):
-    op: Literal["error"]
-
-
-class Exiting(TypedDict):
-    op: Literal["exiting"]
-
-
-Greeting = HookGreeting | DebuggerGreeting | SessionGreeting
-HookReport = (
-    HookAnswer | TorchrunBegan | WorkerSpawned | WorkerEnded | GroupChanged | Raised | Exiting
-)
 
 # From a command to a coordinator on the same machine.
 
