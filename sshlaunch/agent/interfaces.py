@@ -23,10 +23,18 @@ TUNNEL = "65534"  # a tun device's speed is made up
 def list_interfaces() -> list[messages.Address]:
     """One entry per address. `speed` is in Mb/s, or 0 where it is unknown."""
     if sys.platform != "linux":
-        return [{"name": "lo0", "address": "127.0.0.1", "prefix": 8, "speed": 0}]
+        return [
+            {"name": "lo0", "address": "127.0.0.1", "prefix": 8, "speed": 0, "is_virtual": False}
+        ]
     names = dict(socket.if_nameindex())
     return [
-        {"name": names[index], "address": address, "prefix": prefix, "speed": _speed(names[index])}
+        {
+            "name": names[index],
+            "address": address,
+            "prefix": prefix,
+            "speed": _speed(names[index]),
+            "is_virtual": False,
+        }
         for index, address, prefix in _addresses()
         if index in names and not address.startswith("fe80:")
     ]

@@ -14,6 +14,7 @@ class Interface(NamedTuple):
     address: str
     prefix: int
     speed: int  # Mb/s, or 0 where unknown
+    is_virtual: bool = False  # a tunnel or an overlay, whose speed is made up
 
 
 @dataclass(frozen=True)

@@ -144,6 +144,7 @@ class Address(TypedDict):
     address: str
     prefix: int
     speed: int
+    is_virtual: bool
 
 
 class SurveyFacts(TypedDict):

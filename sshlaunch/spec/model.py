@@ -78,6 +78,7 @@ class GpuRequest:
 
     num: int = 1
     per_task: bool = False
+    rank_each: bool = False  # --gpu N: one rank for each GPU, whatever the host's slots
     mode: Literal["shared", "exclusive_process"] = "shared"
     j_exclusive: bool = False
     gmodel: str | None = None
@@ -108,6 +109,7 @@ class JobSpec:
     network: str | None = None
 
     per_rank: bool = False
+    independent: bool = False
     hook: bool = True
 
     environment: Environment = field(default_factory=Environment)

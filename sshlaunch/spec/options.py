@@ -104,6 +104,7 @@ _WHAT = _group(
     _option("-m/--module MODULE", "Run a module, as python -m does.", label="-m", names="command"),
     _option("-c/--shell TEXT", "Run shell text once on each node.", label="-c", names="command"),
     _option("--per-rank", "One process per rank, without torchrun."),
+    _option("--independent", "The nodes are meant to train apart: do not warn of it."),
     _option(
         "--no-hook",
         "Load nothing into the job's Python.",
@@ -167,7 +168,11 @@ _LIFE = _group(
 )
 _GPU, *_OTHER_RESOURCES = _group(
     "Resources",
-    _option("--gpu REQUEST", "none, or as in LSF: num=2:mode=shared.", _gpu_request),
+    _option(
+        "--gpu REQUEST",
+        "N free GPUs on each host, none, or as in LSF: num=2:gmem=8G.",
+        _gpu_request,
+    ),
     _option("--cpus-per-gpu N", "Pin the job to N CPUs for each GPU.", integer(1, 4096)),
     _option("--mem-per-gpu SIZE", "Limit the job's memory, such as 200G.", values.memory),
     _option("--dcgm [HOST:]PORT", "Check and measure GPUs with DCGM.", values.dcgm_address),
