@@ -10,7 +10,7 @@ from benchmarks import footprint, peers, speed
 from tests.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce]
-ALL += [footprint.scale, footprint.backlog, footprint.idle]
+ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail]
 
 
 def main() -> None:
@@ -23,7 +23,8 @@ def main() -> None:
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     if reason := unavailable_reason():
         sys.exit(reason)
-    peers.install()
+    if any(by_name[name].__module__ == speed.__name__ for name in options.names or by_name):
+        peers.install()
     compileall.compile_dir(Path(sshlaunch.__file__).parent, quiet=1)  # as an install would
     for name in options.names or by_name:
         print(f"{name}: {by_name[name].__doc__}", flush=True)

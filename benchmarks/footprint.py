@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.speed import LINE, LINES, names_all
-from benchmarks.timing import race, verdict
+from benchmarks.timing import compare, race, verdict
 from tests.cluster import Cluster
 from tests.cluster.processes import wait_until
 
@@ -85,3 +85,15 @@ def idle(rounds: int) -> None:
         time.sleep(IDLE_SECONDS)
         verdict("% of a core", (cpu_seconds(pids) - before) / IDLE_SECONDS * 100, 0.2)
         verdict("MB (PSS)", sum(megabytes(pid, "smaps_rollup", "Pss") for pid in pids), 30)
+
+
+def tail(rounds: int) -> None:
+    """logs --tail 1000 of ten million lines, and of two thousand"""
+    with Cluster(2) as cluster:
+        scripts = {}
+        for name, lines in (("long", 5_000_000), ("short", 1000)):
+            job = ["--name", name, "--only", "9", "seq", "-f", f"%.0f {LINE}", str(lines)]
+            cluster.run("head", [*RUN, *job], check=True, timeout=900)
+            scripts[name] = f"sshlaunch logs --tail 1000 {name}"
+        times = race(cluster, scripts, lambda output: output.count("\n") == 1000, 4 * rounds)
+    compare("long to short", times["long"], times["short"], 2)

@@ -191,8 +191,11 @@ class Trial:
             command.process.wait(200)
         waited = lab.call("wait", self.name, status=None)
         self.repair(until=float("inf"))
-        never_recorded = waited.status == 2 and self.launch.status != 0
-        counts["wrong statuses"] += not (waited.status in allowed or never_recorded)
+        # A foreground job runs without a record if the disk was full from the start, and says so.
+        is_unrecorded = waited.status == 2 and "cannot write the job's logs" in self.launch.stderr
+        never_began = waited.status == 2 and self.launch.status != 0
+        status = self.launch.status if is_unrecorded else waited.status
+        counts["wrong statuses"] += not (status in allowed or never_began)
         if not self.detach and self.launch.status >= 0 and waited.status != 2:
             counts["machines that disagree"] += self.launch.status != waited.status
         logs = [lab.call("logs", self.name, status=None)]
@@ -202,7 +205,8 @@ class Trial:
             counts["machines that disagree"] += theirs.status not in (waited.status, 2)
         if self.is_elsewhere:
             logs.append(lab.call("logs", self.name, env=ELSEWHERE, status=None))
-        self.count_lines(counts, logs, whole=True)
+        if not is_unrecorded:
+            self.count_lines(counts, logs, whole=True)
         if not self.detach:
             self.count_lines(
                 counts, [self.launch], whole=self.launch.status >= 0 and not self.is_elsewhere

@@ -52,6 +52,7 @@ class RecordWriter(Recorder):
         # The rest belongs to the thread. Offsets are by attempt and node.
         self._journal = JournalWriter(record.journal)
         self._shortfall: Shortfall | None = None
+        self._unsaved: OSError | None = None  # why the record is out of date
         self._pending: list[Entry] = []  # events that wait for room
         self._attempts: set[int] = set()
         self._seen: dict[tuple[int, int], int] = {}
@@ -98,6 +99,10 @@ class RecordWriter(Recorder):
     async def flush(self) -> bool:
         return await self._call(lambda: self._shortfall != "behind")
 
+    async def require_record(self) -> None:
+        if error := await self._call(lambda: self._unsaved):
+            raise cannot_store(error)
+
     async def note_rank_zero(self, host: str) -> str | None:
         folder = self.manifest.spec["origin"]["folder"]
         return await self._call(
@@ -143,7 +148,9 @@ class RecordWriter(Recorder):
             stored.journal_size = self._journal.size if stored.outcome else 0
             try:
                 self.record.save(stored)
+                self._unsaved = None
             except OSError as error:
+                self._unsaved = error
                 self._cannot_write(error)
 
         self._queue.put(save)

@@ -58,6 +58,17 @@ def test_nodes_keep_what_a_full_launcher_could_not_store(make_lab):
     assert list(lab.cluster.path("node1", "/var/tmp").rglob("spool")) == []
 
 
+def test_a_detached_job_whose_plan_cannot_be_stored_does_not_start(make_lab):
+    lab = make_lab(1)
+    shrink(lab, "head", STATE)
+    job = lab.begin("-d", "--setup", f"touch up; {GATE.format('go')}", "touch", "ran")
+    wait_until((lab.folder / "up").exists, "the setup")
+    fill(lab, "head", STATE)
+    (lab.folder / "go").touch()
+    assert "error: cannot keep job records" in job.finish(125).stderr
+    assert not (lab.folder / "ran").exists()
+
+
 def test_a_running_job_catches_up_when_there_is_room_again(make_lab):
     lab = make_lab(1)
     shrink(lab, "head", STATE)

@@ -60,6 +60,9 @@ class Recorder:
         """Wait for the disk. True if the nodes may now delete the output that they have sent."""
         return False
 
+    async def require_record(self) -> None:
+        """Wait for the disk, and refuse the job if its record lacks the plan."""
+
     async def note_rank_zero(self, host: str) -> str | None:
         """Remember rank 0's host for the job's folder, and return that of the last run there."""
         return None
@@ -253,7 +256,7 @@ class Coordinator:
         warning = self._chores.start(warn_if_moved())
         if self._context.spec.detach:
             await asyncio.wait([warning])
-            await self._recorder.flush()
+            await self._recorder.require_record()
 
     def _start(self, prepared: Prepared, started: asyncio.Event) -> None:
         self._manifest.started, self._launch = self._state.started, None
