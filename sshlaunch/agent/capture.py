@@ -9,7 +9,14 @@ from .channel import enlarge_pipe
 from .loop import Loop
 from .spool import MAX_CHUNK, Spool
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
 TAIL_SIZE = 4096
+# The cause of an abort follows one of these. Many KB of frames then push it out of the tail.
+ALARMS = (b"what():", b"Watchdog caught", b"terminated with exception")
+ALARM_SIZE = 1500
 SMALL_READ = 1 << 15
 BATCH_SECONDS = 0.005
 # A user has 64 MiB of pipe buffers in all; past that, every new pipe is tiny.
@@ -23,6 +30,8 @@ class Capture:
         self._spool = spool
         self._sources: dict[int, tuple[int, int]] = {}
         self._tails: dict[int, bytes] = {}
+        self._alarms: dict[int, bytes] = {}
+        self.on_alarm: Callable[[int], object] = lambda rank: None
 
     def add(self, fd: int, rank: int, stream: int) -> None:
         os.set_blocking(fd, False)
@@ -35,10 +44,15 @@ class Capture:
         label = rank if self.label_by_rank and rank != NO_RANK else self._spool.node
         self._spool.append(label, rank, stream, data)
         if stream in (STDOUT, STDERR):
+            if stream == STDERR or len(data) < SMALL_READ:
+                self._look_for_alarm(rank, data)
             self._tails[rank] = (self._tails.get(rank, b"") + data[-TAIL_SIZE:])[-TAIL_SIZE:]
 
     def tail(self, rank: int) -> str:
         return self._tails.get(rank, b"").decode(errors="replace")
+
+    def alarm(self, rank: int) -> str:
+        return self._alarms.get(rank, b"").decode(errors="replace")
 
     def drain(self) -> None:
         """Take what the pipes still hold. A survivor may keep one open, so never wait."""
@@ -48,6 +62,17 @@ class Capture:
                     break
             if fd in self._sources:
                 self._close(fd)
+
+    def _look_for_alarm(self, rank: int, data: bytes) -> None:
+        before = self._tails.get(rank, b"")[-max(map(len, ALARMS)) :]  # it may come in pieces
+        text, earlier = before + data, self._alarms.get(rank)
+        start = max(text.rfind(mark, max(0, len(before) - len(mark) + 1)) for mark in ALARMS)
+        if start >= 0:
+            self._alarms[rank] = text[start : start + ALARM_SIZE]
+            if earlier is None:
+                self.on_alarm(rank)
+        elif earlier and len(earlier) < ALARM_SIZE:
+            self._alarms[rank] = (earlier + data)[:ALARM_SIZE]
 
     def _listen(self, fd: int) -> None:
         if fd in self._sources:

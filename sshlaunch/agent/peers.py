@@ -5,6 +5,7 @@ silence for the whole orphan timeout counts as a loss. The link carries one word
 
     run    I am alive           stop   the job must stop      lost   ... since a node is gone
     done   I ended well         bye    the hub has heard the spoke's last word
+    idle   my command has ended, but what it left runs on. From the hub: that is so everywhere
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ class Peers:
         self._stop = stop
         self._timeout: float = settings["timeout"]
         self._word = "run"
+        self._is_idle = False
         self._subject = 0  # the node that was lost
 
     def begin(self) -> None:
@@ -43,6 +45,9 @@ class Peers:
     def announce(self, status: Status) -> None:
         if self._word == "run" and (status["stop"] or status["phase"] == "finished"):
             self._word = "stop" if status["stop"] else "done"
+            self._speak()
+        elif self._is_idle != status.get("is_lingering", False):
+            self._is_idle = not self._is_idle
             self._speak()
 
     def settled(self) -> bool:
@@ -75,6 +80,7 @@ class Hub(Peers):
         self.port = settings["port"] = self._listener.getsockname()[1]
         self._wires: list[Wire] = []
         self._awaited: dict[int, float] = {}  # node -> when last heard
+        self._idle: set[int] = set()
 
     def begin(self) -> None:
         self._awaited = dict.fromkeys(range(1, self.settings["nnodes"]), time.monotonic())
@@ -98,8 +104,9 @@ class Hub(Peers):
 
     def _hear(self, wire: Wire, word: str, node: int) -> None:
         wire.node = node
-        if word == "run":
+        if word in ("run", "idle"):
             self._awaited[node] = wire.heard
+            (self._idle.add if word == "idle" else self._idle.discard)(node)
             return
         self._awaited.pop(node, None)
         wire.say("bye", 0)
@@ -109,9 +116,13 @@ class Hub(Peers):
             self._speak()
 
     def _speak(self) -> None:
+        has_ended = self._word == "done" or (self._word == "run" and self._is_idle)
+        is_over = has_ended and self._awaited.keys() <= self._idle
+        if is_over:
+            self._stop({"reason": "done"})
         for wire in self._wires:
             if wire.node is not None and not wire.closed:
-                wire.say(self._word, self._subject)
+                wire.say("idle" if is_over else self._word, self._subject)
 
     def _check(self, now: float) -> None:
         for wire in self._wires:
@@ -140,12 +151,15 @@ class Spoke(Peers):
             self._over = True
         elif word == "stop":
             self._stop({"reason": "peer"})
+        elif word == "idle":
+            self._stop({"reason": "done"})
         elif word == "lost":
             self._lose(node)
 
     def _speak(self) -> None:
         if self._wire and not self._wire.closed and not self._over:
-            self._wire.say(self._word, self.settings["node"])
+            word = "idle" if self._word == "run" and self._is_idle else self._word
+            self._wire.say(word, self.settings["node"])
 
     def _check(self, now: float) -> None:
         if self._over:

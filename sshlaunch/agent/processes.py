@@ -18,6 +18,8 @@ GUARDIAN_NAME = "sshlaunch-guard"
 KEEPER_NAME = "sshlaunch-keep"  # minds what must outlive one job, and ends by itself
 KILL_PATIENCE = 5.0
 SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "csh", "tcsh", "fish"})
+TORCHRUNS = frozenset({"torchrun", "torch.distributed.run", "torch.distributed.launch"})
+LAUNCHERS = frozenset({"accelerate.commands.launch", "deepspeed", "llamafactory-cli", "swift"})
 
 
 class Process:
@@ -29,19 +31,49 @@ class Process:
         self.alive = state != "Z" or threads > 1  # a main thread may exit before the others
 
     def is_shell(self) -> bool:
-        """By executable, since a script's process is named after the script."""
-        try:
-            return os.path.basename(os.readlink(f"/proc/{self.pid}/exe")) in SHELLS
-        except OSError:
-            return self.name in SHELLS
+        return self._program() in SHELLS
 
     def is_torchrun(self) -> bool:
-        words = self._read("cmdline").split(b"\0")[:4]
-        launchers = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
-        return not self.is_shell() and any(os.path.basename(word) in launchers for word in words)
+        words = map(os.path.basename, self.words()[:4])
+        return not self.is_shell() and bool(TORCHRUNS.intersection(words))
 
-    def has_variable(self, name: str) -> bool:
-        return f"\0{name}=".encode() in b"\0" + self._read("environ")
+    def is_launcher(self) -> bool:
+        """torchrun, or a program that does the same work."""
+        words = [os.path.basename(word) for word in self.words()[:3]]
+        is_other = "accelerate launch" in " ".join(words) or bool(LAUNCHERS.intersection(words))
+        return self.is_torchrun() or (is_other and self.is_python())
+
+    def is_python(self) -> bool:
+        return self._program().startswith("python")
+
+    def uses_torch(self) -> bool:
+        return b"/libtorch_python." in self._read("maps")
+
+    def catches(self, number: int) -> bool:
+        """Whether it has a handler for this signal. Without /proc, it is taken to."""
+        mask = self._read("status").partition(b"SigCgt:")[2].split()[:1]
+        return not mask or bool(int(mask[0], 16) >> (number - 1) & 1)
+
+    def title(self) -> str:
+        """Its name, and its script's. Other arguments may be secrets."""
+        scripts = [word for word in self.words()[1:4] if word.endswith((".py", ".sh"))]
+        name = os.path.basename(self.words()[0]) if scripts else self.name
+        return " ".join([name, *map(os.path.basename, scripts[:1])])
+
+    def words(self) -> list[str]:
+        return os.fsdecode(self._read("cmdline")).split("\0")
+
+    def variable(self, name: str) -> str | None:
+        """As it was when the process began."""
+        _, found, rest = (b"\0" + self._read("environ")).partition(f"\0{name}=".encode())
+        return os.fsdecode(rest.partition(b"\0")[0]) if found else None
+
+    def _program(self) -> str:
+        """By executable, since a script's process is named after the script."""
+        try:
+            return os.path.basename(os.readlink(f"/proc/{self.pid}/exe"))
+        except OSError:
+            return self.name
 
     def _read(self, name: str) -> bytes:
         try:
@@ -103,6 +135,13 @@ def descendants() -> dict[int, Process]:
     for process in found:
         found += children.pop(process.pid, [])
     return {process.pid: process for process in found if process.alive}
+
+
+def ancestors(tree: dict[int, Process], pid: int) -> Iterator[int]:
+    """Within the tree, the nearest first."""
+    while tree[pid].parent in tree:
+        pid = tree[pid].parent
+        yield pid
 
 
 def has_open(pid: int, name: str) -> bool:

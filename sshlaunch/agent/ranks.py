@@ -11,16 +11,19 @@ from .capture import Capture
 from .channel import LocalChannel
 from .loop import Loop
 from .oom import OomWatch
+from .world import WorldWatch
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
     from ..protocol import hook, messages
-    from ..protocol.status import Rank, Torchrun
+    from ..protocol.status import Error, Rank
 
 KEPT_FRAMES = 12
 OUTLIVED_SECONDS = 1.0
+SIGNALS = ("KeyboardInterrupt", "SignalException")
+EXIT_SECONDS = 1.0  # for a process to end by itself after a fatal error
 
 
 class Interpreter:
@@ -32,6 +35,8 @@ class Interpreter:
         self.rank: int | None = None
         self.is_torchrun = False
         self.exiting = False
+        self.is_doomed = False  # it has a fatal error, and may be stuck on its way out
+        self.is_interrupted = False
         self.asked = 0
         self.answer: hook.HookAnswer = {"id": 0}
 
@@ -48,7 +53,11 @@ class Ranks:
         failed: Callable[[], object],
     ) -> None:
         self.records: dict[int, Rank] = {}
-        self.torchrun: Torchrun | None = None  # the settings of the latest torchrun
+        self.world = WorldWatch(changed)
+        self.error: Error | None = None  # the latest of a process that is no rank
+        self.torchrun_code = 0  # of a torchrun that has failed by itself
+        self.on_other_gpus: Callable[[str | None], object] = lambda visible: None
+        self.hooked: set[int] = set()  # every process that has ever reported
         self.interpreters: list[Interpreter] = []
         self.oom = OomWatch()
         self._loop = loop
@@ -56,10 +65,13 @@ class Ranks:
         self._scratch = scratch
         self._changed = changed
         self._failed = failed
+        capture.on_alarm = lambda rank: loop.drive(self._note_place(rank))
 
     def add(self, channel: LocalChannel, greeting: hook.HookGreeting) -> None:
         interpreter = Interpreter(channel, greeting["pid"])
         self.interpreters.append(interpreter)
+        self.hooked.add(interpreter.pid)
+        self.world.add(interpreter.pid)
         channel.on_message = lambda message: self._handle(interpreter, message)
         channel.on_close = lambda: self._forget(interpreter)
         if greeting["rank"] is not None:
@@ -92,9 +104,19 @@ class Ranks:
             if interpreter.is_torchrun:
                 interpreter.channel.send({"op": op})
 
+    def interrupt(self, pid: int) -> Interpreter | None:
+        """Send SIGINT. With the hook, the interpreter then shows whether it has been taken."""
+        interpreter = next((one for one in self.interpreters if one.pid == pid), None)
+        is_awake = interpreter is not None and not self._unanswered([interpreter])
+        if not is_awake:
+            processes.send(pid, signal.SIGINT)
+        if interpreter:
+            interpreter.channel.send({"op": "interrupt", "must_send": is_awake})
+        return interpreter
+
     def note_exceptions_in_flight(self) -> Iterator[float]:
         """A culprit may still be unwinding, or stuck in its `finally`, after its victims died."""
-        asked = [interpreter for interpreter in self.interpreters if interpreter.rank is not None]
+        asked = [interpreter for interpreter in self.interpreters if not interpreter.is_torchrun]
         yield from self._ask(asked, "exception", patience=0.7)
         for interpreter in asked:
             if interpreter.rank is None:
@@ -102,6 +124,7 @@ class Ranks:
             answer = interpreter.answer if interpreter.answer["id"] == interpreter.asked else {}
             record = self.records[interpreter.rank]
             record["where"] = answer.get("frames", [])[-KEPT_FRAMES:]
+            record["is_waiting"] = answer.get("is_waiting")
             error = answer.get("error")
             if error:
                 record.setdefault("error", error)
@@ -135,6 +158,14 @@ class Ranks:
                 )
         done(stacks)
 
+    def _note_place(self, rank: int) -> Iterator[float]:
+        """NCCL's watchdog has spoken. It soon aborts the rank, whose stack would then be lost."""
+        asked = [interpreter for interpreter in self.interpreters if interpreter.rank == rank]
+        yield from self._ask(asked, "stack", patience=1.0)
+        for interpreter in asked:
+            if interpreter.answer["id"] == interpreter.asked:
+                self.records[rank]["where"] = interpreter.answer.get("frames", [])[-KEPT_FRAMES:]
+
     def _dump(self, pid: int) -> str:
         try:
             with open(os.path.join(self._scratch, f"stack.{pid}"), errors="replace") as file:
@@ -162,6 +193,7 @@ class Ranks:
                     del record["error"]
 
         self.interpreters.remove(interpreter)
+        self.world.remove(interpreter.pid)
         self._loop.later(OUTLIVED_SECONDS, drop_outlived_error)
 
     def _adopt(self, interpreter: Interpreter, rank: int) -> None:
@@ -174,38 +206,65 @@ class Ranks:
             record.pop("left", None)
 
     def _handle(self, interpreter: Interpreter, message: hook.HookReport) -> None:
+        if message["op"] in ("waiting", "world") and not interpreter.is_torchrun:
+            self._adopt_member(interpreter, message.get("rank"))
+        self.world.take(interpreter.pid, message, interpreter.rank is not None)
         if message["op"] == "answer":
             interpreter.answer = message
         elif message["op"] == "torchrun":
             interpreter.is_torchrun, interpreter.rank = True, None
-            self.torchrun = message
-            self._changed()
+        elif message["op"] == "refused":
+            text = f"torchrun: error: {message['message']}"
+            self._fail_torchrun({"type": "", "message": text, "traceback": ""}, code=2)
         elif message["op"] == "spawned":
             self.spawned(message["rank"], message["pid"])
         elif message["op"] == "ended":
             self.ended(message["rank"], message["code"])
+        elif message["op"] == "gpus":
+            self.on_other_gpus(message["visible"])
         elif message["op"] == "exiting":
             interpreter.exiting = True
-        else:
-            self._note(interpreter, message)
-
-    def _note(self, interpreter: Interpreter, message: hook.GroupChanged | hook.Raised) -> None:
-        if interpreter.rank is None and message["op"] != "error" and message.get("rank", -1) >= 0:
-            self._adopt(interpreter, message["rank"])  # as under torch.multiprocessing.spawn
-        if interpreter.rank is None:
-            return
-        record = self.records[interpreter.rank]
-        if record.get("signalled"):
-            return  # what a rank does once we have signalled it is our doing
-        if message["op"] == "error":
+        elif message["op"] == "interrupted":
+            interpreter.is_interrupted = True
+        elif message["op"] == "unblocked":
+            interpreter.is_doomed = False
+        elif message["op"] == "error":
             message.update({"at": time.monotonic(), "pid": interpreter.pid})
-            record["error"] = message
-        elif message["op"] == "left":
+            self._note_error(interpreter, message)
+        elif message["op"] == "left" and (record := self._record_of(interpreter)):
             record["left"] = time.monotonic()
-        else:
-            record[message["op"]] = message
+
+    def _adopt_member(self, interpreter: Interpreter, rank: object) -> None:
+        if interpreter.rank is None and isinstance(rank, int):
+            self._adopt(interpreter, rank)  # as under torch.multiprocessing.spawn
+        if record := self._record_of(interpreter):
             record.pop("left", None)
-            self._changed()
+
+    def _record_of(self, interpreter: Interpreter) -> Rank | None:
+        """None also once we have signalled the rank, as what it does then is our doing."""
+        record = None if interpreter.rank is None else self.records[interpreter.rank]
+        return None if record and record.get("signalled") else record
+
+    def _note_error(self, interpreter: Interpreter, error: Error) -> None:
+        def fail_if_stuck() -> None:
+            if interpreter.is_doomed and not interpreter.channel.closed:
+                self._failed()
+
+        if record := self._record_of(interpreter):
+            record["error"] = error
+            # A helper that a rank's script runs may fail, but one that has joined the others not.
+            is_needed = record["pid"] == interpreter.pid or self.world.has_joined(interpreter.pid)
+            interpreter.is_doomed = is_needed and error.get("is_fatal", False)
+            self._loop.later(EXIT_SECONDS, fail_if_stuck)
+        elif interpreter.rank is None and error["type"] not in SIGNALS:
+            self.error, process = error, processes.look_up(interpreter.pid)
+            if interpreter.is_torchrun or (process and process.is_launcher()):
+                self._fail_torchrun(error, code=1)
+
+    def _fail_torchrun(self, error: Error, code: int) -> None:
+        """Its script may hide that, as with `| tee`. It gets a moment to end by itself."""
+        self.error, self.torchrun_code = error, self.torchrun_code or code
+        self._loop.later(EXIT_SECONDS, self._failed)
 
 
 def _raiser(record: Rank) -> int:

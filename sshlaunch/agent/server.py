@@ -335,12 +335,13 @@ class Agent:
 
     def _stop(self, client: Client, request: messages.StopJob, reply: Reply[Done]) -> None:
         cause, hurry = request["cause"], request["hurry"]
-        if cause["reason"] != "peer" and not (cause["reason"] == "user" and cause["code"]):
+        is_by_user = cause["reason"] == "user" and cause["code"]
+        if not (is_by_user or cause["reason"] in ("peer", "wiring", "done")):
             raise Refusal(f"a coordinator cannot stop a job for the reason {cause['reason']!r}")
         if request["cancel"]:
             self.status["cancelled"] = True
             self._changed()
-        if request["cancel"] or self._steers(client):
+        if request["cancel"] or self._steers(client) or cause["reason"] == "done":
             self.work.stop(cause, hurry)
         reply({})
 

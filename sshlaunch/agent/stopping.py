@@ -5,9 +5,11 @@ a checkpoint handler needs. SIGTERM to a wrapping shell reaches nobody. And once
 exited, torchrun signals the others again and kills them after 30 s. So:
 
 1. pause the wrapping shells, and have the hook hold torchrun back;
-2. send each rank SIGTERM, once, and wait for them;
+2. send each rank SIGTERM, once, and wait for them. For Ctrl-C, a rank that has no handler for
+   SIGTERM gets SIGINT, so that its `finally:` blocks run;
 3. send SIGTERM to the rest, and let the shells run their traps;
-4. when the grace is over, kill all that remains.
+4. let those that read from a pipe, such as tee, reach its end;
+5. when the grace is over, kill all that remains.
 
 A torchrun whose ranks have ended may be waiting for the other nodes in native code, where it
 ignores SIGTERM. It has nothing to save, so it never gets the whole grace.
@@ -19,92 +21,142 @@ import signal
 import time
 
 from . import processes
-from .processes import Process
-from .ranks import Ranks
+from .processes import Process, ancestors
+from .ranks import Interpreter, Ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Generator, Iterator
+    from typing import Callable, Iterator
 
-    from ..protocol.status import Survivor
+    from ..protocol.status import Leftover, Survivor
 
 POLL_SECONDS = 0.05
 LEFTOVER_GRACE = 3.0  # for what remains once the command itself has ended
 REPORT_PATIENCE = 1.0
+INTERRUPT_PATIENCE = 3.0
+DRAIN_SECONDS = 10.0
 
 
 class Stopper:
-    def __init__(self, ranks: Ranks, roots: dict[int, int]) -> None:
+    def __init__(self, ranks: Ranks, roots: dict[int, int], is_ctrl_c: bool) -> None:
         """`roots` is the live table of the processes that the agent itself started."""
         self.deadline = float("inf")
         self.survivors: list[Survivor] = []
+        self.ended: list[Leftover] = []  # the topmost of those that we have signalled
         self._ranks = ranks
         self._roots = roots
+        self._is_ctrl_c = is_ctrl_c
+        self._paused: set[int] = set()
+        self._signalled: set[int] = set()
+        self._interrupted: list[tuple[float, Interpreter]] = []
 
     def hurry(self) -> None:
         self.deadline = 0.0
 
-    def steps(self, grace: float) -> Iterator[float]:
+    def steps(self, grace: float, has_ended_well: bool) -> Iterator[float]:
         if not processes.descendants():
             return
         self._ranks.tell_torchruns("hold")
         yield from self._ranks.note_exceptions_in_flight()
         self.deadline = min(self.deadline, time.monotonic() + grace)
         ended_by_itself = not self._roots
-        signalled = yield from self._stop_ranks()
+        limit = time.monotonic() + (LEFTOVER_GRACE if has_ended_well else grace)
+        yield from self._stop_ranks(limit)
         if ended_by_itself:
-            self.deadline = min(self.deadline, time.monotonic() + LEFTOVER_GRACE)
+            limit = min(limit, time.monotonic() + LEFTOVER_GRACE)
         if time.monotonic() < self.deadline:
-            yield from self._stop_the_rest(signalled)
+            yield from self._stop_the_rest(limit)
         for pid in processes.descendants():
             self._ranks.mark_signalled(pid)
         yield from processes.kill_descendants(self.survivors)
 
-    def _stop_ranks(self) -> Generator[float, None, set[int]]:
+    def _stop_ranks(self, limit: float) -> Iterator[float]:
         tree = processes.descendants()
         targets = self._find_targets(tree)
-        for pid in {above for target in targets for above in _ancestors(tree, target)}:
-            if tree[pid].is_shell():
-                processes.send(pid, signal.SIGSTOP)
+        if not self._roots:
+            targets -= self._readers(tree)
+        above = {pid for target in targets for pid in ancestors(tree, target)}
+        self._paused = {pid for pid in above if tree[pid].is_shell()}
+        for pid in self._paused:
+            processes.send(pid, signal.SIGSTOP)
         # One that is already on its way out keeps its own exit code.
         exiting = {one.pid for one in self._ranks.interpreters if one.exiting}
+        self._signalled |= targets & exiting
         for pid in targets - exiting:
-            self._terminate(pid)
-        while time.monotonic() < self.deadline:
+            self._ask_to_end(tree, pid)
+        while time.monotonic() < min(limit, self.deadline):
             alive = processes.descendants()
             # A Python wrapper dies of the signal without passing it on to the real program.
             for pid, process in tree.items():
                 orphaned = process.parent in targets and process.parent not in alive
                 if orphaned and pid in alive and pid not in targets and self._is_heir(process):
                     targets.add(pid)
-                    self._terminate(pid)
+                    self._ask_to_end(tree, pid)
             if not targets & alive.keys():
                 break
+            self._terminate_the_stuck()
             yield POLL_SECONDS
         patience = time.monotonic() + REPORT_PATIENCE
         while self._codes_are_due() and time.monotonic() < min(patience, self.deadline):
             yield POLL_SECONDS
-        return targets
 
-    def _stop_the_rest(self, signalled: set[int]) -> Iterator[float]:
+    def _ask_to_end(self, tree: dict[int, Process], pid: int) -> None:
+        process = tree[pid]
+        has_own_way = process.catches(signal.SIGTERM) or not process.catches(signal.SIGINT)
+        if not self._is_ctrl_c or has_own_way or _is_wrapper(tree, process):
+            self._terminate(tree, pid)
+            return
+        self._note_signal(tree, pid)
+        if interpreter := self._ranks.interrupt(pid):
+            self._interrupted.append((time.monotonic() + INTERRUPT_PATIENCE, interpreter))
+        processes.send(pid, signal.SIGCONT)
+
+    def _terminate_the_stuck(self) -> None:
+        """Native code, such as a collective that will never end, does not see an interrupt."""
+        while self._interrupted and self._interrupted[0][0] < time.monotonic():
+            _, one = self._interrupted.pop(0)
+            if not (one.is_interrupted or one.exiting or one.channel.closed):
+                processes.send(one.pid, signal.SIGTERM)
+
+    def _stop_the_rest(self, limit: float) -> Iterator[float]:
         # A torchrun that is signalled, or let go, buries the culprit under its own traceback.
         torchruns = self._torchruns()
         self._ranks.tell_torchruns("leave")
         rest = processes.descendants()
+        readers = self._readers(rest)
         for pid in rest:
-            if pid not in torchruns and pid not in signalled:
-                self._terminate(pid)
+            if pid not in torchruns | readers | self._signalled:
+                self._terminate(rest, pid)
         for pid in rest:
             processes.send(pid, signal.SIGCONT)
         patience = time.monotonic() + LEFTOVER_GRACE
-        while time.monotonic() < self.deadline:
-            rest = processes.descendants()
-            if not rest:
-                break
-            if time.monotonic() > patience:
-                for pid in _idle_torchruns(rest):
+        while (rest := processes.descendants()).keys() - self._readers(rest):
+            if time.monotonic() >= self.deadline:
+                return
+            is_late = time.monotonic() >= limit
+            if is_late or time.monotonic() > patience:
+                for pid in rest.keys() - self._readers(rest) if is_late else _idle_torchruns(rest):
+                    self._ranks.mark_signalled(pid)
                     processes.send(pid, signal.SIGKILL)
+            if is_late:
+                break
             yield POLL_SECONDS
+        yield from self._wait_for_readers(DRAIN_SECONDS)
+        for pid in (rest := processes.descendants()):
+            self._terminate(rest, pid)
+        yield from self._wait_for_readers(LEFTOVER_GRACE)
+
+    def _wait_for_readers(self, seconds: float) -> Iterator[float]:
+        patience = time.monotonic() + seconds
+        while time.monotonic() < min(patience, self.deadline):
+            if not self._readers(processes.descendants()):
+                return
+            yield POLL_SECONDS
+
+    def _readers(self, tree: dict[int, Process]) -> set[int]:
+        """Those that end by themselves when their input does, and may have lines yet to write."""
+        fed = {pid for pid, process in tree.items() if process.pipe(0)}
+        return fed - self._paused - self._signalled - self._roots.keys()
 
     def _is_heir(self, process: Process) -> bool:
         return process.name.startswith("python") and process.pid not in self._torchruns()
@@ -112,10 +164,18 @@ class Stopper:
     def _torchruns(self) -> set[int]:
         return {one.pid for one in self._ranks.interpreters if one.is_torchrun}
 
-    def _terminate(self, pid: int) -> None:
-        self._ranks.mark_signalled(pid)
+    def _terminate(self, tree: dict[int, Process], pid: int) -> None:
+        self._note_signal(tree, pid)
         processes.send(pid, signal.SIGTERM)
         processes.send(pid, signal.SIGCONT)
+
+    def _note_signal(self, tree: dict[int, Process], pid: int) -> None:
+        process = tree[pid]
+        if pid not in self._signalled and self._signalled.isdisjoint(ancestors(tree, pid)):
+            uses_torch = pid in self._ranks.hooked and process.uses_torch()
+            self.ended.append({"name": process.title(), "uses_torch": uses_torch})
+        self._signalled.add(pid)
+        self._ranks.mark_signalled(pid)
 
     def _codes_are_due(self) -> bool:
         """torchrun looks at its workers ten times a second."""
@@ -131,14 +191,14 @@ class Stopper:
         torchruns = self._torchruns() | _idle_torchruns(tree)
         ranks = {one.pid for one in hooked if one.rank is not None}
         ranks = ranks - fed or ranks
-        wrappers = torchruns | {above for rank in ranks for above in _ancestors(tree, rank)}
+        wrappers = torchruns | {above for rank in ranks for above in ancestors(tree, rank)}
 
         def is_program(process: Process) -> bool:
             return not (process.pid in wrappers or process.pid in fed or process.is_shell())
 
         def is_rank(process: Process) -> bool:
             return process.pid in ranks or (
-                process.has_variable("LOCAL_RANK") and is_program(process)
+                process.variable("LOCAL_RANK") is not None and is_program(process)
             )
 
         pythons = {one.pid for one in hooked} - torchruns
@@ -163,7 +223,8 @@ def _idle_torchruns(tree: dict[int, Process]) -> set[int]:
     return {pid for pid, process in tree.items() if pid not in parents and process.is_torchrun()}
 
 
-def _ancestors(tree: dict[int, Process], pid: int) -> Iterator[int]:
-    while tree[pid].parent in tree:
-        pid = tree[pid].parent
-        yield pid
+def _is_wrapper(tree: dict[int, Process], process: Process) -> bool:
+    """On an interrupt, `subprocess.run` kills its child, which would have no time to save."""
+    children = (one for one in tree.values() if one.parent == process.pid)
+    is_other = any(one.is_python() and one.words() != process.words() for one in children)
+    return is_other and process.variable("LOCAL_RANK") is None and not process.uses_torch()

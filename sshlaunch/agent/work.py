@@ -8,15 +8,16 @@ import signal
 import time
 
 from ..protocol.frames import NO_RANK, STDERR, STDOUT
-from . import processes, spawn
+from . import processes, shells, spawn
 from .capture import Capture
 from .console import Console
 from .folders import JobFolder, new_status
+from .lookout import Lookout
 from .loop import Loop
 from .probes import try_neighbours
 from .ranks import Ranks
 from .spool import Spool
-from .stopping import LEFTOVER_GRACE, Stopper
+from .stopping import Stopper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
     from ..protocol import messages
     from ..protocol.status import Status, Stop
     from .survey import Workplace
+
+CTRL_C = 128 + signal.SIGINT
+RECENT_SECONDS = 3.0  # an older exception is not why the command has failed
+SETTLE_SECONDS = 1.0  # for what the command has left to end, or to turn into a torchrun
 
 
 class Work:
@@ -47,6 +52,8 @@ class Work:
         self._roots: dict[int, int] = {}  # pid -> rank
         self._neighbours: list[tuple[int, str, int]] = []
         self._stopper: Stopper | None = None
+        self._is_outlasted = False  # the command has ended well, and left processes behind
+        self._is_last = False  # no other node's command can still need those
         if self.status["phase"] in ("running", "stopping"):
             stop = self.status["stop"] or {"reason": "lost", "detail": "it was restarted"}
             self.status.update({"phase": "finished", "stop": stop})
@@ -54,7 +61,7 @@ class Work:
     def snapshot(self) -> Status:
         if self.status["phase"] != "finished":
             self.status["ranks"] = list(self.ranks.records.values())
-            self.status["torchrun"] = self.ranks.torchrun
+            self.status["world"] = self.ranks.world.snapshot()
         self.status["end"] = max(self.status.get("end", 0), self.spool.end)
         return self.status
 
@@ -65,6 +72,7 @@ class Work:
 
     def start(self, order: messages.Start, place: Workplace, hook_files: dict[str, str]) -> None:
         self._grace, self._neighbours = order["grace"], order["neighbours"]
+        self._is_last = "," not in order["env"]["SSHLAUNCH_NODES"]
         self.spool.attempt, self.spool.node = order["attempt"], order["node"]
         self.spool.cap = order["spool_cap"] or self.spool.cap
         self.capture.label_by_rank = order["per_rank"]
@@ -77,6 +85,9 @@ class Work:
         if order["hook"]:
             try:
                 spawn.install_hook(self._folder, hook_files, env)
+                if not order["torchrun"]:
+                    shells.keep_hook(self._folder, order["argv"], place.workdir, env)
+                Lookout(self._loop, self.ranks, place, env, self.warn).begin()
             except OSError as error:
                 self.warn(f"runs without the hook, which cannot be written: {error.strerror}")
         if order["torchrun"] and not self._folder.missing():  # not on a full disk
@@ -91,7 +102,9 @@ class Work:
         self._changed()
 
     def stop(self, cause: Stop, hurry: bool = False) -> None:
-        if self._stopper is None and self.status["phase"] != "finished":
+        if cause["reason"] == "done":
+            self._is_last = True
+        elif self._stopper is None and self.status["phase"] != "finished":
             self.status["stop"] = cause
             self._wind_up()
         if hurry and self._stopper:
@@ -136,16 +149,53 @@ class Work:
                 self.status["code"] = self.status["code"] or code
             if rank != NO_RANK:
                 self.ranks.ended(rank, code)
-        if self.status["code"]:
+        if self.status["code"] or (self.ranks.torchrun_code and not self._roots):
             self._fail()
-        elif not self._roots and self._stopper is None:
-            self._wind_up()
+        elif not (self._roots or self._is_outlasted):
+            self._is_outlasted = True
+            self._loop.drive(self._wait_for_leftovers())
+
+    def _wait_for_leftovers(self) -> Iterator[float]:
+        """A torchrun in the background is the job. Anything else lasts as long as the whole job."""
+        settled = time.monotonic() + SETTLE_SECONDS
+        wrappers: set[int] = set()
+        while self._stopper is None:
+            tree = processes.descendants()
+            launchers = [pid for pid, process in tree.items() if process.is_launcher()]
+            above = (pid for launcher in launchers for pid in processes.ancestors(tree, launcher))
+            wrappers = wrappers & tree.keys() | {pid for pid in above if tree[pid].is_shell()}
+            if tree and time.monotonic() < settled:
+                yield 0.02
+            elif launchers or wrappers or (tree and not self._is_last):
+                is_lingering = not (launchers or wrappers)
+                if self.status.get("is_lingering", False) != is_lingering:
+                    self.status["is_lingering"] = is_lingering
+                    self._changed()
+                yield from self._wait_for_change(tree)
+            else:
+                self._wind_up()
+
+    def _wait_for_change(self, tree: dict[int, processes.Process]) -> Iterator[float]:
+        """Reading all of /proc is too costly to do often, for days."""
+        was_last = self._is_last
+        topmost = [pid for pid, process in tree.items() if process.parent not in tree]
+        for _ in range(40):
+            if self._is_last != was_last or not all(map(processes.look_up, topmost)):
+                return
+            yield 0.25
 
     def _fail(self) -> None:
+        if self._stopper is None:
+            self.status["code"] = self.status["code"] or self.ranks.torchrun_code
+            error = self.ranks.error
+            is_recent = error and time.monotonic() - error.get("at", 0) < RECENT_SECONDS
+            if error and (self.ranks.torchrun_code or (is_recent and self.status["code"] == 1)):
+                self.status["error"] = error
         self.stop({"reason": "failure", "at": time.monotonic()})
 
     def _wind_up(self) -> None:
-        self._stopper = Stopper(self.ranks, self._roots)
+        stop = self.status["stop"]
+        self._stopper = Stopper(self.ranks, self._roots, bool(stop and stop.get("code") == CTRL_C))
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         if self.status["stop"]:
             self.status["phase"] = "stopping"
@@ -158,16 +208,17 @@ class Work:
         stop = self.status["stop"]
         asked = self._neighbours if stop and stop["reason"] in ("failure", "peer", "lost") else []
         self._loop.drive(try_neighbours(asked, reaches))
-        yield from stopper.steps(
-            self._grace if self.status["stop"] else min(self._grace, LEFTOVER_GRACE)
-        )
+        yield from stopper.steps(self._grace, has_ended_well=not stop)
         yield 0  # hear the last words of the hooks
         self._reap()
         self.capture.drain()
         if self.status["stop"]:
             self.status["tail"] = self.capture.tail(NO_RANK)
+            self.status["alarm"] = self.capture.alarm(NO_RANK)
             for rank, record in self.ranks.records.items():
-                record["tail"] = self.capture.tail(rank)
+                record.update({"tail": self.capture.tail(rank), "alarm": self.capture.alarm(rank)})
+        else:
+            self.status["leftovers"] = stopper.ended[:100]
         for release in self.on_finish:
             yield from release() or ()
         while len(reaches) < len(asked):

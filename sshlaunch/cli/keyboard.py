@@ -7,14 +7,26 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import select
+import termios
 import threading
+from typing import Any
 
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.output.printer import Printer
 
 READ_SIZE = 1 << 16
+
+_terminal_settings: list[Any] = []  # while a line is being edited
+
+
+def restore_terminal() -> None:
+    """The job may end while the line editor has echo turned off."""
+    with contextlib.suppress(termios.error, IndexError):
+        termios.tcsetattr(0, termios.TCSANOW, _terminal_settings.pop())
+        os.write(1, b"\n")
 
 
 class Keyboard:
@@ -25,6 +37,8 @@ class Keyboard:
         self._forwarding = False
         self._wanted = threading.Event()
         printer.on_prompt = self._wanted.set
+        if os.isatty(0) and printer.stdout.is_terminal and printer.stderr.is_terminal:
+            printer.prompt = b""
         threading.Thread(target=self._pump, daemon=True).start()
 
     def forward_everything(self) -> None:
@@ -35,16 +49,18 @@ class Keyboard:
         while self._wanted.wait():
             self._wanted.clear()
             while self._forwarding or self._printer.prompting:
-                if _has_input():
+                is_edited = self._printer.prompting and self._printer.prompt is not None
+                if is_edited or _has_input():
                     self._pass_on()
 
     def _pass_on(self) -> None:
         debugger = self._printer.debugger
         if debugger and self._printer.prompting:
-            # A line for each prompt, so that piped commands can serve a later breakpoint too.
-            data = _read(1)
-            while data and not data.endswith(b"\n") and (more := _read(1)):
-                data += more
+            if (prompt := self._printer.prompt) is None:
+                data = _read_line()
+            else:
+                self._printer.prompt = b""
+                data = _edit_line(prompt)
             self._printer.prompting = False
             self._send(data, (debugger.node, debugger.rank))
         elif debugger:
@@ -62,6 +78,27 @@ class Keyboard:
             asyncio.run_coroutine_threadsafe(sending, self._loop).result()
         except (RuntimeError, concurrent.futures.CancelledError):  # the job has ended
             self._forwarding = False
+
+
+def _edit_line(prompt: bytes) -> bytes:
+    """With readline loaded, `input` has history and the usual keys."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401
+    try:
+        _terminal_settings.append(termios.tcgetattr(0))
+        return os.fsencode(input(os.fsdecode(prompt)) + "\n")
+    except (EOFError, OSError, termios.error):
+        return b""
+    finally:
+        _terminal_settings.clear()
+
+
+def _read_line() -> bytes:
+    """A line for each prompt, so that piped commands can serve a later breakpoint too."""
+    data = _read(1)
+    while data and not data.endswith(b"\n") and (more := _read(1)):
+        data += more
+    return data
 
 
 def _has_input() -> bool:

@@ -11,10 +11,13 @@ from typing import NoReturn
 from sshlaunch.api import make_spec
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.screen import Screen, leave
+from sshlaunch.cli.unsent_input import warn_of_unsent_input
+from sshlaunch.diagnose.symptoms import is_communication_error
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice
 from sshlaunch.output.printer import Printer, View
+from sshlaunch.output.terminal import Outlet
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
 from sshlaunch.tasks import TaskOwner
@@ -22,6 +25,8 @@ from sshlaunch.tasks import TaskOwner
 
 def run_job(options: Mapping[str, object]) -> NoReturn:
     spec = make_spec(**options)
+    if warning := warn_of_unsent_input(spec):
+        Outlet(2).tell(warning)
     mode = _dry_run if spec.dry_run else _detach if spec.detach else _stay
     leave(asyncio.run(mode(spec)))
 
@@ -64,6 +69,7 @@ async def _stay(spec: JobSpec) -> int:
         timestamps=spec.timestamps,
         quiet=spec.quiet,
         interactive=True,
+        is_consequence=is_communication_error,
     )
     screen = Screen(view)
     handle = await Handle.launch(spec, with_feed=True)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from typing import NoReturn
 
+from sshlaunch.cli.keyboard import restore_terminal
 from sshlaunch.notice import Notice
 from sshlaunch.output.entries import Entry
 from sshlaunch.output.journal import JournalReader
@@ -25,6 +26,7 @@ def leave(status: int) -> NoReturn:
     """Exit at once. A thread may be stuck on the terminal, and unloading modules takes long."""
     with contextlib.suppress(OSError, AttributeError):  # it may be full, or closed
         sys.stdout.flush()
+    restore_terminal()
     os._exit(status)
 
 
@@ -49,8 +51,7 @@ class Screen:
             try:
                 self.printer.print_all(takewhile(lambda _: not self._abandoned, entries))
                 self._finishing.wait()
-                for notice in self._report:
-                    self.printer.tell(notice)
+                self.printer.tell_report(self._report)
             except Exception as error:
                 self._failure = error
             finally:

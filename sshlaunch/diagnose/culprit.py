@@ -44,17 +44,18 @@ class Suspect:
     tail: str
     out_of_memory: bool = False
     stack: tuple[Frame, ...] = ()
+    alarm: str = ""  # why it was aborted
 
     @property
     def words(self) -> str:
-        return self.error["traceback"] if self.error else self.tail
+        return self.error["traceback"] if self.error else self.alarm or self.tail
 
 
 def find_suspects(nodes: Sequence[NodeState]) -> list[Suspect]:
     """The culprit first."""
     suspects = [suspect for node in nodes for suspect in _suspects_on(node)]
     complaints = [one.time for one in suspects if one.evidence == Evidence.COMMUNICATION]
-    if any(one.evidence == Evidence.COMMUNICATION and is_timeout(one.words) for one in suspects):
+    if any(map(_has_timed_out, suspects)):
         suspects += _absentees(nodes, len(complaints))
     # Leaving is no fault unless somebody then missed it.
     return sorted(
@@ -67,24 +68,61 @@ def find_suspects(nodes: Sequence[NodeState]) -> list[Suspect]:
     )
 
 
+def all_were_waiting(nodes: Sequence[NodeState], suspects: Sequence[Suspect]) -> bool:
+    """Whether a collective timed out, though no rank was missing from it."""
+    timed_out = {one.rank for one in suspects if _has_timed_out(one)}
+    places = _places_of_timeouts(nodes)
+    records = [(node, record) for node in nodes for record in node.status.get("ranks", [])]
+    return (
+        len(records) > 1
+        and _has_timed_out(suspects[0])
+        and all(node.status.get("ranks") for node in nodes)
+        and all(one["rank"] in timed_out or _is_waiting(node, one, places) for node, one in records)
+    )
+
+
+def _has_timed_out(suspect: Suspect) -> bool:
+    return suspect.evidence == Evidence.COMMUNICATION and is_timeout(suspect.words)
+
+
+def _stack_of(node: NodeState, record: Rank) -> tuple[Frame, ...]:
+    frames = record.get("where", [])
+    return read_frames({"rank": record["rank"], "frames": frames}, node.plan.workdir)
+
+
+def _places_of_timeouts(nodes: Sequence[NodeState]) -> set[tuple[Frame, ...]]:
+    records = [(node, record) for node in nodes for record in node.status.get("ranks", [])]
+    return {_stack_of(node, one) for node, one in records if is_timeout(one.get("alarm", ""))} - {
+        ()
+    }
+
+
+def _is_waiting(node: NodeState, record: Rank, places: set[tuple[Frame, ...]]) -> bool:
+    """Under NCCL a rank waits in its own code, so its stack alone does not show that."""
+    if is_timeout(record.get("alarm", "")):
+        return True
+    known = record.get("is_waiting")
+    return _stack_of(node, record) in places if known is None else known
+
+
 def _absentees(nodes: Sequence[NodeState], timed_out: int) -> list[Suspect]:
     """The odd ones out among the ranks that we stopped. The rest were waiting for them too."""
     groups: dict[tuple[Frame, ...], list[Suspect]] = {}
+    places = _places_of_timeouts(nodes)
     for node in nodes:
         for record in node.status.get("ranks", []):
             error = record.get("error")
             harmless = not error or (
                 error.get("in_flight") and not is_communication_error(error["traceback"])
             )
-            if record.get("signalled") and "where" in record and harmless:
-                stack = read_frames(
-                    {"rank": record["rank"], "frames": record["where"]}, node.plan.workdir
-                )
-                tail = _tail_of(node, record)
-                one = Suspect(
-                    node, record["rank"], Evidence.ABSENT, 0, None, None, tail, stack=stack
-                )
-                groups.setdefault(stack, []).append(one)
+            if not (record.get("signalled") and "where" in record and harmless):
+                continue
+            if _is_waiting(node, record, places):
+                timed_out += 1
+                continue
+            stack, tail = _stack_of(node, record), _tail_of(node, record)
+            one = Suspect(node, record["rank"], Evidence.ABSENT, 0, None, None, tail, stack=stack)
+            groups.setdefault(stack, []).append(one)
     outside = [
         group
         for stack, group in groups.items()
@@ -113,9 +151,17 @@ def _tail_of(node: NodeState, record: Rank) -> str:
     return str(record.get("tail") or node.status.get("tail", ""))
 
 
+def _alarm_of(node: NodeState, record: Rank) -> str:
+    """The words of an abort, without their C++ frames."""
+    alarm = record.get("alarm") or node.status.get("alarm", "")
+    cause = re.split(r"\n(?:Exception raised from|frame #|Fatal Python error)", alarm)[0]
+    return re.sub(r"^(?:what\(\):|terminated with exception:)\s*", "", cause).strip()
+
+
 def _judge_rank(node: NodeState, record: Rank) -> Suspect | None:
     error, tail = record.get("error"), _tail_of(node, record)
     code = None if record.get("signalled") else record.get("code")
+    alarm = _alarm_of(node, record) if code == -signal.SIGABRT else ""
     if error and "code" in error:  # sys.exit() was on its way
         code, error = error["code"] if code is None else code, None
     moments = [error.get("at") if error else None, record.get("left"), record.get("ended")]
@@ -126,18 +172,20 @@ def _judge_rank(node: NodeState, record: Rank) -> Suspect | None:
             time = error.get("at", record.get("ended", float("inf"))) + node.clock
         elif error.get("in_flight") and code is None:
             leaving = any("destroy_process_group" in frame for frame in record.get("where", []))
-            evidence = Evidence.IN_FLIGHT if leaving or "left" in record else Evidence.HANDLING
+            leaving = leaving or "left" in record or error.get("is_fatal", False)
+            evidence = Evidence.IN_FLIGHT if leaving else Evidence.HANDLING
         else:
             evidence = Evidence.OWN_FAILURE
     elif code:
         # NCCL's watchdog aborts a victim, and some scripts catch, print and exit.
-        complained = code in (1, -signal.SIGABRT) and is_communication_error(tail)
+        complained = code in (1, -signal.SIGABRT) and is_communication_error(alarm or tail)
         evidence = Evidence.COMMUNICATION if complained else Evidence.OWN_FAILURE
     elif code == 0 or "left" in record:
         evidence, error = Evidence.LEFT_EARLY, None
     else:
         return None
-    return Suspect(node, record["rank"], evidence, time, code, error, tail, bool(record.get("oom")))
+    oom = bool(record.get("oom"))
+    return Suspect(node, record["rank"], evidence, time, code, error, tail, oom, alarm=alarm)
 
 
 def _judge_command(node: NodeState, time: float) -> Suspect:
@@ -147,6 +195,8 @@ def _judge_command(node: NodeState, time: float) -> Suspect:
         code, rank = int(found[2]), node.plan.first_rank + int(found[1])
     elif found := re.search(_TORCHRUN_LINE, tail):
         code, rank = int(found[1]), node.plan.first_rank + int(found[2])
-    complained = code in (1, -signal.SIGABRT) and is_communication_error(tail)
+    error = node.status.get("error") if rank is None else None
+    words = error["traceback"] if error else tail
+    complained = code in (1, -signal.SIGABRT) and is_communication_error(words)
     evidence = Evidence.COMMUNICATION if complained else Evidence.OWN_FAILURE
-    return Suspect(node, rank, evidence, time, code, None, tail)
+    return Suspect(node, rank, evidence, time, code, error, tail)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sshlaunch.notice import Notice
 from sshlaunch.plan.model import NodePlan
-from sshlaunch.protocol.status import JobState, Result, Status
+from sshlaunch.protocol.status import JobState, Result, Status, World
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,16 @@ class NodeState:
     unreachable: str | None = None  # why we gave up on it
     log: str | None = None
     gone: bool = False  # it answered, and has nothing of the attempt
+
+    @property
+    def world(self) -> World:
+        """An agent of the first release does not say."""
+        return self.status.get("world") or World(waiting=[], others=0, joined=[], trainers=[])
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its command has. What that left behind may still run."""
+        return self.status.get("phase") == "finished" or self.status.get("is_lingering", False)
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,16 @@ LOGIND = {
 }
 
 # What a rank says when another one has gone. gloo's own text may name an innocent host.
-_COMMUNICATION = (
-    r"DistNetworkError|DistBackendError|DistStoreError|ncclRemoteError|NCCL error"
-    r"|NCCL communicator was aborted|[Ww]atchdog caught collective operation timeout"
-    r"|gloo/transport/|gloo::IoException|Gloo connectFullMesh|Connection closed by peer"
-    r"|RendezvousConnectionError"
+_OF_OTHERS = (
+    r"DistNetworkError|DistStoreError|ncclRemoteError|NCCL communicator was aborted"
+    r"|[Ww]atchdog caught collective operation timeout|gloo/transport/|gloo::IoException"
+    r"|Gloo connectFullMesh|Connection closed by peer|RendezvousConnectionError"
+)
+# torch wraps a rank's own faults in the same words as NCCL's other errors.
+_WRAPPERS = r"DistBackendError|NCCL error"
+_OWN = (
+    r"CUDA error: |CUDA out of memory|Cuda failure|Duplicate GPU detected|ncclUnhandledCudaError"
+    r"|ncclInvalidUsage|ncclInvalidArgument|shared memory segment|/dev/shm/nccl"
 )
 
 _TIMEOUT = (
@@ -31,8 +36,27 @@ _TIMEOUT = (
 
 _HINTS = (
     (
-        r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory",
+        r"CUDA out of memory|OutOfMemoryError|CUDA error: out of memory"
+        r"|Cuda failure.*out of memory|Failed to CUDA calloc",
         "the GPU ran out of memory: lower the batch size, or see who shares it (sshlaunch gpus)",
+    ),
+    (
+        r"Duplicate GPU detected",
+        "two ranks use one GPU: call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before"
+        " the first collective, and start no more ranks than the node has GPUs",
+    ),
+    (
+        r"illegal memory access|device-side assert|misaligned address|illegal instruction",
+        "a GPU kernel of this rank failed, often on an index that is out of range. The error comes"
+        " late: run it with -x CUDA_LAUNCH_BLOCKING=1 to see the line",
+    ),
+    (
+        r"uncorrectable (ECC|NVLink) error|unspecified launch failure|fallen off the bus",
+        "the GPU may be faulty: run `sshlaunch check` on that host, and look for Xid in its dmesg",
+    ),
+    (
+        r"invalid device ordinal",
+        "the rank asks for a GPU that it does not see: use LOCAL_RANK, not RANK, as the device",
     ),
     (
         r"ModuleNotFoundError|No module named",
@@ -42,7 +66,7 @@ _HINTS = (
     (
         r"insufficient shared memory|No space left.*/dev/shm|/dev/shm.*No space left"
         r"|unable to (write to file|allocate shared memory)"
-        r"|Bus error|SIGBUS",
+        r"|Bus error|SIGBUS|/dev/shm/nccl",
         "/dev/shm may be full: use fewer DataLoader workers, or enlarge it (--shm-size in Docker)",
     ),
     (
@@ -50,7 +74,19 @@ _HINTS = (
         "a collective timed out, so some rank never reached it: run `sshlaunch stacks JOB` while"
         " the job hangs, and `sshlaunch check` for the network",
     ),
-    (r"BdbQuit", "a debugger quit, or had no input; only breakpoint() reaches the launcher's"),
+    (
+        r"ncclRemoteError|ncclSystemError",
+        "NCCL could not reach another rank: run `sshlaunch check`, or add -x NCCL_DEBUG=INFO",
+    ),
+    (r"BdbQuit", "you quit the debugger, or it had no input, which ends the job"),
+    (
+        r"You set `(devices|num_nodes)=\d+`.*does not match|`WORLD_SIZE`.*does not match",
+        "give Lightning's Trainer the job's size: num_nodes, and as devices the ranks on each node",
+    ),
+    (
+        r"conda: (command )?not found|Run 'conda init'|configured to use 'conda activate'",
+        "a script's shell does not have conda. Activate it with --setup 'conda activate NAME'",
+    ),
     (
         r"unrecognized arguments:.*--local.rank|required: --local.rank",
         "read the LOCAL_RANK variable: like torchrun, we pass no --local_rank",
@@ -58,8 +94,23 @@ _HINTS = (
 )
 
 
+_MISSING_RANK = (
+    r"environment variable (RANK|WORLD_SIZE) expected|KeyError: '(LOCAL_)?(RANK|WORLD_SIZE)'"
+)
+_MISSING_VARIABLE = (
+    r"environ\[.*\n(?: .*\n)*\s*KeyError: '(\w+)'"
+    r"|\b([A-Za-z_]\w*): (?:unbound variable|parameter (?:null or )?not set)"
+)
+
+
 def is_communication_error(text: str) -> bool:
-    return re.search(_COMMUNICATION, text) is not None
+    """The last cause counts, since a rank may have got over an earlier one."""
+    causes = list(re.finditer(f"(?P<others>{_OF_OTHERS})|{_OWN}", text))
+    return bool(causes[-1]["others"] if causes else re.search(_WRAPPERS, text))
+
+
+def lacks_rank(text: str) -> bool:
+    return re.search(_MISSING_RANK, text) is not None
 
 
 def is_timeout(text: str) -> bool:
@@ -67,4 +118,7 @@ def is_timeout(text: str) -> bool:
 
 
 def hint_for(text: str) -> str | None:
+    if found := re.search(_MISSING_VARIABLE, re.sub(r"\[rank\d+\]: ", "", text)):
+        name = found[1] or found[2]
+        return f"{name} is not set on the node: send yours with -x {name}, or use -x {name}=VALUE"
     return next((hint for pattern, hint in _HINTS if re.search(pattern, text)), None)

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import signal
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from sshlaunch.diagnose.blame import blame
 from sshlaunch.diagnose.culprit import Evidence, Suspect, find_suspects
 from sshlaunch.diagnose.model import NodeState, Outcome
-from sshlaunch.diagnose.symptoms import hint_for
 from sshlaunch.diagnose.usage import describe_usage, gather_usage
-from sshlaunch.diagnose.world import check_world
-from sshlaunch.notice import Notice, fold_by_text, name_ranks
+from sshlaunch.diagnose.world import review_world
+from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.rules import is_final
 from sshlaunch.protocol.status import JobState, Status, Stop
+from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 
-TAIL_LINES = 12
-TRACEBACK_LINES = 30
 _STOPPED_BY = {130: "Ctrl-C", 129: "SIGHUP", 141: "a closed output pipe"}
 TIMED_OUT = Outcome("timed-out", 124, [Notice("error", "the job ran past its --timeout")])
 _DETACH_HINT = (
@@ -35,7 +33,9 @@ def published(statuses: Iterable[Status]) -> Outcome | None:
     )
 
 
-def summarise(plan: Plan | None, statuses: Mapping[int, Status], live: bool) -> JobState | Outcome:
+def summarise(
+    plan: Plan | None, statuses: Mapping[int, Status], live: bool, spec: JobSpec
+) -> JobState | Outcome:
     """How a job stands, as far as one look at some of its nodes can tell. `live`: an agent runs."""
     seen = [status for _, status in sorted(statuses.items())]
     results = [status["result"] for status in seen if status.get("result")]
@@ -53,7 +53,7 @@ def summarise(plan: Plan | None, statuses: Mapping[int, Status], live: bool) -> 
         status = statuses.get(node.rank, {"phase": "finished"})
         dead = None if status.get("phase") == "finished" else "it was restarted"
         states.append(NodeState(node, status, unreachable=dead, gone=True))
-    return judge(plan, states, None)
+    return judge(plan, states, None, spec)
 
 
 def stopped_by_user(exit_code: int) -> Outcome:
@@ -61,9 +61,11 @@ def stopped_by_user(exit_code: int) -> Outcome:
     return Outcome("stopped", exit_code, [Notice("info", f"the job was stopped{how}")])
 
 
-def judge(plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None) -> Outcome:
+def judge(
+    plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None, spec: JobSpec | None = None
+) -> Outcome:
     """`own_cause` is the coordinator's reason to stop, which may have reached no node."""
-    outcome = _find_cause(nodes, own_cause)
+    outcome = _find_cause(plan, nodes, own_cause, spec)
     unreached = [node for node in nodes if node.unreachable and _unfinished(node) and not node.gone]
     notes = [
         Notice("warning", line, "the job stops there by itself, at --orphan-timeout at the latest")
@@ -76,7 +78,8 @@ def judge(plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None) -> Out
         for survivor in node.status.get("survivors", []):
             what = f"process {survivor['pid']} ({survivor['name']}, state {survivor['state']})"
             notes.append(Notice("warning", f"{node.plan.host}: {what} could not be killed"))
-    split = check_world(plan, nodes)
+    notes += _leftovers(nodes)
+    split = review_world(plan, nodes, spec)
     usage = gather_usage(nodes)
     return replace(
         outcome,
@@ -93,11 +96,26 @@ def judge(plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None) -> Out
     )
 
 
+def _leftovers(nodes: Sequence[NodeState]) -> Iterator[Notice]:
+    """A monitor in the background is normal. A program that uses torch may have been the point."""
+    found = [(node.plan.host, node.status.get("leftovers", [])) for node in nodes]
+    names = [(host, ", ".join(sorted({one["name"] for one in left}))) for host, left in found]
+    lines = fold_by_text(
+        (host, f"ended {text}, which the command left running") for host, text in names if text
+    )
+    if any(one["uses_torch"] for _, left in found for one in left):
+        yield Notice("warning", "\n".join(lines), "to let it finish, end the script with `wait`")
+    elif lines:
+        yield Notice("info", "\n".join(lines))
+
+
 def _unfinished(node: NodeState) -> bool:
     return node.status.get("phase") != "finished"
 
 
-def _find_cause(nodes: Sequence[NodeState], own_cause: Stop | None) -> Outcome:
+def _find_cause(
+    plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None, spec: JobSpec | None
+) -> Outcome:
     stops = [(node, stop) for node in nodes if (stop := node.status.get("stop"))]
     causes = {stop["reason"]: stop for _, stop in stops}
     if own_cause and any(map(_unfinished, nodes)):
@@ -106,6 +124,8 @@ def _find_cause(nodes: Sequence[NodeState], own_cause: Stop | None) -> Outcome:
         return stopped_by_user(causes["user"]["code"])
     if "timeout" in causes:
         return TIMED_OUT
+    if wiring := causes.get("wiring"):
+        return Outcome("failed", 1, [Notice("error", wiring["detail"], wiring["hint"])])
     if "limit" in causes:
         over = [
             (node.plan.host, stop["detail"]) for node, stop in stops if stop["reason"] == "limit"
@@ -116,13 +136,13 @@ def _find_cause(nodes: Sequence[NodeState], own_cause: Stop | None) -> Outcome:
     losses = _losses(nodes, suspects)
     agent_lost = any(stop["reason"] in ("lost", "orphaned") for _, stop in stops)
     if suspects and suspects[0].evidence == Evidence.OWN_FAILURE and "failure" in causes:
-        return _blame(suspects, nodes)
+        return blame(plan, suspects, nodes, spec)
     if losses or agent_lost:
         hint = _DETACH_HINT if "orphaned" in causes else None
         report = [Notice("error", "\n".join(fold_by_text(losses)), hint)]
         return Outcome("lost", 255, report, restartable="orphaned" not in causes)
     if stops and suspects:
-        return _blame(suspects, nodes)
+        return blame(plan, suspects, nodes, spec)
     if stops:
         hosts = fold_names(node.plan.host for node, _ in stops)
         return Outcome("failed", 1, [Notice("error", f"{hosts}: stopped, for no known reason")])
@@ -159,71 +179,3 @@ def _cut_off(nodes: Sequence[NodeState]) -> list[str]:
             outcomes.setdefault(node.plan.rank, set()).add(worked)
             outcomes.setdefault(other, set()).add(worked)
     return [node.plan.host for node in nodes if outcomes.get(node.plan.rank) == {False}]
-
-
-def _blame(suspects: Sequence[Suspect], nodes: Sequence[NodeState]) -> Outcome:
-    culprit = suspects[0]
-    place = f"{culprit.node.plan.host} (node {culprit.node.plan.rank})"
-    who = place if culprit.rank is None else f"rank {culprit.rank} on {place}"
-    if culprit.error:
-        title, lines = "traceback", culprit.error["traceback"].splitlines()[-TRACEBACK_LINES:]
-    elif culprit.stack:
-        title, lines = "stack", [str(frame) for frame in culprit.stack]
-    else:
-        drawn = [line.rstrip("\r").rpartition("\r")[2] for line in culprit.tail.split("\n")]
-        title, lines = "last output", [line[-500:] for line in drawn if line][-TAIL_LINES:]
-    report = []
-    if lines:
-        report.append(Notice("detail", "\n  ".join([f"\n{title} of {who}:", *lines])))
-    report += [Notice("detail", line) for line in _others(suspects, nodes)]
-    if culprit.node.log:
-        report.append(Notice("detail", f"log: {culprit.node.log}"))
-    ending = _ending(culprit)
-    hint = hint_for("\n".join([*lines, ending]))
-    if culprit.out_of_memory:
-        hint = "the node ran out of memory: use fewer DataLoader workers, or fewer ranks on it"
-    report.append(Notice("error", f"{who} {ending}", hint))
-    code = culprit.code or 1
-    return Outcome("failed", code if code > 0 else 128 - code, report, restartable=True)
-
-
-def _ending(culprit: Suspect) -> str:
-    if culprit.evidence == Evidence.LEFT_EARLY:
-        how = "exited with code 0" if culprit.code == 0 else "left the process group"
-        return f"{how} early, while other ranks still needed it"
-    if culprit.evidence == Evidence.ABSENT:
-        where = f": it was at {culprit.stack[-1]}" if culprit.stack else ""
-        return f"never arrived where other ranks timed out waiting for it{where}"
-    raised = ""
-    if culprit.error:
-        message = culprit.error["message"].strip().partition("\n")[0][:200]
-        verb = "was handling" if culprit.evidence == Evidence.HANDLING else "raised"
-        raised = f"{verb} {culprit.error['type']}" + (f": {message}" if message else "")
-    if culprit.code is None:
-        return raised
-    if culprit.code > 0:
-        return f"exited with code {culprit.code}" + (f"; it {raised}" if raised else "")
-    names = {one.value: one.name for one in signal.Signals}
-    by = " (the kernel's out-of-memory killer)" if culprit.out_of_memory else ""
-    return f"was killed by {names.get(-culprit.code, f'signal {-culprit.code}')}{by}"
-
-
-def _others(suspects: Sequence[Suspect], nodes: Sequence[NodeState]) -> list[str]:
-    """One line for the ranks that failed as well, and one for those that died as a consequence."""
-    culprit = suspects[0]
-    own = {one.rank for one in suspects if one.evidence == Evidence.OWN_FAILURE}
-    groups: dict[str, list[tuple[int, str]]] = {}
-    for node in nodes:
-        for record in node.status.get("ranks", []):
-            if record["rank"] == culprit.rank and node is culprit.node:
-                continue
-            if record["rank"] in own:
-                groups.setdefault("also failed", []).append((record["rank"], node.plan.host))
-            elif record.get("code") != 0 or record.get("signalled"):
-                entry = (record["rank"], node.plan.host)
-                groups.setdefault("ended as a consequence", []).append(entry)
-    return [
-        f"{name_ranks(rank for rank, _ in members)} on "
-        f"{fold_names(sorted({host for _, host in members}))} {fate}"
-        for fate, members in groups.items()
-    ]

@@ -1,91 +1,80 @@
-"""Whether the nodes' workers are in one job of the planned size.
+"""Whether the job trains one model, or a separate one on each node.
 
-Ranks that train apart also exit 0, so this rests on what torchrun was told and on the process
-group that each rank asked for. A job that uses neither gives no evidence, and gets no warning.
+Nodes that train apart also exit with 0, so this rests on what processes did: who stepped an
+optimizer, and in which process group. Every separate run has a rank 0 of its own. Data preparation
+steps no optimizer, and a step on one node has only one rank 0, so neither is warned of.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from sshlaunch.diagnose.advice import MUTE_ADVICE, advise
 from sshlaunch.diagnose.model import NodeState
 from sshlaunch.notice import Notice, count, fold_by_text
 from sshlaunch.plan.model import Plan
-from sshlaunch.plan.network import is_loopback
+from sshlaunch.protocol.status import Trainer
+from sshlaunch.spec.model import JobSpec
 
-HINT = (
-    "give torchrun --nnodes $nnodes --node_rank $node_rank --nproc_per_node $nproc_per_node"
-    " --master_addr $master_addr --master_port $master_port, or none of them; in Python, let"
-    " init_process_group read RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
-)
+# A process may take a trial step before it joins the others, or exchange only now and then.
+UNGROUPED_SECONDS, MUTE_SECONDS = 1.0, 5.0
+OR_INDEPENDENT = "\nIf they are meant to train apart, add --independent"
 
 
-def check_world(plan: Plan, nodes: Sequence[NodeState]) -> Notice | None:
-    node_ranks = Counter(_node_rank(node) for node in nodes)
-    ranks = Counter(rank for node in nodes for rank in _claimed_ranks(node))
-    first = _endpoint(nodes[0])
-    findings = []
-    for node in nodes:
-        problems = [*_torchrun_problems(plan, node, node_ranks), *_rank_problems(plan, node, ranks)]
-        own = _endpoint(node)
-        if first and own and first.rpartition(":")[2] != own.rpartition(":")[2]:
-            problems.append(f"torchrun looks for the master at {own}, and node 0's at {first}")
-        if problems:
-            findings.append((node.plan.host, problems[0]))
-    if not findings:
+class Finding(NamedTuple):
+    notice: Notice
+    patience: float = 0.0  # for how long it must hold before it counts
+
+
+def find_split(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec | None) -> Finding | None:
+    """While the job runs."""
+    if spec and spec.independent:
         return None
-    planned = f"{count(plan.world_size, 'rank')} on {count(len(plan.nodes), 'node')}"
-    lines = [f"the workers are not in one world of {planned}", *fold_by_text(findings)]
-    return Notice("warning", "\n  ".join(lines), HINT)
+    trainers = [(node, one) for node in nodes for one in node.world["trainers"]]
+    firsts = [(node, one) for node, one in trainers if one["rank"] == 0]
+    on_nodes = len({node.plan.rank for node, _ in firsts})
+    if on_nodes > 1 or sum(one["is_rank"] for _, one in firsts) > 1:
+        is_sure = all(one["is_grouped"] or one["library"] for _, one in firsts)
+        return Finding(_describe(plan, firsts, spec), 0.0 if is_sure else UNGROUPED_SECONDS)
+    if len(trainers) > 1 and all(one["is_mute"] for _, one in trainers):
+        first = trainers[0][1]
+        text = (
+            f"the workers train apart: they are in one process group of {first['size']} ranks, but"
+            " step their optimizers without exchanging anything"
+        )
+        hint = MUTE_ADVICE.get(first["library"], MUTE_ADVICE[""]) + OR_INDEPENDENT
+        return Finding(Notice("warning", text, hint), 0.0 if first["is_sure"] else MUTE_SECONDS)
+    return None
 
 
-def _endpoint(node: NodeState) -> str:
-    torchrun = node.status.get("torchrun")
-    return torchrun["endpoint"] if torchrun else ""
+def review_world(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec | None) -> Notice | None:
+    """At the end. A job without optimizers is judged by its groups: did any span two nodes?"""
+    if split := find_split(plan, nodes, spec):
+        return split.notice
+    if (spec and spec.independent) or any(node.world["trainers"] for node in nodes):
+        return None
+    firsts = []
+    for node in nodes:
+        joined = node.world["joined"]
+        if any(here < size for size, here in Counter(one["size"] for one in joined).items()):
+            return None
+        firsts += [(node, one) for one in joined if one["rank"] == 0][-1:]
+    return _describe(plan, firsts, spec) if len(firsts) > 1 else None
 
 
-def _node_rank(node: NodeState) -> int | None:
-    torchrun = node.status.get("torchrun")
-    return torchrun["node_rank"] if torchrun and torchrun["backend"] == "static" else None
+def _describe(plan: Plan, firsts: list[tuple[NodeState, Trainer]], spec: JobSpec | None) -> Notice:
+    lead = "the workers are not in one world"
+    lead += ": each of these trains a model of its own" if "is_mute" in firsts[0][1] else ""
+    lines = fold_by_text((node.plan.host, _situation(one)) for node, one in firsts)
+    hint = advise(plan, spec, firsts[0][1], firsts[0][1]["is_grouped"]) + OR_INDEPENDENT
+    return Notice("warning", "\n  ".join([lead, *lines]), hint)
 
 
-def _claimed_ranks(node: NodeState) -> set[int]:
-    groups = (one.get("world") or one.get("joining") for one in node.status.get("ranks", []))
-    return {group["rank"] for group in groups if group}
-
-
-def _is_misdirected(plan: Plan, node: NodeState, endpoint: str) -> bool:
-    """Loopback is wrong on all but the master's machine."""
-    host = endpoint.rpartition("//")[2].rsplit(":", 1)[0].strip("[]")
-    return is_loopback(host) and node.plan.address != plan.nodes[0].address
-
-
-def _torchrun_problems(plan: Plan, node: NodeState, taken: Counter[int | None]) -> Iterator[str]:
-    torchrun = node.status.get("torchrun")
-    if not torchrun:
-        return
-    fewest, most = torchrun["nnodes"]
-    if len(plan.nodes) > 1 and torchrun["endpoint"] == "localhost:0":
-        yield "torchrun runs with --standalone"
-    if not fewest <= len(plan.nodes) <= most:
-        yield f"torchrun runs with --nnodes {most}"
-    if _node_rank(node) is not None and taken[_node_rank(node)] > 1:
-        yield f"torchrun runs with --node_rank {_node_rank(node)}"
-    if _is_misdirected(plan, node, torchrun["endpoint"]):
-        yield f"torchrun looks for the master at {torchrun['endpoint']}"
-    if torchrun["nproc"] != node.plan.nproc:
-        yield f"torchrun starts {count(torchrun['nproc'], 'rank')} instead of {node.plan.nproc}"
-
-
-def _rank_problems(plan: Plan, node: NodeState, taken: Counter[int]) -> Iterator[str]:
-    for record in node.status.get("ranks", []):
-        group = record.get("world") or record.get("joining")
-        if not group:
-            continue
-        if group["size"] != plan.world_size:
-            yield f"a worker is in a world of {count(group['size'], 'rank')}"
-        if taken[group["rank"]] > 1:
-            yield f"a worker says that it is rank {group['rank']}"
-        if _is_misdirected(plan, node, group.get("url", "")):
-            yield f"a worker looks for the master at {group['url']}"
+def _situation(one: Trainer) -> str:
+    if not one["is_grouped"]:
+        return f"{one['program'] or 'a worker'} steps an optimizer, and is in no process group"
+    world = f"a worker is in a world of {count(one['size'], 'rank')}"
+    launcher, dashes, flags = one["flags"].partition(" --")
+    return f"{launcher} runs with{dashes}{flags}, so {world}" if flags else world

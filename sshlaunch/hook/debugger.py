@@ -1,17 +1,22 @@
-"""pdb for breakpoint(), talking to the launcher's terminal through the agent."""
+"""Gives every pdb in the job the launcher's terminal, through the agent."""
 
 from __future__ import annotations
 
 import io
-import pdb
 import sys
-import threading
 from contextlib import suppress
-from types import FrameType
-from typing import Any
 
 from . import reporter
 from .agentsocket import AgentSocket
+from .process import surround
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import threading
+    from pdb import Pdb as Base
+    from typing import Any
+else:
+    Base = object
 
 NO_RANK = -1
 PROMPT_MARK = b"\0"
@@ -58,7 +63,11 @@ class _Terminal(io.TextIOBase):
 _terminal: Any = _Terminal()
 
 
-class _Debugger(pdb.Pdb):
+class _Remote(Base):
+    """Mixed into the job's own class of debugger."""
+
+    use_rawinput = property(lambda self: False, lambda self, value: None)
+    nosigint = property(lambda self: True, lambda self, value: None)
     _resumed = False
     _patience: threading.Timer | None = None
 
@@ -77,8 +86,14 @@ class _Debugger(pdb.Pdb):
             self._patience.join()
         super().setup(*arguments)
 
+    def cmdloop(self, intro: Any = None) -> None:
+        """ipdb's own loop needs a real terminal."""
+        sys.modules["cmd"].Cmd.cmdloop(self, intro)
+
     def postloop(self) -> None:
         """A short step keeps the terminal. A long one may be waiting for a rank that needs it."""
+        import threading
+
         if self._resumed:
             self._resumed = False
             _terminal.hang_up()
@@ -96,8 +111,26 @@ class _Debugger(pdb.Pdb):
             sys.stdin, sys.stdout, sys.stderr = usual
 
 
-def set_trace(frame: FrameType, header: str | None) -> None:
-    debugger = _Debugger(stdin=_terminal, stdout=_terminal, nosigint=True)
-    if header:
-        debugger.message(header)
-    debugger.set_trace(frame)
+def has_terminal() -> bool:
+    return _terminal._agent is not None
+
+
+def watch(bdb: Any) -> None:
+    """breakpoint(), pdb.set_trace(), post_mortem() and `python -m pdb` all make a Bdb and a Cmd."""
+    made: list[Any] = []
+
+    def note(shell: Any, completekey: object = None, stdin: Any = None, stdout: Any = None) -> None:
+        is_usual = stdin in (None, sys.stdin) and stdout in (None, sys.stdout)
+        made[:] = [shell] if is_usual and isinstance(shell, bdb.Bdb) else []
+
+    def adopt(_: object) -> None:
+        debugger = made.pop()
+        debugger.__class__ = type(type(debugger).__name__, (_Remote, type(debugger)), {})
+        debugger.stdin = debugger.stdout = _terminal
+
+    def watch_cmd(*_: Any, **__: Any) -> None:
+        shell = sys.modules["cmd"].Cmd
+        if not hasattr(shell.__init__, "__wrapped__"):
+            surround(shell, "__init__", note, adopt)
+
+    surround(bdb.Bdb, "__init__", watch_cmd)

@@ -13,11 +13,17 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# Module of torch -> our module, and its function that adapts torch's.
+# A module of the job's -> our module, and its function that adapts the job's.
 WATCHED = {
-    "torch.distributed.launcher.api": ("torchrun", "watch"),
-    "torch.distributed.distributed_c10d": ("workers", "watch_process_group"),
+    "bdb": ("debugger", "watch"),
+    "torch.cuda": ("workers", "watch_cuda"),
+    "torch.optim.optimizer": ("training", "watch_optimizers"),
     "torch.multiprocessing.spawn": ("workers", "watch_spawn"),
+    "torch.distributed.distributed_c10d": ("workers", "watch_process_group"),
+    "torch.distributed.argparse_util": ("wiring", "watch_torchrun_flags"),
+    "torch.distributed.launcher.api": ("torchrun", "watch"),
+    "accelerate.commands.utils": ("accelerate_launch", "watch_flags"),
+    "accelerate.utils.launch": ("accelerate_launch", "watch_single_process"),
 }
 
 
@@ -25,8 +31,6 @@ def install() -> None:
     if "_SSHLAUNCH_SOCKET" not in os.environ:
         return
     sys.meta_path.insert(0, _ImportWatcher())
-    if not os.environ.get("PYTHONBREAKPOINT"):
-        sys.breakpointhook = _breakpoint
     rank = os.environ.get("RANK", "") if "LOCAL_RANK" in os.environ else ""
     claimed = claimed_by_ancestor()
     if claimed is not None and (claimed or not rank):
@@ -37,17 +41,8 @@ def install() -> None:
     reporter.connect(int(rank) if rank.isdigit() else None)
 
 
-def _breakpoint(*arguments: Any, **options: Any) -> None:
-    if os.environ.get("PYTHONBREAKPOINT"):
-        sys.__breakpointhook__(*arguments, **options)
-        return
-    from .debugger import set_trace
-
-    set_trace(sys._getframe(1), options.get("header"))
-
-
 class _ImportWatcher:
-    """Adapts a few modules of torch just after the job has imported them."""
+    """Adapts a few modules just after the job has imported them."""
 
     def __init__(self) -> None:
         self._waiting = dict(WATCHED)
@@ -55,17 +50,16 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in self._waiting:
             return None
-        adapter, function = self._waiting.pop(name)
-        from importlib.util import find_spec
-
-        spec = find_spec(name)
-        if spec is None or spec.loader is None:
+        others = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))
+        spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)
+        if spec is None or not hasattr(spec.loader, "exec_module") or isinstance(spec.loader, type):
             return spec
-        execute = spec.loader.exec_module
+        execute = spec.loader.exec_module  # type: ignore[union-attr]
 
         def execute_and_adapt(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name:
+            if module.__name__ == name and name in self._waiting:
+                adapter, function = self._waiting.pop(name)
                 quietly(lambda: getattr(__import__(adapter, globals(), level=1), function)(module))
 
         quietly(setattr, spec.loader, "exec_module", execute_and_adapt)

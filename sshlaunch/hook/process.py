@@ -19,6 +19,37 @@ def quietly(action: Callable[..., object], *arguments: Any) -> None:
         return
 
 
+def surround(
+    owner: object,
+    name: str,
+    before: Callable[..., object] | None = None,
+    after: Callable[[Any], object] | None = None,
+) -> None:
+    """Watch a function. `before` gets its arguments, and `after` its result or None."""
+    real = getattr(owner, name)
+
+    def watched(*arguments: Any, **options: Any) -> Any:
+        result = None
+        if before:
+            quietly(lambda: before(*arguments, **options))
+        try:
+            result = real(*arguments, **options)
+            return result
+        except BaseException as error:
+            error.__traceback__ = (
+                error.__traceback__ and error.__traceback__.tb_next
+            )  # not our line
+            raise
+        finally:
+            if after:
+                quietly(after, result)
+
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(watched, attribute, getattr(real, attribute))
+    vars(watched).update(vars(real), __wrapped__=real)
+    setattr(owner, name, watched)
+
+
 def claim(rank: str) -> None:
     """Children inherit RANK, so the first interpreter to have it marks it as its own."""
     os.environ[_OWNER] = f"{os.getpid()}:{rank}"

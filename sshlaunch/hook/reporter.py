@@ -7,25 +7,29 @@ which faulthandler dumps the one thread that took the signal.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
+import _warnings
 import atexit
 import faulthandler
 import os
-import signal
+import re
 import sys
 
+from . import exceptions
 from .agentsocket import AgentSocket, Descriptor
 from .process import claimed_by_ancestor, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, TracebackType
-    from typing import Any, Callable
+    from typing import Any, Callable, Mapping
 
-MAX_TRACEBACK = 16000
 MAX_FRAMES = 200
+# The most telling comes first, since the later ones are often loaded by the earlier.
+LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer", "accelerate", "deepspeed")
 
-orders: dict[str, Callable[[], object]] = {}  # what else the agent may ask of this process
+orders: dict[str, Callable[[], object]] = {}  # what else the agent may ask
 rank: int | None = None
 _agent: AgentSocket | None = None
 _dump_file: Descriptor | None = None
@@ -55,12 +59,13 @@ def connect(own_rank: int | None) -> None:
     _agent = agent
     quietly(_start_dumps)
     # The thread inherits this mask, so signals still interrupt the job's own threads.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     try:
         _thread.start_new_thread(quietly, (_serve, agent))
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
     _watch_for_the_end()
+    mention_gpus()
 
 
 def tell(op: str, **facts: Any) -> None:
@@ -71,11 +76,30 @@ def tell(op: str, **facts: Any) -> None:
         _agent.send({"op": op, **facts})
 
 
+def about_program() -> dict[str, str]:
+    library = next((name for name in LIBRARIES if name in sys.modules), "")
+    return {"program": sys.argv[0] if sys.argv[0].endswith(".py") else "", "library": library}
+
+
+def mention_gpus() -> None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    is_relevant = visible is not None or "torch" in sys.modules
+    if is_relevant and visible != os.environ.get("_SSHLAUNCH_GPUS", visible):
+        tell("gpus", visible=visible)
+
+
+def will_be_retried(env: Mapping[str, str] = os.environ) -> bool:
+    """Whether the user has asked torchrun itself to start a failed worker again."""
+    names = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
+    count, most = (int(env.get(name, 0)) for name in names)
+    return count < most
+
+
 def _start_dumps() -> None:
     global _dump_file
     path = os.path.join(os.environ["_SSHLAUNCH_SCRATCH"], f"stack.{os.getpid()}")
     _dump_file = Descriptor(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-    faulthandler.register(signal.SIGURG, _dump_file.number, all_threads=False)
+    faulthandler.register(_signal.SIGURG, _dump_file.number, all_threads=False)
 
 
 def _stop_dumps() -> None:
@@ -83,8 +107,8 @@ def _stop_dumps() -> None:
     global _dump_file
     file, _dump_file = _dump_file, None
     if file:
-        if not callable(signal.getsignal(signal.SIGURG)):  # or the job's handler would be removed
-            faulthandler.unregister(signal.SIGURG)
+        if not callable(_signal.getsignal(_signal.SIGURG)):  # or the job's handler would be removed
+            faulthandler.unregister(_signal.SIGURG)
         file.close()
 
 
@@ -98,12 +122,25 @@ def _watch_for_the_end() -> None:
     def excepthook(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        quietly(report, error)
+        quietly(lambda: report(error, is_fatal=not will_be_retried()))
         previous(kind, error, trace)
 
     sys.excepthook = excepthook
     atexit.register(quietly, _exiting)
     os.register_at_fork(after_in_child=lambda: quietly(_forget_parent))
+    if sys.version_info >= (3, 12):
+        os.register_at_fork(before=lambda: quietly(_excuse_our_thread))
+
+
+def _excuse_our_thread() -> None:
+    """Python warns of a fork in a process with threads. Ours must not be the reason."""
+    filters: Any = getattr(sys.modules.get("warnings", _warnings), "filters")  # noqa: B009
+    text = re.compile(r"This process \(pid=\d+\) is multi-threaded")
+    excuse = ("ignore", text, DeprecationWarning, None, 0)
+    if excuse in filters:
+        filters.remove(excuse)
+    if _agent and len(os.listdir("/proc/self/task")) == 2:
+        filters.insert(0, excuse)
 
 
 def _forget_parent() -> None:
@@ -115,40 +152,17 @@ def _forget_parent() -> None:
     _stop_dumps()
 
 
-def report(error: BaseException | None) -> None:
+def report(error: BaseException | None, is_fatal: bool = False) -> None:
     global _reported
     if _agent and error is not None and error is not _reported:
         _reported = error
-        tell("error", **_describe(error))
+        tell("error", **exceptions.describe(error), is_fatal=is_fatal)
 
 
 def _exiting() -> None:
     if _agent:
         report(getattr(sys, "last_value", None))  # the job may have its own excepthook
         tell("exiting")
-
-
-def _describe(error: BaseException) -> dict[str, Any]:
-    import traceback
-
-    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    described: dict[str, Any] = {
-        "type": type(error).__name__,
-        "message": str(error)[:2000],
-        "traceback": text[-MAX_TRACEBACK:],
-    }
-    if isinstance(error, SystemExit):
-        described["code"] = error.code if isinstance(error.code, int) else int(bool(error.code))
-    return described
-
-
-def _exception_in_flight() -> dict[str, Any] | None:
-    error = getattr(sys, "last_value", None)
-    if error is None and hasattr(sys, "_current_exceptions"):  # Python 3.10
-        error = sys._current_exceptions().get(_main_thread)
-        if isinstance(error, tuple):  # before Python 3.12
-            error = error[1]
-    return {**_describe(error), "in_flight": True} if error is not None else None
 
 
 def _main_stack() -> list[tuple[str, int, str]]:
@@ -170,7 +184,7 @@ def _serve(agent: AgentSocket) -> None:
             quietly(_answer, agent, request)
     except EOFError:
         # The agent is gone, perhaps with its guardian, and a job must not outlive them.
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(0, _signal.SIGKILL)
     finally:
         _stop_dumps()
 
@@ -179,7 +193,26 @@ def _answer(agent: AgentSocket, request: dict[str, Any]) -> None:
     if request["op"] == "stack":
         agent.send({"op": "answer", "id": request["id"], "frames": _main_stack()})
     elif request["op"] == "exception":
-        found = {"error": _exception_in_flight(), "frames": _main_stack()}
+        error = exceptions.in_flight(_main_thread)
+        found: dict[str, Any] = {"frames": _main_stack()}
+        found["error"] = error and {**exceptions.describe(error), "in_flight": True}
+        quietly(_look_for_waits, found)
         agent.send({"op": "answer", "id": request["id"], **found})
+    elif request["op"] == "interrupt":
+        _thread.start_new_thread(quietly, (_interrupt, request["must_send"]))
     else:
         orders[request["op"]]()
+
+
+def _look_for_waits(found: dict[str, Any]) -> None:
+    if "torch" in sys.modules:
+        from .collectives import is_waiting
+
+        found["is_waiting"] = is_waiting(found["frames"])
+
+
+def _interrupt(must_send: bool) -> None:
+    from .interrupt import deliver
+
+    if deliver(_main_thread, must_send):
+        tell("interrupted")

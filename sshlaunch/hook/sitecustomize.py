@@ -6,14 +6,22 @@ Any Python that the job runs reads this file, however old, so its syntax stays p
 import os
 import sys
 
+_here = os.path.dirname(os.path.abspath(__file__))
+_path = [_entry for _entry in sys.path if os.path.abspath(_entry) != _here]
 if sys.version_info >= (3, 8):  # noqa: UP036
+    # A project may have a signal.py or a json.py of its own. The hook must not get those, and the
+    # job must not get the hook's. So it imports from the standard library alone, and then forgets.
+    _library, _known = os.path.dirname(os.__file__), set(sys.modules)
+    sys.path[:] = [_here, _library] + [_entry for _entry in _path if _entry.endswith("-dynload")]
     try:  # noqa: SIM105
         __import__("sshlaunch_hook.install").install.install()
     except Exception:
         pass
+    for _name in set(sys.modules) - _known - set(sys.builtin_module_names):
+        if not _name.startswith("sshlaunch_hook"):
+            del sys.modules[_name]
 
-_here = os.path.dirname(os.path.abspath(__file__))
-sys.path[:] = [_entry for _entry in sys.path if os.path.abspath(_entry) != _here]
+sys.path[:] = _path
 _this = sys.modules.pop("sitecustomize")
 try:
     __import__("sitecustomize")

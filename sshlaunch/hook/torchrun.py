@@ -6,44 +6,51 @@ second time, and cuts their checkpoints short.
 
 from __future__ import annotations
 
-import functools
 import os
-import subprocess
 import sys
-from types import ModuleType
-from typing import Any
 
-from . import reporter
-from .process import claim, quietly
+from . import reporter, wiring
+from .process import claim, quietly, surround
 
-_holding = False
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import subprocess
+    from typing import Any
 
-
-def watch(launcher: ModuleType) -> None:
-    launch_agent = launcher.launch_agent
-
-    @functools.wraps(launch_agent)
-    def reporting_launch_agent(config: Any, *arguments: Any, **options: Any) -> Any:
-        quietly(_begin, config)
-        return launch_agent(config, *arguments, **options)
-
-    launcher.launch_agent = reporting_launch_agent  # type: ignore[attr-defined]
+_holding = _is_watching = False
 
 
-def _begin(config: Any) -> None:
+def watch(launcher: Any) -> None:
+    surround(launcher, "launch_agent", _begin, lambda _: reporter.tell("met"))
+    surround(launcher.LocalElasticAgent, "_start_workers", lambda *_: reporter.tell("met"))
+
+
+def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) -> None:
+    global _is_watching
     claim("")  # its workers are ranks, whatever it was taken for
     reporter.orders.update(hold=_hold, leave=lambda: os._exit(1))
+    typed = os.environ.pop("_SSHLAUNCH_TYPED", " ".join(wiring.typed))
+    reporter.tell("torchrun", flags=typed)
+    quietly(wiring.fit_c10d, config)
+    if not _is_watching:
+        _is_watching = True
+        handler = sys.modules["torch.distributed.elastic.multiprocessing.api"].SubprocessHandler
+        started: dict[str, str] = {}
+        surround(
+            handler,
+            "_popen",
+            lambda handler, args, env: started.update(env),
+            lambda worker: _watch_worker(worker, started),
+        )
     reporter.tell(
-        "torchrun",
-        nnodes=[config.min_nodes, config.max_nodes],
-        nproc=config.nproc_per_node,
+        "waiting",
         backend=config.rdzv_backend,
-        endpoint=config.rdzv_endpoint,
-        node_rank=config.rdzv_configs.get("rank"),
+        sizes=[config.min_nodes, config.max_nodes],
+        rank=config.rdzv_configs.get("rank"),
+        run_id=config.run_id if config.rdzv_backend != "static" else "",
+        program=next((word for word in map(str, words) if word.endswith(".py")), ""),
+        **wiring.locate(config.rdzv_endpoint),
     )
-    handler = sys.modules["torch.distributed.elastic.multiprocessing.api"].SubprocessHandler
-    if not hasattr(handler._popen, "__wrapped__"):
-        handler._popen = _watching(handler._popen)
 
 
 def _hold() -> None:
@@ -51,19 +58,9 @@ def _hold() -> None:
     _holding = True
 
 
-def _watching(start_worker: Any) -> Any:
-    @functools.wraps(start_worker)
-    def start_and_watch(handler: Any, args: Any, env: dict[str, str]) -> Any:
-        worker = start_worker(handler, args, env)
-        quietly(_watch_worker, worker, env)
-        return worker
-
-    return start_and_watch
-
-
 def _watch_worker(worker: subprocess.Popen[bytes], env: dict[str, str]) -> None:
     rank = int(env["RANK"])
-    restarts_left = int(env["TORCHELASTIC_RESTART_COUNT"]) < int(env["TORCHELASTIC_MAX_RESTARTS"])
+    restarts_left = reporter.will_be_retried(env)
     reporter.tell("spawned", rank=rank, pid=worker.pid)
     real_poll = worker.poll
     reported = False

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from types import ModuleType
-from typing import Any
+import sys
 
-from . import reporter
-from .process import quietly
+from . import exceptions, reporter, training, wiring
+from .process import quietly, surround
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
-def watch_spawn(spawn: ModuleType) -> None:
+def watch_cuda(cuda: Any) -> None:
+    """CUDA_VISIBLE_DEVICES counts at the moment when CUDA starts."""
+    if "_SSHLAUNCH_GPUS" in os.environ:
+        cuda._lazy_call(lambda: quietly(reporter.mention_gpus))
+
+
+def watch_spawn(spawn: Any) -> None:
     """Reports a spawned worker's exception, which torch.multiprocessing keeps to itself."""
+    import functools
+
     run_worker = spawn._wrap
 
     @functools.wraps(run_worker)
@@ -23,42 +33,66 @@ def watch_spawn(spawn: ModuleType) -> None:
             except (Exception, SystemExit) as error:
                 quietly(reporter.report, error)
                 raise
+            finally:
+                quietly(training.look_again)
 
         return run_worker(reporting, *rest)
 
-    vars(spawn).update(_wrap=run_reporting_worker)
+    spawn._wrap = run_reporting_worker
 
 
-def watch_process_group(c10d: ModuleType) -> None:
+def watch_process_group(c10d: Any) -> None:
     """Reports the process group that this process asks for, gets and leaves."""
-    rendezvous, update_default_group = c10d.rendezvous, c10d._update_default_pg
-
-    @functools.wraps(rendezvous)
-    def reporting_rendezvous(*arguments: Any, **options: Any) -> Any:
-        quietly(_joining, *arguments[:3])
-        return rendezvous(*arguments, **options)
-
-    @functools.wraps(update_default_group)
-    def reporting_update(group: Any) -> Any:
-        quietly(_changed, group)
-        return update_default_group(group)
-
-    vars(c10d).update(rendezvous=reporting_rendezvous, _update_default_pg=reporting_update)
+    surround(c10d, "rendezvous", _joining)
+    surround(c10d, "init_process_group", after=lambda _: reporter.tell("met"))
+    surround(c10d, "_update_default_pg", _changed)
+    surround(c10d, "destroy_process_group", _leaving, _has_left)
+    training.watch_exchanges(c10d)
 
 
-def _joining(url: str, rank: int = -1, size: int = -1) -> None:
-    if url.startswith("env://"):
-        url = f"tcp://{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+def _joining(url: str, rank: int = -1, size: int = -1, **_: Any) -> None:
+    scheme, _slashes, place = url.partition("?")[0].partition("://")
+    if scheme == "env":
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    elif scheme != "tcp":
+        return
+    size = size if size >= 0 else int(os.environ["WORLD_SIZE"])
+    rank = rank if rank >= 0 else int(os.environ["RANK"])
     reporter.tell(
-        "joining",
-        url=url.partition("?")[0],
-        rank=rank if rank >= 0 else int(os.environ["RANK"]),
-        size=size if size >= 0 else int(os.environ["WORLD_SIZE"]),
+        "waiting",
+        backend="worker",
+        sizes=[size, size],
+        rank=rank,
+        **wiring.locate(place),
+        **reporter.about_program(),
     )
+    reporter.mention_gpus()
 
 
 def _changed(group: Any) -> None:
+    training.begin_anew()
     if group is None:
         reporter.tell("left")
     else:
         reporter.tell("world", rank=group.rank(), size=group.size())
+
+
+_is_unwinding = False
+
+
+def _leaving(*_: Any, **__: Any) -> None:
+    """NCCL's teardown waits for the other ranks, and they may be waiting for this one."""
+    global _is_unwinding
+    quietly(training.look_again)
+    error = sys.exc_info()[1]
+    has_failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)
+    if error and has_failed and not reporter.will_be_retried() and exceptions.is_fatal(error):
+        _is_unwinding = True
+        reporter.tell("error", **exceptions.describe(error), in_flight=True, is_fatal=True)
+
+
+def _has_left(_: object) -> None:
+    global _is_unwinding
+    if _is_unwinding:
+        _is_unwinding = False
+        reporter.tell("unblocked")

@@ -146,7 +146,7 @@ async def find_job(wanted: str, options: Mapping[str, object]) -> Handle:
 
 
 def _as_stored(job: FoundJob) -> Stored:
-    state = summarise(job.manifest.plan, job.statuses, job.live)
+    state = summarise(job.manifest.plan, job.statuses, job.live, job.manifest.read_spec())
     if isinstance(state, Outcome):
         return Stored(job.manifest, state.state, state)
     return Stored(job.manifest, state)

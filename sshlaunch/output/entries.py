@@ -46,6 +46,10 @@ class NoticeEntry(TypedDict):
     hint: str | None
 
 
+class StoppingEntry(TypedDict):
+    op: Literal["stopping"]
+
+
 class _Gap(TypedDict):
     op: Literal["gap"]
     node: int | None
@@ -57,7 +61,7 @@ class GapEntry(_Gap, total=False):
     may_close: bool  # the output may still come, so unfinished lines wait for it
 
 
-Entry = Chunk | AttemptEntry | NoticeEntry | GapEntry
+Entry = Chunk | AttemptEntry | NoticeEntry | StoppingEntry | GapEntry
 
 
 def encode_entry(entry: Entry) -> list[bytes]:
@@ -74,6 +78,7 @@ def is_whole(event: Any) -> bool:
         "nodes": {"attempt", "nodes"},
         "notice": {"level", "text", "hint"},
         "gap": {"node", "why"},
+        "stopping": {"op"},
     }
     nodes = event.get("nodes", [])
     return fields[event["op"]] <= set(event) and all(

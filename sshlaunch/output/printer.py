@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from sshlaunch.notice import Notice
@@ -14,9 +14,11 @@ from sshlaunch.output.holdback import Holdback
 from sshlaunch.output.lines import Multiplexer, timestamp
 from sshlaunch.output.splitter import prefix_lines
 from sshlaunch.output.terminal import LiveRows, Outlet
+from sshlaunch.output.tracebacks import Tracebacks
 from sshlaunch.protocol.frames import DEBUGGER, PROMPT_MARK, STDOUT
 
 REDRAW_SECONDS = 0.1
+RELEASE_SECONDS = 0.25
 ROW_BYTES = 2000
 
 
@@ -29,6 +31,8 @@ class View:
     quiet: bool = False
     notices: bool = True
     interactive: bool = False  # somebody can answer a debugger
+    # Whether a traceback only follows from another rank's failure. With None, all are shown.
+    is_consequence: Callable[[str], bool] | None = None
 
 
 class Printer:
@@ -36,6 +40,7 @@ class Printer:
         self.stdout, self.stderr = Outlet(1, on_closed), Outlet(2, on_closed)
         self.debugger: Chunk | None = None  # who has the terminal
         self.prompting = False  # ... and waits for a line
+        self.prompt: bytes | None = None  # unless None, the keyboard shows it, and not we
         self.on_prompt: Callable[[], None] = lambda: None
         self._view = view
         self._lines = Multiplexer(lambda stream: not self._outlet(stream).is_terminal)
@@ -43,6 +48,9 @@ class Printer:
         self._live = LiveRows(terminals[0]) if terminals else None
         self._drawn = 0.0
         self._held = Holdback()
+        self._tracebacks = Tracebacks(view.is_consequence) if view.is_consequence else None
+        self._is_timing = False
+        self._said: list[str] = []  # since the attempt began to stop
         self._lock = threading.RLock()
         self.stdout.on_full = self._warn_of_full_disk
 
@@ -71,6 +79,12 @@ class Printer:
                 self._erase()
                 self.stderr.tell(notice)
 
+    def tell_report(self, report: Sequence[Notice]) -> None:
+        with self._lock:
+            self._end_attempt([notice.text for notice in report])
+        for notice in report:
+            self.tell(notice)
+
     def user_pressed_enter(self) -> None:
         """The terminal has echoed a line after the prompt, which need not be printed again."""
         with self._lock:
@@ -98,7 +112,13 @@ class Printer:
         else:
             for chunk, lines in self._lines.take(entry):
                 self._print(chunk, lines)
-            if entry["op"] == "notice" and self._view.notices:
+            if entry["op"] == "stopping" and self._tracebacks:
+                self._tracebacks.note_stop()
+                self._said = []
+            elif entry["op"] == "nodes":
+                self._end_attempt(self._said)
+            elif entry["op"] == "notice" and self._view.notices:
+                self._said = [*self._said[-100:], entry["text"]]
                 self.tell(Notice(entry["level"], entry["text"], entry["hint"]))
             elif entry["op"] == "gap":
                 where = "" if entry["node"] is None else f"{self._lines.host(entry['node'])}: "
@@ -108,12 +128,17 @@ class Printer:
         if self.debugger is None and chunk.data:
             who = self._lines.host(chunk.node)
             who = f"rank {chunk.rank} on {who}" if chunk.rank >= 0 else who
+            self._release(everything=True)
             self.tell(Notice("detail", f"{who} is at a breakpoint; other output is held back"))
             self.debugger = chunk
         if self.debugger and chunk.source != self.debugger.source:
             self._held.add(chunk)
         elif chunk.data:
-            self.stderr.write([chunk.data.removesuffix(PROMPT_MARK)])
+            text = chunk.data.removesuffix(PROMPT_MARK)
+            if self.prompt is not None:
+                lines, end, self.prompt = (self.prompt + text).rpartition(b"\n")
+                text = lines + end
+            self.stderr.write([text])
             if chunk.data.endswith(PROMPT_MARK):
                 self.prompting = True
                 self.on_prompt()
@@ -138,6 +163,32 @@ class Printer:
         return os.fsencode(f"{timestamp(chunk.time)} {prefix}" if self._view.timestamps else prefix)
 
     def _print(self, chunk: Chunk, lines: bytes) -> None:
+        if self._tracebacks and not self.debugger:
+            lines = self._tracebacks.take(chunk, lines)
+            self._release_soon()
+        self._write(chunk, lines)
+
+    def _release_soon(self) -> None:
+        if self._tracebacks and self._tracebacks.is_holding and not self._is_timing:
+            self._is_timing = True
+            timer = threading.Timer(RELEASE_SECONDS, self._release)
+            timer.daemon = True
+            timer.start()
+
+    def _release(self, everything: bool = False) -> None:
+        with self._lock:
+            self._is_timing = self._is_timing and everything
+            for held in self._tracebacks.release(everything=everything) if self._tracebacks else ():
+                self._write(*held)
+            self._release_soon()
+
+    def _end_attempt(self, report: list[str]) -> None:
+        for held in self._tracebacks.end_attempt("\n".join(report)) if self._tracebacks else ():
+            self._write(*held)
+
+    def _write(self, chunk: Chunk, lines: bytes) -> None:
+        if not lines:
+            return
         outlet = self._outlet(chunk.stream)
         if outlet.is_terminal:
             self._erase()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sshlaunch.errors import Refused
+from sshlaunch.plan.launchers import refuse_deepspeed
 from sshlaunch.plan.model import Facts, NodePlan, Plan, Share
 from sshlaunch.plan.network import Route
 from sshlaunch.spec.model import Command, Host, JobSpec
@@ -35,6 +36,7 @@ def is_python(command: Command) -> bool:
 def build_plan(
     spec: JobSpec, job_id: str, attempt: int, members: Sequence[Member], route: Route, port: int
 ) -> Plan:
+    refuse_deepspeed(spec.command, len(members), members[0].share.gpus)
     own_gpus = is_python(spec.command) and any(member.share.rank_env for member in members)
     plan = Plan(job_id, attempt, route.master_addr, port, spec.per_rank or own_gpus, nodes=[])
     first_rank = 0
@@ -69,6 +71,13 @@ def build_plan(
 def wiring_of(plan: Plan, node: NodePlan) -> dict[str, str]:
     """The five variables."""
     return _wiring(plan, len(plan.nodes), node.rank, node.nproc)
+
+
+def starts_ranks(plan: Plan) -> bool:
+    """Whether we start the ranks. If not, the command runs once on each node, and it decides."""
+    first = plan.nodes[0]
+    torchrun = ["-m", "torch.distributed.run", *_as_flags(wiring_of(plan, first))]
+    return plan.per_rank or first.argv[1 : len(torchrun) + 1] == torchrun
 
 
 def input_node(spec: JobSpec, plan: Plan) -> int | None:
@@ -115,6 +124,10 @@ def _wiring(plan: Plan, nnodes: int, rank: int, nproc: int) -> dict[str, str]:
     }
 
 
+def _as_flags(wiring: dict[str, str]) -> list[str]:
+    return [word for name, value in wiring.items() for word in (f"--{name}", value)]
+
+
 def _expand(command: Command, facts: Facts, torchrun_wiring: dict[str, str] | None) -> list[str]:
     first, *arguments = command.argv
     if command.kind == "program":
@@ -128,7 +141,7 @@ def _expand(command: Command, facts: Facts, torchrun_wiring: dict[str, str] | No
     direct = [python, "-u", *command.python_flags, *module, first, *arguments]
     if torchrun_wiring is None:
         return direct
-    flags = [word for name, value in torchrun_wiring.items() for word in (f"--{name}", value)]
+    flags = _as_flags(torchrun_wiring)
     # torchrun has no place for Python's flags, and swallows a `--` right after the script.
     if command.python_flags or arguments[:1] == ["--"]:
         flags, words = [*flags, "--no_python"], direct

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from sshlaunch.notice import count
-from sshlaunch.plan.build import wiring_of
+from sshlaunch.plan.build import starts_ranks, wiring_of
 from sshlaunch.plan.environment import NodeVariables
 from sshlaunch.plan.model import NodePlan, Plan
 from sshlaunch.spec.ranges import fold_names, fold_numbers
@@ -18,17 +18,21 @@ FOLDED_ROWS = 12
 
 def overview(plan: Plan) -> str:
     size = f"{count(plan.world_size, 'rank')} on {count(len(plan.nodes), 'node')}"
+    if not starts_ranks(plan):
+        size = f"the command runs once on each of {len(plan.nodes):,} nodes"
+        size = size if len(plan.nodes) > 1 else "the command runs once, on 1 node"
     master = f"master {plan.master_addr} port {plan.master_port}"
-    return f"job {plan.job_id}: {size}, {master}\n{rank_table(plan)}"
+    table = rank_table(plan, "ranks" if starts_ranks(plan) else "slots")
+    return f"job {plan.job_id}: {size}, {master}\n{table}"
 
 
-def rank_table(plan: Plan) -> str:
+def rank_table(plan: Plan, counted: str = "ranks") -> str:
     """One row a node; in a large job, one row for each run of nodes that are alike."""
     runs = [[node] for node in plan.nodes]
     if len(runs) > UNFOLDED_NODES:
         alike = groupby(plan.nodes[1:], lambda node: (node.nproc, node.interface, node.gpus))
         runs = [runs[0], *(list(run) for _, run in alike)]
-    rows = [["node", "host", "address", "interface", "ranks", "GPUs"]]
+    rows = [["node", "host", "address", "interface", counted, "GPUs"]]
     rows += [_row(run) for run in runs[:FOLDED_ROWS]]
     if not any(node.gpus for node in plan.nodes):
         rows = [row[:-1] for row in rows]

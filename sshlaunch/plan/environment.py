@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sshlaunch.plan.build import Member, input_node, is_python, wiring_of
+from sshlaunch.plan.devices import PIPES, VISIBLE
 from sshlaunch.plan.model import NodePlan, Plan
 from sshlaunch.plan.network import interface_variables
 from sshlaunch.spec.model import JobSpec
@@ -29,12 +30,14 @@ def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> 
         **interface_variables(member.facts, node.interface),
         **member.share.env,
     }
+    if VISIBLE in env and PIPES not in env:  # under MPS, the daemon decides on the GPUs
+        env["_SSHLAUNCH_GPUS"] = env[VISIBLE]
     by_rank = {}
     wiring = wiring_of(plan, node)
+    if node.nproc > 1 and (plan.per_rank or is_python(spec.command)):
+        defaults["OMP_NUM_THREADS"] = "1"  # as torchrun would, but with four lines of warning
     if plan.per_rank:
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
-        if node.nproc > 1:
-            defaults["OMP_NUM_THREADS"] = "1"
         for local in range(node.nproc):
             own = member.share.rank_env[local] if member.share.rank_env else {}
             by_rank[node.first_rank + local] = {**_as_torchrun(plan, node, local), **own}
@@ -45,6 +48,7 @@ def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> 
     else:
         # Without this, LLaMA-Factory skips torchrun on a node that has one GPU or none.
         defaults["FORCE_TORCHRUN"] = "1"
+        env["_SSHLAUNCH_WIRING"] = " ".join(wiring.values())
         for name, value in wiring.items():
             env.update({name: value, name.upper(): value, f"PET_{name.upper()}": value})
     asked_for = {*spec.environment.explicit, *member.host.env}

@@ -1,12 +1,12 @@
 """What reaches the agent through its Unix socket: mostly the hook's reports.
 
-The agent asks the hook with an `op` of stack, exception, hold or leave.
+The agent asks the hook with an `op` of stack, exception, interrupt, hold or leave.
 """
 
 from typing import Literal, TypedDict
 
 from .messages import Join
-from .status import Error, Frame, Group, Torchrun
+from .status import Error, Frame, Meeting, Trainer
 
 
 class HookGreeting(TypedDict):
@@ -30,10 +30,34 @@ class HookAnswer(TypedDict, total=False):
     id: int
     frames: list[Frame]
     error: Error | None
+    is_waiting: bool | None
 
 
-class TorchrunBegan(Torchrun):
+class TorchrunBegan(TypedDict):
     op: Literal["torchrun"]
+    flags: str
+
+
+class TorchrunRefused(TypedDict):
+    """It does not understand its command line."""
+
+    op: Literal["refused"]
+    message: str
+
+
+class Waiting(Meeting):
+    op: Literal["waiting"]
+
+
+class Stepped(Trainer):
+    op: Literal["stepped"]
+
+
+class OtherGpus(TypedDict):
+    """The process has another CUDA_VISIBLE_DEVICES than we gave the job."""
+
+    op: Literal["gpus"]
+    visible: str | None
 
 
 class WorkerSpawned(TypedDict):
@@ -48,19 +72,33 @@ class WorkerEnded(TypedDict):
     code: int
 
 
-class GroupChanged(Group):
-    op: Literal["joining", "world", "left"]
+class Joined(TypedDict):
+    op: Literal["world"]
+    rank: int
+    size: int
 
 
 class Raised(Error):
     op: Literal["error"]
 
 
-class Exiting(TypedDict):
-    op: Literal["exiting"]
+class Milestone(TypedDict):
+    """`met` ends a wait. `unblocked`: a teardown after a fatal error has returned."""
+
+    op: Literal["met", "left", "unblocked", "interrupted", "exiting"]
 
 
 Greeting = HookGreeting | DebuggerGreeting | SessionGreeting
 HookReport = (
-    HookAnswer | TorchrunBegan | WorkerSpawned | WorkerEnded | GroupChanged | Raised | Exiting
+    HookAnswer
+    | TorchrunBegan
+    | TorchrunRefused
+    | WorkerSpawned
+    | WorkerEnded
+    | Waiting
+    | Joined
+    | Stepped
+    | OtherGpus
+    | Raised
+    | Milestone
 )

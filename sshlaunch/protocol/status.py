@@ -12,6 +12,8 @@ StopReason = Literal[
     "orphaned",  # the launcher of a foreground job went away
     "lost",  # a node or an agent went away
     "limit",  # the job used more memory than it may
+    "wiring",  # the nodes wait for each other in ways that can never meet
+    "done",  # no stop, but word that every node's command has ended, so leftovers may go
 ]
 EndState = Literal["succeeded", "failed", "stopped", "timed-out", "lost"]
 JobState = Literal["starting", "running", "restarting"] | EndState
@@ -39,24 +41,55 @@ class _Error(TypedDict):
 class Error(_Error, total=False):
     code: int  # of a SystemExit
     in_flight: bool  # it was still being handled
+    is_fatal: bool  # nothing is going to catch it, or to start the process again
     at: float
     pid: int
 
 
-class Group(TypedDict, total=False):
-    rank: int
+class Program(TypedDict, total=False):
+    program: str  # the Python file that runs
+    library: str  # the training library that it has loaded
+
+
+class Meeting(Program, total=False):
+    """A rendezvous in which a process waits, with the settings that it really has."""
+
+    backend: str  # torchrun's, or "worker" for init_process_group
+    sizes: list[int]  # the fewest and the most participants
+    rank: int | None
+    run_id: str
+    host: str
+    port: str
+    addresses: list[str]  # what the host means on this node
+    is_here: bool  # the host is this machine
+    flags: str  # torchrun and its wiring flags, as the script gave them
+    since: float
+
+
+class Trainer(Program, total=False):
+    """A process that has stepped an optimizer."""
+
+    rank: int  # in its process group; without one, it is rank 0 of 1
     size: int
-    url: str
+    is_grouped: bool
+    is_rank: bool  # a launcher started it as one of several
+    is_mute: bool  # it has exchanged nothing with its group
+    is_sure: bool  # and its library has decided not to
+    flags: str
 
 
-class Torchrun(TypedDict):
-    """The settings that a torchrun really has."""
+class World(TypedDict):
+    """What this node's processes have done about working together with the others."""
 
-    nnodes: list[int]  # fewest and most
-    nproc: int
-    backend: str
-    endpoint: str
-    node_rank: int | None
+    waiting: list[Meeting]
+    others: int  # Python processes that do not wait, and may yet come to a rendezvous
+    joined: list[Trainer]  # each place in a process group that was ever taken
+    trainers: list[Trainer]  # those of the latest training
+
+
+class Leftover(TypedDict):
+    name: str
+    uses_torch: bool
 
 
 class _Rank(TypedDict):
@@ -71,10 +104,10 @@ class Rank(_Rank, total=False):
     oom: bool  # the kernel had just killed something for lack of memory
     error: Error  # its uncaught exception, or the one in flight when the stop began
     where: list[Frame]  # its innermost frames when the stop began
-    joining: Group  # the process group that it asked for
-    world: Group  # the one that it got
-    left: float  # when it destroyed that group
+    is_waiting: bool | None  # for a collective, when the stop began
+    left: float  # when it destroyed its process group
     tail: str
+    alarm: str  # what NCCL's watchdog, or an uncaught C++ exception, last printed
 
 
 class Survivor(TypedDict):
@@ -107,8 +140,12 @@ class Status(TypedDict, total=False):
     cancelled: bool  # the user asked for a stop, perhaps after another reason came first
     code: int  # of the first command that failed
     ranks: list[Rank]
-    torchrun: Torchrun | None
+    world: World
+    error: Error  # of a torchrun, or of a Python that is no rank
     tail: str
+    alarm: str
+    is_lingering: bool  # the command has ended well, and what it left may serve other nodes
+    leftovers: list[Leftover]  # what we ended of that
     survivors: list[Survivor]  # processes that could not be killed
     reaches: list[tuple[int, bool]]  # whether it could reach these nodes when the stop began
     warnings: list[str]

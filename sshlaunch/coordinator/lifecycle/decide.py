@@ -49,13 +49,15 @@ from sshlaunch.coordinator.lifecycle.model import (
     ShowStacks,
     Start,
     State,
+    Stopping,
     StopRequested,
     Watch,
     attempt_of,
 )
 from sshlaunch.diagnose.model import Outcome
+from sshlaunch.diagnose.rendezvous import find_deadlock
 from sshlaunch.diagnose.verdict import TIMED_OUT, judge, published, stopped_by_user
-from sshlaunch.diagnose.world import check_world
+from sshlaunch.diagnose.world import Finding, find_split
 from sshlaunch.errors import LaunchError, LoginRefused, Unreachable
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.plan.model import Plan
@@ -195,6 +197,10 @@ def _running(state: State, now: float) -> Actions:
         yield from _give_up(state, hidden)
         return
     yield from _find_cause(state)
+    _mind_rendezvous(state)
+    if attempt.cause and _is_new(state, "stopping"):
+        yield Stopping()
+    yield from _end_leftovers(state)
     yield from _mind_steering(state, now)
     yield from _leave_marks(state)
     if attempt.cause and (state.stop or state.steers):
@@ -209,7 +215,7 @@ def _running(state: State, now: float) -> Actions:
         state.joining = False
     yield from _remark(state)
     if not attempt.open_nodes:
-        attempt.verdict = judge(state.plan, state.node_states, attempt.cause)
+        attempt.verdict = judge(state.plan, state.node_states, attempt.cause, state.spec)
         _enter(state, "between")
 
 
@@ -350,6 +356,39 @@ def _find_cause(state: State) -> Actions:
             return
 
 
+def _mind_rendezvous(state: State) -> None:
+    """Only fresh reports prove that nodes wait for each other in vain."""
+    attempt = state.attempt
+    is_fresh = all(node.report.reachable or node.is_finished for node in attempt.nodes)
+    may_judge = is_fresh and state.steers and not attempt.cause
+    found = find_deadlock(state.plan, state.node_states, state.spec) if may_judge else None
+    if deadlock := _once_it_lasts(state, "deadlock", found):
+        attempt.cause = {"reason": "wiring", "detail": deadlock.text, "hint": deadlock.hint or ""}
+
+
+def _once_it_lasts(state: State, topic: str, finding: Finding | None) -> Notice | None:
+    text, since = state.attempt.findings.pop(topic, ("", 0.0))
+    if finding is None:
+        return None
+    since = since if text == finding.notice.text else state.awake
+    state.attempt.findings[topic] = finding.notice.text, since
+    return finding.notice if state.awake - since >= finding.patience else None
+
+
+def _end_leftovers(state: State) -> Actions:
+    """A daemon that one node's command has left may serve the others, until they have all ended."""
+    nodes = state.attempt.nodes
+    lingering = [node.report.status.get("is_lingering") and not node.is_finished for node in nodes]
+    if state.attempt.cause or not all(
+        one or node.is_finished for one, node in zip(lingering, nodes, strict=True)
+    ):
+        return
+    order: Order = {"op": "stop", "cause": {"reason": "done"}, "cancel": False, "hurry": False}
+    for rank, is_lingering in enumerate(lingering):
+        if is_lingering:
+            yield from _tell(state, rank, order)
+
+
 def _mind_steering(state: State, now: float) -> Actions:
     """A successor takes a running job over at once. Later, we step in only if nobody steers."""
     nodes = state.attempt.nodes
@@ -371,9 +410,13 @@ def _remark(state: State) -> Actions:
         yield Say(Notice("warning", line))
     if attempt.cause:
         return
-    if "world" not in attempt.said and (split := check_world(state.plan, state.node_states)):
-        attempt.said.add("world")
-        yield Say(split)
+    if "world" not in attempt.said:
+        split = _once_it_lasts(
+            state, "split", find_split(state.plan, state.node_states, state.spec)
+        )
+        if split:
+            attempt.said.add("world")
+            yield Say(split)
     output, limit = sum(report.collected for report in reports), state.spec.idle_warning
     if output != attempt.output[0] or any(report.held for report in reports):
         attempt.output = output, state.awake

@@ -55,6 +55,7 @@ class Attempt:
     proposal: Outcome | None = None  # on the job
     output: tuple[int, float] = (-1, 0.0)  # how much there is, and since when
     said: set[object] = field(default_factory=set)
+    findings: dict[str, tuple[str, float]] = field(default_factory=dict)  # each since when
     due: float | None = None  # when to launch, or to search again
     launch: int | None = None  # the number of the launch that is under way
     prepared: Plan | None = None
@@ -244,6 +245,11 @@ class Announce:
 
 
 @dataclass(frozen=True)
+class Stopping:
+    """Mark the place in the output after which ranks fail because the attempt is ending."""
+
+
+@dataclass(frozen=True)
 class Say:
     notice: Notice
 
@@ -273,6 +279,7 @@ Action = (
     | Watch
     | Send
     | Announce
+    | Stopping
     | Say
     | ShowStacks
     | Finish

@@ -189,6 +189,8 @@ class Coordinator:
                 self._nodes[rank].order(order)
             case model.Say(notice):
                 self._say(notice)
+            case model.Stopping():
+                self._recorder.emit({"op": "stopping"})
             case model.Launch(launch, attempt):
                 self._launch = self._chores.start(self._prepare(launch, attempt))
             case model.CancelLaunch() if self._launch:

@@ -1,0 +1,37 @@
+"""Warns of input that was meant for the job, whose stdin is empty."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+
+from sshlaunch.notice import Notice
+from sshlaunch.spec.model import JobSpec
+
+# Commands that do nothing but read their input: `bash -s`, `python -`, `cat > file`.
+_READER = re.compile(
+    r"(\S*/)?((ba|da|z|k)?sh( -\w+)*( -\w*s\w*( .*)?)?|python[\d.]*( -\w+)*( -( .*)?)?|cat( *>.*)?"
+    r"|tee( .*)?)"
+)
+
+
+def warn_of_unsent_input(spec: JobSpec) -> Notice | None:
+    """A pipe alone proves nothing, as it may hold the script that runs us."""
+    if spec.stdin is not None:
+        return None
+    try:
+        info = os.fstat(0)
+        is_redirected = (
+            stat.S_ISREG(info.st_mode) and os.lseek(0, 0, os.SEEK_CUR) == 0 < info.st_size
+        )
+    except OSError:
+        return None
+    if not (is_redirected or _READER.fullmatch(" ".join(spec.command.argv))):
+        return None
+    return Notice(
+        "warning",
+        "the job's stdin is empty: it does not get your input",
+        "--stdin 0 sends it to one node or rank. To run a script on every node, name it as the"
+        ' command, or use -c "$(cat FILE)"',
+    )

@@ -1,0 +1,44 @@
+"""Passes Ctrl-C on to the main thread, and finds out whether that has taken it.
+
+Python runs a signal's handler only when the main thread is back from native code. It then also runs
+any pending calls, so one of those serves as a receipt, and the job's own handler stays in place.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+import sys
+import time
+
+from . import exceptions
+from .process import quietly
+
+PATIENCE_SECONDS = 4.0  # a little longer than the agent's
+
+_receipt = [False, True]  # the pending call reverses it
+
+
+def deliver(main_thread: int, must_send: bool) -> bool:
+    """True once the main thread has taken it. Without `must_send`, the agent has sent it."""
+    debugger = sys.modules.get(f"{__package__}.debugger")
+    if debugger and debugger.has_terminal():  # pdb would only show its prompt again
+        os.kill(os.getpid(), _signal.SIGTERM)
+        return True
+    quietly(_ask_for_receipt)
+    if must_send:
+        _signal.pthread_kill(main_thread, _signal.SIGINT)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        if _receipt[0] or isinstance(exceptions.in_flight(main_thread), KeyboardInterrupt):
+            return True
+    return False
+
+
+def _ask_for_receipt() -> None:
+    """The call is to a C function, since the interrupt could be raised inside a Python one."""
+    import ctypes
+
+    api = ctypes.pythonapi
+    api.Py_AddPendingCall(api.PyList_Reverse, ctypes.py_object(_receipt))

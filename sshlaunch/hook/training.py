@@ -1,0 +1,125 @@
+"""Reports who steps an optimizer, in which process group, and whether anything is exchanged.
+
+In a healthy job all is known after the first step. From then on a step costs one comparison.
+"""
+
+from __future__ import annotations
+
+import atexit
+import sys
+
+from . import reporter
+from .process import quietly, surround
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# These exchange gradients without torch's process group.
+OTHER_CHANNELS = ("horovod", "torchft", "hivemind", "mpi4py")
+# Every function of torch.distributed that moves tensors calls one of these. send and recv show
+# nowhere else, as they do not count as collectives.
+TENSOR_CHECKS = ("_check_single_tensor", "_check_tensor_list")
+
+_c10d: Any = None
+_is_settled = False
+_steps = 0
+_has_exchanged = False
+_barriers = 0  # how many of the collectives were barriers, which carry no data
+_told: dict[str, Any] = {}
+
+
+def watch_optimizers(optimizer: Any) -> None:
+    def after_step(*_: Any) -> None:
+        if _is_settled:
+            return
+        # torch.compile traces this function too, and must find nothing to do in it.
+        is_compiling = getattr(getattr(optimizer.torch, "compiler", None), "is_compiling", None)
+        if is_compiling and not is_compiling():
+            quietly(_count_step)
+
+    optimizer.register_optimizer_step_post_hook(after_step)
+    atexit.register(quietly, look_again)
+
+
+def watch_exchanges(c10d: Any) -> None:
+    global _c10d
+    _c10d = c10d
+
+    def count_barrier(sign: int) -> None:
+        global _barriers
+        if not _has_exchanged:
+            _barriers += sign * _count_collectives()
+
+    surround(c10d, "barrier", lambda *_, **__: count_barrier(-1), lambda _: count_barrier(1))
+    for name in TENSOR_CHECKS:
+        _watch_once(name)
+
+
+def begin_anew() -> None:
+    """The process has another group now."""
+    global _is_settled, _steps
+    _is_settled, _steps = False, 0
+
+
+def look_again() -> None:
+    """Steps are looked at ever more rarely, so the last of them may have exchanged something."""
+    if _steps and not _is_settled:
+        _report()
+
+
+def _watch_once(name: str) -> None:
+    real = getattr(_c10d, name)
+
+    def note(*_: Any, **__: Any) -> None:
+        global _has_exchanged
+        setattr(_c10d, name, real)
+        _has_exchanged = True
+        look_again()
+
+    surround(_c10d, name, note)
+
+
+def _count_step() -> None:
+    global _steps
+    _steps += 1
+    if _steps & (_steps - 1) == 0:
+        _report()
+
+
+def _report() -> None:
+    global _is_settled, _has_exchanged, _told
+    is_grouped = bool(_c10d and _c10d.is_initialized())
+    rank, size = (_c10d.get_rank(), _c10d.get_world_size()) if is_grouped else (0, 1)
+    rpc = sys.modules.get("torch.distributed.rpc.api")
+    if any(name in sys.modules for name in OTHER_CHANNELS) or (
+        rpc and rpc._is_current_rpc_agent_set()
+    ):
+        _is_settled = True
+        return
+    if size > 1 and not _has_exchanged:
+        _has_exchanged = True  # stays so for a backend that does not count
+        quietly(_look_for_exchanges)
+    _is_settled = size == 1 or _has_exchanged
+    facts = {"rank": rank, "size": size, "is_grouped": is_grouped}
+    # One step may be a trial, but accelerate knows that it is not going to exchange anything.
+    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+    is_sure = bool(state and state._shared_state.get("distributed_type") == "NO")
+    facts.update(is_mute=not _is_settled and (is_sure or _steps > 1), is_sure=is_sure)
+    if facts != _told:
+        _told = facts
+        reporter.tell("stepped", **facts, **reporter.about_program())
+        reporter.mention_gpus()
+
+
+def _look_for_exchanges() -> None:
+    global _has_exchanged
+    _has_exchanged = _count_collectives() > _barriers
+
+
+def _count_collectives() -> int:
+    groups = list(_c10d._world.pg_map)
+    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    if not backends:
+        raise NotImplementedError
+    return sum(backend._get_sequence_number_for_group() for backend in backends)

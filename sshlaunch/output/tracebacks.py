@@ -1,0 +1,96 @@
+"""Shows each exception once, when many ranks fail together.
+
+A rank prints its traceback before we know that the job has failed. So a traceback waits a moment,
+with all that follows it on its stream. If the job goes on, it is then printed as it is. If the job
+is ending, those are left out that the report has, that repeat another, or that only follow from
+the end. The journal and the log files keep every line.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from sshlaunch.output.entries import Chunk
+
+HEAD = b"Traceback (most recent call last):"
+HOLD_SECONDS = 3.0
+HOLD_WHILE_STOPPING = 6.0
+MOST_BYTES = 1 << 17
+
+# torch puts `[rank3]: ` before each line of a rank's traceback. Without that, indentation ends it.
+_PREFIX = rb"\[rank\d+\]: ?"
+_PLAIN = re.escape(HEAD) + rb"\n(?:[ \t].*\n)+\S.*\n"
+_LINK = rb"(?:\S.*\n){0,10}\n(?:During handling of|The above exception was) .*\n\n"
+_TRACEBACK = re.compile(
+    rb"(?m)^(?:(%s)%s\n(?:\1.*\n)+|%s(?:%s%s)*)" % (_PREFIX, re.escape(HEAD), _PLAIN, _LINK, _PLAIN)
+)
+
+
+@dataclass
+class _Held:
+    chunk: Chunk
+    text: bytes
+    since: float
+
+
+class Tracebacks:
+    def __init__(self, is_consequence: Callable[[str], bool]) -> None:
+        self._is_consequence = is_consequence
+        self._held: dict[tuple[int, int, int], _Held] = {}
+        self._is_stopping = False
+        self._shown: set[bytes] = set()
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def note_stop(self) -> None:
+        self._is_stopping = True
+
+    def take(self, chunk: Chunk, lines: bytes) -> bytes:
+        """Return the lines that need not wait."""
+        if held := self._held.get(chunk.source):
+            held.text += lines
+            if len(held.text) < MOST_BYTES:
+                return b""
+            return self._thin(self._held.pop(chunk.source).text, "")
+        start = lines.find(HEAD)
+        if start < 0:
+            return lines
+        start = lines.rfind(b"\n", 0, start) + 1
+        self._held[chunk.source] = _Held(chunk, lines[start:], time.monotonic())
+        return lines[:start]
+
+    def release(self, *, everything: bool = False) -> Iterator[tuple[Chunk, bytes]]:
+        hold = 0.0 if everything else HOLD_WHILE_STOPPING if self._is_stopping else HOLD_SECONDS
+        for source, held in list(self._held.items()):
+            if time.monotonic() - held.since >= hold:
+                yield held.chunk, self._thin(self._held.pop(source).text, "")
+
+    def end_attempt(self, report: str) -> list[tuple[Chunk, bytes]]:
+        rest = [(held.chunk, self._thin(held.text, report)) for held in self._held.values()]
+        self._held, self._is_stopping, self._shown = {}, False, set()
+        return rest
+
+    def _thin(self, text: bytes, report: str) -> bytes:
+        if not self._is_stopping:
+            return text
+        reported = report.encode(errors="replace")
+        reported = _without_numbers(reported) if HEAD in reported else b""
+
+        def once(match: re.Match[bytes]) -> bytes:
+            lines = re.sub(rb"(?m)^" + _PREFIX, b"", match[0]).rpartition(HEAD)[2].splitlines()
+            error = _without_numbers(next((one for one in lines if one[:1].strip()), HEAD))
+            is_old = error in self._shown or b"  %s\n" % error in reported + b"\n"
+            self._shown.add(error)
+            is_needless = is_old or self._is_consequence(match[0].decode(errors="replace"))
+            return b"" if is_needless else match[0]
+
+        return _TRACEBACK.sub(once, text)
+
+
+def _without_numbers(text: bytes) -> bytes:
+    return re.sub(rb"\d+", b"0", text)
