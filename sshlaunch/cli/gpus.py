@@ -80,7 +80,7 @@ def _describe(host: str, inventory: Inventory, gpu: Gpu) -> dict[str, object]:
         ],
         "processes": [
             {"pid": pid, "name": name, "user": user, "memory_bytes": memory, "job": job}
-            for pid, name, user, memory, job in gpu.processes
+            for pid, name, user, memory, job in (*gpu.desktop, *gpu.processes)
         ],
     }
 

@@ -29,7 +29,9 @@ class Demand:
         request = self.request
         if not (request and request.mps_shared):
             return ""
-        return hashlib.sha256(f"{request} {self.gpus}".encode()).hexdigest()[:16]
+        # The key is in lease files, so it must stay as it was before requests had this field.
+        text = str(request).replace("rank_each=False, ", "")
+        return hashlib.sha256(f"{text} {self.gpus}".encode()).hexdigest()[:16]
 
 
 def demand_of(spec: JobSpec, host: Host, inventory: Inventory) -> Demand:
@@ -39,6 +41,8 @@ def demand_of(spec: JobSpec, host: Host, inventory: Inventory) -> Demand:
     if spec.gpu == "none" or (spec.gpu == "auto" and not visible):
         return limits
     request = GpuRequest(per_task=True, j_exclusive=True) if spec.gpu == "auto" else spec.gpu
+    if request.rank_each:
+        return replace(limits, request=request, ranks=request.num, gpus=request.num)
     usable = [g for g in visible if not g.fault and (host.gpus is None or g.index in host.gpus)]
     room = max(1, len(usable) // (request.num if request.per_task else 1))
     if host.slots_from_repeats and not spec.nproc_per_node and ranks and ranks > room:

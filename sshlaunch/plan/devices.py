@@ -56,7 +56,8 @@ def share_of(
     if len(pipes) == 1:
         env[PIPES] = pipes[0]
     rank_env = []
-    table = rank_table(grant.ranks, len(gpus), request.block) if spec.gpu != "auto" else []
+    is_lsf = spec.gpu != "auto" and not request.rank_each
+    table = rank_table(grant.ranks, len(gpus), request.block) if is_lsf else []
     for task, positions in enumerate(table, 1):
         own = {"LOCAL_RANK": "0", VISIBLE: names([gpus[position] for position in positions])}
         env[f"{VISIBLE}{task}"] = own[VISIBLE]

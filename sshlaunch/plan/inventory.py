@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 from sshlaunch.protocol.messages import Resources
 from sshlaunch.spec.units import format_size
 
-IDLE_MEMORY = 1 << 30  # more than this is in use by a process that a container hides
+IDLE_MEMORY = 1 << 30  # if more than this is unexplained, a container hides a process
 
 
 class Occupant(NamedTuple):
-    """A compute process on a GPU."""
+    """A process on a GPU."""
 
     pid: int | None
     name: str = ""
@@ -56,7 +56,11 @@ class Gpu:
     visible: bool = True  # within the node's CUDA_VISIBLE_DEVICES
     lock: Literal["shared", "exclusive"] | None = None
     near_cpus: tuple[int, ...] = ()
-    processes: tuple[Occupant, ...] = ()
+    processes: tuple[Occupant, ...] = ()  # those that make it busy
+    desktop: tuple[Occupant, ...] = ()  # compute processes that do not, such as a compositor
+    desktop_memory: int = 0  # the part of memory_used that a desktop accounts for
+    cached_memory: int = 0  # the part that the system gives back when a job needs it
+    hidden_load: bool = False  # it is working, for a process that we cannot see
     failure: str | None = None  # DCGM's reason
 
     @property
@@ -72,11 +76,13 @@ class Gpu:
 
     @property
     def is_free(self) -> bool:
-        return not (self.fault or self.lock or self.processes or self.has_memory_in_use)
+        return not (self.fault or self.lock or self.processes or self.has_hidden_process)
 
     @property
-    def has_memory_in_use(self) -> bool:
-        return (self.memory_used or 0) > IDLE_MEMORY
+    def has_hidden_process(self) -> bool:
+        """Means something only if it has no `processes`."""
+        unexplained = (self.memory_used or 0) - self.desktop_memory - self.cached_memory
+        return self.hidden_load or unexplained > IDLE_MEMORY
 
 
 @dataclass(frozen=True)
@@ -91,10 +97,7 @@ class Inventory:
 
     @classmethod
     def from_json(cls, data: Resources) -> Inventory:
-        gpus = tuple(
-            Gpu(**_frozen({**gpu, "processes": [Occupant(**one) for one in gpu["processes"]]}))
-            for gpu in data["gpus"]
-        )
+        gpus = tuple(map(_read_gpu, data["gpus"]))
         jobs = tuple(
             Holder(**{key: value for key, value in _frozen(job).items() if key != "pid"})
             for job in data["jobs"]
@@ -118,8 +121,9 @@ class Inventory:
         if gpu.lock and not users:
             users.append("a lock on its lease file")
         users += map(_describe_process, self.strangers_on(gpu))
-        if gpu.has_memory_in_use and not users:
-            users.append(f"a hidden process ({format_size(gpu.memory_used or 0)} in use)")
+        if gpu.has_hidden_process and not users:
+            sign = f"{format_size(gpu.memory_used)} in use" if gpu.memory_used else "it is working"
+            users.append(f"a hidden process ({sign})")
         return users
 
     def with_job(self, job: Holder) -> Inventory:
@@ -129,11 +133,7 @@ class Inventory:
 
     def emptied(self) -> Inventory:
         """As it would be if everyone left. What does not fit then is not worth waiting for."""
-        gpus = tuple(
-            replace(gpu, lock=None, processes=(), memory_used=0, memory_free=_capacity(gpu))
-            for gpu in self.gpus
-        )
-        return replace(self, gpus=gpus, jobs=())
+        return replace(self, gpus=tuple(map(_emptied, self.gpus)), jobs=())
 
 
 def describe_holder(job: Holder) -> str:
@@ -146,9 +146,16 @@ def _describe_process(process: Occupant) -> str:
     return (f"pid {process.pid}" if process.pid else "a process") + (f" ({notes})" if notes else "")
 
 
-def _capacity(gpu: Gpu) -> int | None:
-    """The driver keeps some of the total for itself."""
-    return None if gpu.memory_free is None else gpu.memory_free + (gpu.memory_used or 0)
+def _emptied(gpu: Gpu) -> Gpu:
+    # Less than the total, since the driver keeps some for itself.
+    free = None if gpu.memory_free is None else gpu.memory_free + (gpu.memory_used or 0)
+    gpu = replace(gpu, memory_used=0, memory_free=free, cached_memory=0)
+    return replace(gpu, lock=None, processes=(), hidden_load=False)
+
+
+def _read_gpu(data: Mapping[str, Any]) -> Gpu:
+    lists = {key: [Occupant(**one) for one in data[key]] for key in ("processes", "desktop")}
+    return Gpu(**_frozen({**data, **lists}))
 
 
 def _frozen(data: Mapping[str, Any]) -> dict[str, Any]:

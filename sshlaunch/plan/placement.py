@@ -11,6 +11,8 @@ from sshlaunch.plan.inventory import Gpu, Holder, Inventory, describe_holder
 from sshlaunch.spec.ranges import fold_numbers
 from sshlaunch.spec.units import format_size
 
+LOGIN_SCREEN_MEMORY = 16 << 20  # an X server keeps a few MiB on the cards that it does not use
+
 Obstacles = tuple[tuple[int, str], ...]  # a GPU's index, and why it was not chosen
 
 
@@ -204,7 +206,7 @@ def _room(inventory: Inventory, gpu: Gpu) -> int | None:
         max(0, job.gmem - sum(one.memory or 0 for one in gpu.processes if one.job == job.job))
         for job in inventory.jobs_on(gpu)
     )
-    return max(0, gpu.memory_free - unused)
+    return max(0, gpu.memory_free + gpu.cached_memory - unused)
 
 
 def _by_preference(demand: Demand, inventory: Inventory, gpus: list[Gpu]) -> list[Gpu]:
@@ -216,7 +218,9 @@ def _by_preference(demand: Demand, inventory: Inventory, gpus: list[Gpu]) -> lis
         apart = not (peers and gpu.uuid in peers[0].gpus)
         jobs, strangers = len(inventory.jobs_on(gpu)), len(inventory.strangers_on(gpu))
         strangers = strangers or int(not jobs and not gpu.is_free)
-        load = (0, 0) if gpu.is_free else (gpu.memory_used or 0, gpu.utilization or 0)
+        # Of the free ones, the card that drives a screen goes last.
+        idle = (gpu.desktop_memory * (gpu.desktop_memory > LOGIN_SCREEN_MEMORY), 0)
+        load = idle if gpu.is_free else (gpu.memory_used or 0, gpu.utilization or 0)
         return (apart, *((-jobs, strangers) if packs else (jobs + strangers,)), *load, gpu.index)
 
     return sorted(gpus, key=key)

@@ -82,7 +82,7 @@ def _on_gpus(spec: JobSpec, node: Placed) -> Iterator[Notice]:
     request, gpus = demand.request, grant.gpus
     if request is None:
         if inventory.found_no_devices:
-            yield Notice("warning", "nvidia-smi finds no devices, so the job gets no GPUs there")
+            yield Notice("info", "nvidia-smi finds no devices, so the job gets no GPUs there")
         if spec.dcgm:
             yield Notice("warning", "the job takes no GPUs there, so --dcgm measures nothing")
         return
@@ -99,6 +99,7 @@ def _on_gpus(spec: JobSpec, node: Placed) -> Iterator[Notice]:
             yield Notice("warning", f"passing over {line}")
     for line in _by_gpu(tuple((g.index, warnings[g.uuid]) for g in gpus if g.uuid in warnings)):
         yield Notice("warning", f"DCGM warns of {line}")
+    yield from _on_sharing(inventory, grant)
     if grant.ranks > len(gpus):
         text = f"{grant.ranks} ranks share {count(len(gpus), 'GPU')}, which NCCL refuses"
         yield Notice("warning", text, "use the gloo backend, or one GPU a rank: num=1/task")
@@ -109,6 +110,20 @@ def _on_gpus(spec: JobSpec, node: Placed) -> Iterator[Notice]:
     if request.mps == "per_gpu" and len(gpus) > 1 and once_per_node:
         text = "a rank uses MPS only if the command gives it its CUDA_MPS_PIPE_DIRECTORY<n>"
         yield Notice("warning", text, "--per-rank does that")
+
+
+def _on_sharing(inventory: Inventory, grant: Grant) -> Iterator[Notice]:
+    """To share with one's own jobs is what a shared request is for, so that is no warning."""
+    own, foreign = list[tuple[int, str]](), list[tuple[int, str]]()
+    for gpu in grant.gpus:
+        if users := ", ".join(inventory.users_of(gpu)):
+            jobs = inventory.jobs_on(gpu)
+            is_own = jobs and all(job.mine for job in jobs) and not inventory.strangers_on(gpu)
+            (own if is_own else foreign).append((gpu.index, f"shared with {users}"))
+    for line in _by_gpu(tuple(own)):
+        yield Notice("info", line)
+    for line in _by_gpu(tuple(foreign)):
+        yield Notice("warning", line, "--gpu N, or j_exclusive=yes, takes only free GPUs")
 
 
 def _on_limits(spec: JobSpec, node: Placed) -> Iterator[Notice]:

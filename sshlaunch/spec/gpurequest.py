@@ -1,4 +1,4 @@
-"""--gpu, in the grammar of LSF's `bsub -gpu`: `num=2:mode=shared:mps=yes,nocvd`."""
+"""--gpu: a number of free GPUs, or the grammar of LSF's `bsub -gpu`, as in `num=2:mps=yes`."""
 
 from __future__ import annotations
 
@@ -22,6 +22,13 @@ def parse_gpu_request(given: Given) -> GpuRequest | Literal["auto", "none"]:
             return GpuRequest()
         if text in ("auto", "none"):
             return "auto" if text == "auto" else "none"
+        if re.fullmatch(r"[+-]?[0-9.]+", text):
+            hint = "give the number of GPUs on each host; for no GPUs, use --gpu none"
+            if not text.strip("0"):
+                hint = "for no GPUs, use --gpu none; for the GPU with index 0, --include HOST:0"
+                raise given.error("0 is not a number of GPUs to take", hint)
+            number = given.integer(1, MAX_GPU_INDEX + 1, hint)
+            return GpuRequest(num=number, rank_each=True, j_exclusive=True)
     fields: _Fields = {}
     seen = set()
     for written_key, value in _pairs(given):
@@ -53,9 +60,9 @@ def _pairs(given: Given) -> list[tuple[str, Given]]:
     for piece in filter(str.strip, given.text().split(":")):
         key, equals, value = piece.partition("=")
         if not equals:
-            hint = "write none, or keys with values, such as num=2:mode=shared"
+            hint = "write a number, none, or keys with values, such as num=2:mode=shared"
             if re.fullmatch("[0-9][0-9,-]*", piece):
-                hint = "count GPUs with num=2; choose them with --include HOST:0,2"
+                hint = "give the number of GPUs, as in --gpu 2; choose them with --include HOST:0,2"
             raise given.error(f"{piece!r} is not KEY=VALUE", hint)
         if "=" in value:
             raise given.error(f"{piece!r} holds two keys", "join keys with colons: num=2:aff=yes")

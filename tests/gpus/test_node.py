@@ -44,7 +44,7 @@ def test_unknown_cells_and_old_drivers(gpus):
 
 @pytest.mark.parametrize(
     ("driver", "complaint"),
-    [("unloaded", "couldn't communicate"), ("lost", "device handle"), ("hangs", "did not answer")],
+    [("mismatch", "version mismatch"), ("lost", "device handle"), ("hangs", "did not answer")],
 )
 def test_a_broken_driver_is_never_no_gpus(gpus, monkeypatch, driver, complaint):
     if driver == "hangs":
@@ -60,6 +60,33 @@ def test_no_devices_is_an_error_if_the_driver_has_some(gpus, monkeypatch, tmp_pa
     assert read(gpus) == []
     (tmp_path / "gpus/0000:18:00.0").mkdir(parents=True)
     with pytest.raises(Refusal, match="No devices were found"):
+        read(gpus)
+
+
+def test_a_missing_driver_is_an_error_only_where_there_may_be_a_gpu(gpus, monkeypatch, tmp_path):
+    def add_device(name, vendor, kind):
+        (tmp_path / "pci" / name).mkdir(parents=True)
+        (tmp_path / "pci" / name / "vendor").write_text(f"{vendor}\n")
+        (tmp_path / "pci" / name / "class").write_text(f"{kind}\n")
+
+    gpus.set(driver="unloaded")
+    monkeypatch.setattr(nvidia, "DRIVER_GPUS", str(tmp_path / "gpus"))
+    monkeypatch.setattr(nvidia, "OTHER_DEVICES", ())
+    monkeypatch.setattr(nvidia, "PCI_DEVICES", str(tmp_path / "pci"))
+    with pytest.raises(Refusal, match="couldn't communicate"):
+        read(gpus)  # the bus is not shown
+    add_device("another maker's display", "0x1a03", "0x030000")
+    add_device("NVIDIA's PCI bridge", "0x10de", "0x060400")
+    assert read(gpus) == []
+    add_device("a GPU", "0x10de", "0x030200")
+    with pytest.raises(Refusal, match="couldn't communicate"):
+        read(gpus)
+
+
+@pytest.mark.parametrize("uuid", ["../x", "[Unknown Error]", "[N/A]", "README"])
+def test_a_uuid_that_is_none_never_names_a_file(gpus, uuid):
+    gpus.change(0, uuid=uuid)
+    with pytest.raises(Refusal, match="cannot identify GPU 0"):
         read(gpus)
 
 

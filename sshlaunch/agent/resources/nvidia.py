@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 
@@ -19,8 +20,14 @@ FIELDS = (
 )
 MIG_FIELD = "mig.mode.current"
 CSV = "--format=csv,noheader,nounits"
-INVALID_ARGUMENT, NOT_FOUND, CORRUPT_INFOROM = 2, 6, 14
+# nvidia-smi's exit statuses.
+INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, NO_DRIVER = 2, 3, 6, 9
+NO_LIBRARY, CORRUPT_INFOROM = 12, 14
 DRIVER_GPUS = "/proc/driver/nvidia/gpus"
+PCI_DEVICES = "/sys/bus/pci/devices"
+PCI_VENDOR, PCI_DISPLAY_CLASS = "0x10de", "0x03"
+OTHER_DEVICES = ("/dev/dxg", "/dev/nvgpu", "/dev/nvhost-gpu")  # in WSL and on a Jetson
+UUID = r"GPU-[\w-]+|[0-9a-fA-F][0-9a-fA-F-]{7,}"  # a Jetson's has no prefix
 
 
 def read_gpus(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
@@ -30,6 +37,8 @@ def read_gpus(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
         status, text = run_tool([tool_path, f"--query-gpu={FIELDS}", CSV], env, HINT)
     if status == NOT_FOUND and "No devices were found" in text and not _driver_has_gpus():
         return []
+    if status in (NO_DRIVER, NO_LIBRARY) and not _may_have_gpus():
+        return []  # a CPU node that has the same software as the GPU nodes
     _check(status, text)
     gpus = parse_gpus(text)
     if not gpus or "Unable to determine the device handle" in text:
@@ -40,8 +49,15 @@ def read_gpus(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
 def read_processes(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
     query = "--query-compute-apps=gpu_uuid,pid,used_gpu_memory,process_name"
     status, text = run_tool([tool_path, query, CSV], env, HINT)
+    if status == NOT_SUPPORTED:
+        return []
     _check(status, text)
     return parse_processes(text)
+
+
+def read_details(tool_path: str, env: dict[str, str]) -> dict[str, dict[str, Any]]:
+    """By UUID, what only the slow, full report tells. Empty if there is no such report."""
+    return parse_details(run_tool([tool_path, "-q"], env, HINT)[1])
 
 
 def read_near_cpus(tool_path: str, env: dict[str, str]) -> dict[int, list[int]]:
@@ -54,7 +70,9 @@ def parse_gpus(text: str) -> list[dict[str, Any]]:
     for cells in (line.split(", ") for line in text.splitlines()):
         if len(cells) < 9 or not cells[0].isdigit():
             continue  # a warning
-        if not re.fullmatch(r"GPU-[\w-]+", cells[1]):  # it will name a file
+        if cells[1] in ("N/A", "[N/A]") and "nvgpu" in cells[2]:
+            cells[1] = f"GPU-{cells[0]}"  # a Jetson's GPU is built in, so its index never changes
+        if not re.fullmatch(UUID, cells[1]):  # it will name a file
             raise Refusal(f"nvidia-smi cannot identify GPU {cells[0]}: {one_line(cells[1])}", HINT)
         load = number(cells[6])
         gpus.append(
@@ -81,11 +99,33 @@ def parse_processes(text: str) -> list[dict[str, Any]]:
             "uuid": cells[0],
             "pid": int(cells[1]) if cells[1].isdigit() else None,
             "memory": _bytes(cells[2]),
-            "name": "" if cells[3].startswith("[") else one_line(os.path.basename(cells[3]), 40),
+            "name": _program(cells[3]),
         }
         for cells in (line.split(", ", 3) for line in text.splitlines())
-        if len(cells) == 4 and cells[0].startswith("GPU-")
+        if len(cells) == 4 and re.fullmatch(UUID, cells[0])
     ]
+
+
+def parse_details(text: str) -> dict[str, dict[str, Any]]:
+    details = {}
+    for section in re.split(r"^GPU \S+$", text, flags=re.MULTILINE)[1:]:
+        head, *rest = re.split(r"^(?= +Process ID +:)", section, flags=re.MULTILINE)
+        fields = _fields(head)
+        details[fields.get("GPU UUID", "")] = {
+            "has_display": fields.get("Display Active") == "Enabled",
+            "has_system_memory": fields.get("Addressing Mode") == "ATS",
+            "processes": [
+                {
+                    "pid": int(one["Process ID"]),
+                    "type": one.get("Type", ""),
+                    "name": _program(one.get("Name", "")),
+                    "memory": _bytes(one.get("Used GPU Memory", "")),
+                }
+                for one in map(_fields, rest)
+                if one.get("Process ID", "").isdigit()
+            ],
+        }
+    return details
 
 
 def parse_topology(text: str) -> dict[int, list[int]]:
@@ -113,7 +153,8 @@ def visible_uuids(gpus: list[dict[str, Any]], setting: str | None) -> list[str]:
         named = [
             gpu["uuid"]
             for gpu in gpus
-            if entry == str(gpu["index"]) or (entry[:4] == "GPU-" and gpu["uuid"].startswith(entry))
+            if entry == str(gpu["index"])
+            or (entry[:4] == "GPU-" and gpu["uuid"].replace("GPU-", "").startswith(entry[4:]))
         ]
         if len(named) != 1:
             break
@@ -124,6 +165,31 @@ def visible_uuids(gpus: list[dict[str, Any]], setting: str | None) -> list[str]:
 def _driver_has_gpus() -> bool:
     """GPUs that failed to initialise are also reported as "No devices were found"."""
     return os.path.isdir(DRIVER_GPUS) and bool(os.listdir(DRIVER_GPUS))
+
+
+def _may_have_gpus() -> bool:
+    """Without asking the driver. A machine that does not show its PCI bus may have some."""
+    if _driver_has_gpus() or any(map(os.path.exists, OTHER_DEVICES)):
+        return True
+    try:
+        for device in glob.glob(f"{PCI_DEVICES}/*"):
+            with open(f"{device}/vendor") as vendor, open(f"{device}/class") as kind:
+                if vendor.read().strip() == PCI_VENDOR and kind.read(4) == PCI_DISPLAY_CLASS:
+                    return True
+    except OSError:
+        return True
+    return not os.path.isdir(PCI_DEVICES)
+
+
+def _fields(text: str) -> dict[str, str]:
+    """From lines of `name : value`. Of two with one name, the first counts."""
+    return dict(reversed(re.findall(r"^ +(\S.*?) +: (.*?) *$", text, re.MULTILINE)))
+
+
+def _program(command: str) -> str:
+    """A browser puts its options, and the paths in them, in its name."""
+    path = command.partition(" --")[0]
+    return "" if path.startswith("[") else one_line(os.path.basename(path), 40)
 
 
 def _check(status: int, text: str) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 
 from .. import processes
-from . import leases, memory, nvidia
+from . import leases, memory, nvidia, occupants
 from .tools import user_name
 
 TYPE_CHECKING = False
@@ -15,13 +15,16 @@ if TYPE_CHECKING:
 
     from ...protocol import messages
 
+HOST_PID_NAMESPACE = 0xEFFFFFFC  # its inode, which the kernel fixes
+
 
 def look(
     tool: str | None, env: dict[str, str], with_cpus: bool, with_memory: bool
 ) -> messages.Resources:
     """`tool` is nvidia-smi, or None to leave the GPUs alone."""
     gpus = nvidia.read_gpus(tool, env) if tool else []
-    running = nvidia.read_processes(tool, env) if tool and gpus else []
+    if tool and gpus:
+        _add_occupants(gpus, tool, env)
     near = nvidia.read_near_cpus(tool, env) if tool and gpus and with_cpus else {}
     held: dict[str, Any] = {"jobs": [], "locks": {}, "ledger": ""}
     if gpus or with_cpus or with_memory:
@@ -34,7 +37,8 @@ def look(
             visible=gpu["uuid"] in visible,
             lock=locks[gpu["uuid"]],
             near_cpus=near.get(gpu["index"], []),
-            processes=[_describe(one, agents) for one in running if one["uuid"] == gpu["uuid"]],
+            processes=[_describe(one, agents) for one in gpu["processes"]],
+            desktop=[_describe(one, agents) for one in gpu["desktop"]],
         )
     sizes = memory.read_sizes("/proc/meminfo")
     return {
@@ -46,6 +50,23 @@ def look(
         "memory": sizes.get("MemTotal", 0),
         "memory_available": sizes.get("MemAvailable", 0),
     }
+
+
+def _add_occupants(gpus: list[dict[str, Any]], tool: str, env: dict[str, str]) -> None:
+    running = nvidia.read_processes(tool, env)
+    pairs = [(gpu, [one for one in running if one["uuid"] == gpu["uuid"]]) for gpu in gpus]
+    in_doubt = any(occupants.is_in_doubt(*pair) for pair in pairs)
+    details = nvidia.read_details(tool, env) if in_doubt else {}
+    contained = _is_in_container()
+    for gpu, computing in pairs:
+        gpu.update(occupants.sort_out(gpu, computing, details.get(gpu["uuid"], {}), contained))
+
+
+def _is_in_container() -> bool:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino != HOST_PID_NAMESPACE
+    except OSError:
+        return True
 
 
 def _describe(process: dict[str, Any], agents: dict[int, str]) -> dict[str, Any]:

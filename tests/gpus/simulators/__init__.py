@@ -32,6 +32,7 @@ class Gpus:
         self.uuids = [f"GPU-{uuid.uuid4()}" for _ in range(count)]
         gpu = {"name": name, "memory": memory, "used": 0, "load": 0, "mode": "Default"}
         gpu |= {"mig": False, "cpus": "0-63", "health": "Healthy", "incident": ""}
+        gpu |= {"display": False, "addressing": "None"}
         self._machine = {
             "gpus": [{**gpu, "uuid": one, "processes": []} for one in self.uuids],
             "driver": "works",
@@ -55,10 +56,12 @@ class Gpus:
         self._machine["gpus"][index] |= values
         self.set()
 
-    def occupy(self, index, pid=424242, name="/opt/conda/bin/python", memory=512):
+    def occupy(self, index, pid=424242, name="/opt/conda/bin/python", memory=512, kind="C"):
+        """`kind` is C for a process that computes, G for one that draws, or C+G."""
         gpu = self._machine["gpus"][index]
-        processes = [*gpu["processes"], [pid, name, memory]]
-        self.change(index, processes=processes, used=gpu["used"] + memory, load=100)
+        processes = [*gpu["processes"], [pid, name, memory, kind]]
+        load = 100 if kind == "C" else gpu["load"]
+        self.change(index, processes=processes, used=gpu["used"] + memory, load=load)
 
     def vacate(self, index):
         self.change(index, processes=[], used=0, load=0)

@@ -1,4 +1,4 @@
-"""nvidia-smi, after captures of driver 590 on an H100, and on an H200 with MIG."""
+"""nvidia-smi, after captures of driver 590 on an H100, an H200 with MIG, and a desktop's card."""
 
 import json
 import os
@@ -51,8 +51,26 @@ def process_rows():
     return [
         {"gpu_uuid": gpu["uuid"], "pid": pid, "process_name": name, "used_gpu_memory": (mb, "MiB")}
         for gpu in GPUS
-        for pid, name, mb in gpu["processes"]
+        for pid, name, mb, kind in gpu["processes"]
+        if "C" in kind
     ]
+
+
+def report():
+    def line(depth, name, value):
+        print(f"{'    ' * depth + name:55}: {value}")
+
+    for index, gpu in enumerate(GPUS):
+        print(f"\nGPU 00000000:{index + 1:02X}:00.0")
+        line(1, "Display Active", "Enabled" if gpu["display"] else "Disabled")
+        line(1, "Addressing Mode", gpu["addressing"])
+        line(1, "GPU UUID", gpu["uuid"])
+        print("    Processes")
+        for pid, name, mb, kind in gpu["processes"]:
+            line(2, "Process ID", pid)
+            line(3, "Type", kind)
+            line(3, "Name", name)
+            line(3, "Used GPU Memory", f"{mb} MiB")
 
 
 def query(fields, rows, style):
@@ -88,6 +106,8 @@ def main(words):
     options = {word.partition("=")[0]: word.partition("=")[2].split(",") for word in words}
     if words == ["topo", "-m"]:
         topology()
+    elif words == ["-q"]:
+        report()
     elif "--query-gpu" in options:
         rows = [gpu_row(index, gpu) for index, gpu in enumerate(GPUS)]
         query(options["--query-gpu"], rows, options["--format"])
