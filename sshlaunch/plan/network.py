@@ -1,4 +1,8 @@
-"""Which addresses may carry the training, and which of those that work is best."""
+"""Which addresses may carry the training, and which of those that work is best.
+
+gloo and NCCL are told an interface, not an address. They listen on its first address, IPv4 first,
+so that is the one that the other nodes must reach.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,7 @@ def usable_interfaces(
     host: str, facts: Facts, *, addr: str | None, network: str | None, one_machine: bool
 ) -> list[Interface]:
     """The node's addresses that satisfy every setting, best first."""
+    refuse_missing_interfaces(host, facts)
     usable = [one for one in facts.interfaces if one_machine or not is_loopback(one.address)]
     wishes = []
     if addr:
@@ -41,13 +46,46 @@ def usable_interfaces(
     if preset and not wishes:
         wishes.append(preset)
         pattern = facts.preset_interfaces[preset]
-        usable = [one for one in usable if _selects(pattern, one.name, exact=preset == GLOO)]
+        selects = _gloo_selects if preset == GLOO else _nccl_selects
+        usable = [one for one in usable if selects(pattern, one.name)]
     if not usable:
-        offered = ", ".join(f"{one.name} {one.address}" for one in facts.interfaces)
         wanted = " and ".join(wishes) or "a job on several machines"
-        raise Refused(f"{host}: no address fits {wanted}", f"it has {offered}")
+        raise Refused(f"{host}: no address fits {wanted}", _offer(facts))
     loopback = [one for one in usable if one.address == "127.0.0.1"]
-    return loopback or sorted(usable, key=lambda one: (-one.speed, ":" in one.address))
+    return loopback or sorted(
+        usable, key=lambda one: (one.is_virtual, -one.speed, ":" in one.address, ":" in one.name)
+    )
+
+
+def refuse_missing_interfaces(host: str, facts: Facts) -> None:
+    """gloo opens every interface in its list, and fails if it cannot open one."""
+    known = {one.name for one in facts.interfaces}
+    if missing := [repr(name) for name in _gloo_names(facts) if name not in known]:
+        text = f"{host}: no address fits {GLOO}, which names {' and '.join(missing)}"
+        hint = f"gloo needs every interface in {GLOO}, by its exact name; {_offer(facts)}"
+        raise Refused(text, hint)
+
+
+def one_per_interface(usable: Sequence[Interface]) -> list[Interface]:
+    return list(dict.fromkeys(_best_of_its_interface(usable, one) for one in usable))
+
+
+def listening_address(facts: Facts, chosen: Interface) -> Interface:
+    """Where gloo and NCCL listen when they are given the interface of `chosen`."""
+    name = chosen.name if chosen.name in _gloo_names(facts) else _device(chosen)
+    own = [one for one in facts.interfaces if one.name == name]
+    return min(own, key=lambda one: ":" in one.address, default=chosen)
+
+
+def paths_to_try(route: Route, facts: Sequence[Facts], *, gloo_decides: bool) -> list[Route]:
+    """Every set of addresses, one for each node, at which the nodes will connect to each other."""
+    paths = [route.interfaces]
+    if gloo_decides:  # it connects over each interface in its list
+        named = [[_named(one, name) for name in _gloo_names(one)] for one in facts]
+        paths = [list(path) for path in zip(*named, strict=False)] or paths
+    paths = [list(map(listening_address, facts, path)) for path in paths]
+    distinct = dict.fromkeys(map(tuple, [*paths, route.interfaces]))
+    return [route._replace(interfaces=list(path)) for path in distinct]
 
 
 def master_among(facts: Sequence[Facts]) -> int | None:
@@ -69,12 +107,17 @@ def route_through(
     others = [
         _closest(own, probe["source"], first) for own, probe in zip(usable[1:], probes, strict=True)
     ]
-    return Route(master_addr, [first, *others])
+    return Route(master_addr, list(map(_best_of_its_interface, usable, [first, *others])))
 
 
 def best_first(routes: Sequence[Route]) -> list[Route]:
-    """A route is as fast as its slowest link."""
-    return sorted(routes, key=lambda route: -min(one.speed for one in route.interfaces))
+    """Real links come first. Then a route is as fast as its slowest link."""
+
+    def key(route: Route) -> tuple[int, int]:
+        links = route.interfaces
+        return sum(one.is_virtual for one in links), -min(one.speed for one in links)
+
+    return sorted(routes, key=key)
 
 
 def peers_to_try(rank: int, nnodes: int, every_pair: bool) -> list[int]:
@@ -85,10 +128,29 @@ def peers_to_try(rank: int, nnodes: int, every_pair: bool) -> list[int]:
 
 
 def interface_variables(facts: Facts, name: str) -> dict[str, str]:
+    if any(one.name == name.partition(":")[0] for one in facts.interfaces):
+        name = name.partition(":")[0]  # NCCL cannot be given a label such as eth0:1
     # NCCL matches by prefix unless told otherwise: eth1 would also select eth10.
     ambiguous = any(one.name != name and one.name.startswith(name) for one in facts.interfaces)
     ours = {GLOO: name, NCCL: f"={name}" if ambiguous else name}
     return {key: value for key, value in ours.items() if key not in facts.preset_interfaces}
+
+
+def _offer(facts: Facts) -> str:
+    return "it has " + ", ".join(f"{one.name} {one.address}" for one in facts.interfaces)
+
+
+def _device(address: Interface) -> str:
+    """eth0, for an address with the label eth0:1."""
+    return address.name.partition(":")[0]
+
+
+def _named(facts: Facts, name: str) -> Interface:
+    return next(one for one in facts.interfaces if one.name == name)
+
+
+def _best_of_its_interface(usable: Sequence[Interface], address: Interface) -> Interface:
+    return next(one for one in usable if _device(one) == _device(address))
 
 
 def _closest(usable: Sequence[Interface], source: str, master: Interface) -> Interface:
@@ -100,13 +162,21 @@ def _is_on(interface: Interface, network: str) -> bool:
     try:
         return ipaddress.ip_address(interface.address) in ipaddress.ip_network(network, False)
     except ValueError:
-        return interface.name == network
+        return network in (interface.name, _device(interface))
 
 
-def _selects(pattern: str, name: str, *, exact: bool) -> bool:
+def _gloo_names(facts: Facts) -> list[str]:
+    return [name for name in facts.preset_interfaces.get(GLOO, "").split(",") if name]
+
+
+def _gloo_selects(pattern: str, name: str) -> bool:
+    return name in pattern.split(",")
+
+
+def _nccl_selects(pattern: str, name: str) -> bool:
     """NCCL's syntax: a list of prefixes, `^` to negate it, `=` for whole names."""
     negated = pattern.startswith("^")
     pattern = pattern.removeprefix("^")
-    exact = exact or pattern.startswith("=")
+    exact = pattern.startswith("=")
     words = [word.partition(":")[0] for word in pattern.removeprefix("=").split(",") if word]
     return negated != any(name == word if exact else name.startswith(word) for word in words)

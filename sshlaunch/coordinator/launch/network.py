@@ -1,17 +1,18 @@
 """Finds the training network by trying it. A host's ssh name says nothing about it.
 
-First every node dials each of rank 0's addresses at the master port. Then, on the fastest network
+First every node dials each of rank 0's interfaces at the master port. Then, on the best network
 that all could use, nodes dial each other at ports of the kernel's choice, as gloo and NCCL will.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sshlaunch.coordinator.agents.node import Node, on_all
 from sshlaunch.errors import Refused
-from sshlaunch.notice import fold_by_text
+from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.plan import network
 from sshlaunch.plan.model import Facts, Interface
 from sshlaunch.plan.network import Route
@@ -26,6 +27,7 @@ HINT = (
     "training needs TCP between all nodes on any port: open the firewall between them, or name"
     " the right network with --network"
 )
+OWN_INTERFACE = "to train on another address, make it the first, or give it an interface of its own"
 
 
 class NetworkSearch:
@@ -39,14 +41,41 @@ class NetworkSearch:
         routes = await self._reach_master(usable, master_port)
         failures = []
         for route in network.best_first(routes)[:ROUTES_TO_TRY]:
-            failures.append(await self._try_pairs(route, every_pair))
+            failures.append(await self._try_route(route, every_pair))
             if not failures[-1]:
                 return route
-        raise _refusal("the nodes cannot all reach each other", failures[0])
+        raise self._refusal("the nodes cannot all reach each other", failures[0])
+
+    def remarks(self, route: Route) -> Iterator[Notice]:
+        """Says so if the user chose an address that gloo and NCCL cannot be made to use."""
+        moved = []
+        for node, chosen in zip(self._nodes, route.interfaces, strict=True):
+            used = network.listening_address(self._facts[node], chosen)
+            if used != chosen and self._is_chosen_by_user(node) and self._nodes[1:]:
+                text = f"gloo and NCCL will use {used.address}, not {chosen.address}"
+                moved.append((node.name, f"{text}, since it is the first address of {used.name}"))
+        if moved:
+            yield Notice("warning", "\n  ".join(_first_lines(fold_by_text(moved))), OWN_INTERFACE)
+
+    def _is_chosen_by_user(self, node: Node) -> bool:
+        return bool(self._spec.network or node.host.addr)
+
+    def _refusal(self, lead: str, lines: list[str]) -> Refused:
+        text = "\n  ".join([f"{lead}:", *_first_lines(lines)])
+        for node, facts in self._facts.items():
+            for other in (one for one in facts.interfaces if ":" not in one.address):
+                used = network.listening_address(facts, other)
+                if used != other and f" {node.name} at {used.address} " in text:
+                    also = f"{node.name} also has {other.address} on {used.name}"
+                    why = "gloo and NCCL use only an interface's first address"
+                    return Refused(text, f"{HINT}. {also}, but {why}; {OWN_INTERFACE}")
+        return Refused(text, HINT)
 
     def _usable(self, node: Node) -> list[Interface]:
         facts = self._facts[node]
         if self._spec.local:
+            if sys.platform == "linux":  # elsewhere the agent lists only loopback
+                network.refuse_missing_interfaces(node.name, facts)
             loopback = [one for one in facts.interfaces if one.address == "127.0.0.1"]
             facts = replace(facts, interfaces=loopback, preset_interfaces={})
         one_machine = all(other.machine == facts.machine for other in self._facts.values())
@@ -61,7 +90,7 @@ class NetworkSearch:
     async def _reach_master(self, usable: list[list[Interface]], port: int) -> list[Route]:
         master, *others = self._nodes
         named = self._spec.master_addr
-        offered = [one.address for one in usable[0]]
+        offered = [one.address for one in network.one_per_interface(usable[0])]
         addresses = {n: self._facts[n].master_addresses if named else offered for n in self._nodes}
         if self._spec.local and not all(map(network.is_loopback, addresses[master])):
             raise Refused("--local uses only loopback", "leave out --master-addr")
@@ -91,7 +120,15 @@ class NetworkSearch:
             for address, probe in zip(addresses[node], probes, strict=True)
             if "problem" in probe and (not good or all(worked))
         ]
-        raise _refusal("the nodes have no network in common", fold_by_text(failures))
+        raise self._refusal("the nodes have no network in common", fold_by_text(failures))
+
+    async def _try_route(self, route: Route, every_pair: bool) -> list[str]:
+        gloo_decides = not (self._spec.local or any(map(self._is_chosen_by_user, self._nodes)))
+        facts = list(self._facts.values())
+        for path in network.paths_to_try(route, facts, gloo_decides=gloo_decides):
+            if failures := await self._try_pairs(path, every_pair):
+                return failures
+        return []
 
     async def _try_pairs(self, route: Route, every_pair: bool) -> list[str]:
         async def dial(node: Node) -> list[tuple[str, str]]:
@@ -132,6 +169,6 @@ async def hold_port(master: Node, port: int | None) -> int:
     return held["port"]
 
 
-def _refusal(lead: str, lines: list[str]) -> Refused:
+def _first_lines(lines: list[str]) -> list[str]:
     more = [f"and {len(lines) - LINES_SHOWN} more"] if len(lines) > LINES_SHOWN else []
-    return Refused("\n  ".join([f"{lead}:", *lines[:LINES_SHOWN], *more]), HINT)
+    return [*lines[:LINES_SHOWN], *more]
