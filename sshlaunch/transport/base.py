@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from sshlaunch.notice import Say
 from sshlaunch.spec.model import Host
 
 
@@ -26,6 +27,8 @@ class Pipe(Protocol):
 
 class Dialer(Protocol):
     """Opens pipes. One dialer serves one job, and shares keys and jump hosts between its pipes."""
+
+    say: Say  # tells the user what a login waits for, if there is no terminal
 
     async def open(self, host: Host, command: str, receiver: Receiver) -> Pipe:
         """Run `command` in the host's login shell.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from sshlaunch.errors import LoginRefused
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.transport import reasons, sockets
+from sshlaunch.transport.banners import Banners
 from sshlaunch.transport.base import Dialer
 from sshlaunch.transport.child import capture
 from sshlaunch.transport.local import run_here
@@ -43,13 +44,15 @@ class _SshDialer(BaseDialer):
         self._resolver = Resolver(options.config)
         self._terminal = Terminal()
         self._askpass = Askpass(self._terminal, options.host_keys)
-        self._openssh = OpensshLogins(self._askpass, options.host_keys)
+        self._banners = Banners(self._terminal, lambda notice: self.say(notice))
+        self._openssh = OpensshLogins(self._askpass, self._banners, options.host_keys)
         self._asyncssh_logins: AsyncsshLogins | None = None
         self._has_ticket: bool | None = None
         self._asking_kerberos = asyncio.Lock()
 
     def stop_prompting(self) -> None:
         self._terminal.stop()
+        self._banners.stop()
 
     async def _connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
         options = self._options
@@ -96,8 +99,9 @@ class _SshDialer(BaseDialer):
             with pipe.deadline.paused():
                 from sshlaunch.transport.asyncssh.login import AsyncsshLogins
 
-            host_keys = self._options.host_keys
-            self._asyncssh_logins = AsyncsshLogins(self._terminal, self._askpass, host_keys)
+            self._asyncssh_logins = AsyncsshLogins(
+                self._terminal, self._askpass, self._banners, self._options.host_keys
+            )
         return self._asyncssh_logins
 
     async def _look_up(self, settings: Settings) -> list[sockets.Address]:

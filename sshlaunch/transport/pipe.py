@@ -9,11 +9,13 @@ from __future__ import annotations
 import asyncio
 import functools
 import random
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from sshlaunch.errors import Unreachable
+from sshlaunch.notice import Say
 from sshlaunch.spec.model import Host
 from sshlaunch.tasks import TaskOwner
 from sshlaunch.transport import reasons
@@ -36,6 +38,7 @@ class CommandPipe:
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self.send: Callable[[bytes], object] = lambda data: None
         self.prompted = False
+        self.banner = ""  # what the server has said during a login that is not finished
         self.turned_away: reasons.TurnedAway | None = None  # set while the login is being retried
         self._receiver: Receiver | None = None
         self._early: list[bytes] = []
@@ -98,6 +101,8 @@ class CommandPipe:
             pause = min(pause * 2, _LONGEST_PAUSE)
 
     def timed_out(self) -> Unreachable:
+        if self.banner and not self.turned_away:
+            return reasons.timed_out_after_banner(self.deadline.seconds, self.banner)
         explain = self.turned_away.timed_out if self.turned_away else reasons.timed_out
         return explain(self.deadline.seconds)
 
@@ -140,6 +145,7 @@ class BaseDialer(ABC):
     """The bookkeeping of a Dialer. A subclass says only how to connect a pipe."""
 
     def __init__(self, timeout: float = 20.0) -> None:
+        self.say: Say = lambda notice: print(notice.text, file=sys.stderr, flush=True)
         self._timeout = timeout
         self._pipes: set[CommandPipe] = set()
         self._tasks = TaskOwner(logs=True)

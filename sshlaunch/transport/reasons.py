@@ -21,6 +21,7 @@ _BY_ERRNO = {
     errno.ETIMEDOUT: _IS_IT_UP,
     errno.EMFILE: "raise the launcher's limit with `ulimit -n`",
 }
+LINK = re.compile(r"https?://\S+")
 # What sshd sends in place of its version when it turns a client away. Before 8.2 it sends nothing.
 BUSY_NOTICE = re.compile(b"Exceeded MaxStartups|Not allowed at this time")
 
@@ -56,6 +57,13 @@ def last_line(text: str) -> str:
 
 def timed_out(seconds: float) -> Unreachable:
     return Unreachable(f"timed out after {seconds:g} s", f"{_IS_IT_UP}; or raise --connect-timeout")
+
+
+def timed_out_after_banner(seconds: float, banner: str) -> Unreachable:
+    lines = banner.splitlines()
+    said = last_line("\n".join([line for line in lines if LINK.search(line)] or lines))
+    hint = f"if it asks for something, do that in time, or raise --connect-timeout; else {TRY_SSH}"
+    return Unreachable(f"timed out after {seconds:g} s; during the login it said: {said}", hint)
 
 
 def unknown_name() -> Unreachable:

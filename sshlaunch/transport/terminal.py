@@ -25,15 +25,21 @@ class Terminal:
         self._trusted: set[str] = set()
         self._secrets: dict[object, str] = {}
 
+    @property
+    def is_asking(self) -> bool:
+        return self._turn.locked()
+
     def stop(self) -> None:
         self._stopped = True
 
-    def tell(self, text: str) -> None:
+    def tell(self, text: str) -> bool:
+        """Returns whether there was a terminal to tell it on."""
         descriptor = self._open()
         if descriptor is not None:
             with contextlib.suppress(OSError):
                 os.write(descriptor, f"{printable(text).strip()}\n".encode())
             os.close(descriptor)
+        return descriptor is not None
 
     async def ask(self, pipe: CommandPipe, prompt: str, echo: bool = False) -> str | None:
         async with self._my_turn(pipe):

@@ -29,7 +29,7 @@ class Pool:
         # A restart keeps the ranks. A successor's also shuts older coordinators out, first of all.
         self._in_file_order = attempt > 0 or context.spec.rank_order == "hostfile"
         self._marks: Marks = {"epoch": context.epoch} if context.epoch and context.epoch[0] else {}
-        self._say = say
+        self._say = context.dialer.say = say
         self._connected: list[Node] = []
         self._failed: dict[Node, LaunchError] = {}
         self._taken: set[Node] = set()

@@ -10,6 +10,7 @@ import asyncssh
 from sshlaunch.transport import reasons
 from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck
 from sshlaunch.transport.asyncssh.keyring import KeyFile, Offer
+from sshlaunch.transport.banners import Banner
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings
 from sshlaunch.transport.terminal import Terminal
@@ -17,7 +18,12 @@ from sshlaunch.transport.terminal import Terminal
 
 class Client(asyncssh.SSHClient):
     def __init__(
-        self, pipe: CommandPipe, settings: Settings, check: HostKeyCheck, terminal: Terminal
+        self,
+        pipe: CommandPipe,
+        settings: Settings,
+        check: HostKeyCheck,
+        terminal: Terminal,
+        banner: Banner,
     ) -> None:
         self.offers: list[Offer] = []
         self.refusal = reasons.login_refused(settings.user)  # why, if the login should fail
@@ -26,7 +32,7 @@ class Client(asyncssh.SSHClient):
         self._check = check
         self._terminal = terminal
         self._who = f"{settings.user}@{settings.hostname}"
-        self._banner = ""
+        self.banner = banner
         self._locked_key = False
         self._tried: set[str] = set()
         self._batch = settings.enabled("batchmode")
@@ -72,7 +78,7 @@ class Client(asyncssh.SSHClient):
         return self._check.accepts_authority(key)
 
     def auth_banner_received(self, msg: str, lang: str) -> None:
-        self._banner = msg[-2000:]  # it may explain a question, so it is shown with the first
+        self.banner.add(f"{msg.rstrip()}\n")
 
     async def public_key_auth_requested(self) -> list[asyncssh.SSHKeyPair] | None:
         while self.offers:
@@ -124,8 +130,7 @@ class Client(asyncssh.SSHClient):
         return self._tries[method] >= 0 and not self._check.changed  # it may be an impostor
 
     async def _ask(self, preamble: str, prompt: str, echo: bool) -> str | None:
-        lines = [self._banner.strip(), preamble, prompt]
-        self._banner = ""
+        lines = [self.banner.take(), preamble, prompt]  # the banner may explain the question
         text = "\n".join(filter(None, lines))
         server = (self._who, self._settings.port, self._settings.first_hop)
         answer = await self._terminal.login_answer(self._pipe, text, server, self._tried, echo)

@@ -17,6 +17,7 @@ from sshlaunch.transport.asyncssh.host_keys import HostKeyCheck, KnownHosts
 from sshlaunch.transport.asyncssh.jumps import JumpHost, Tunnel
 from sshlaunch.transport.asyncssh.keyring import Keyring, agent_socket
 from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, connect_over, start_command
+from sshlaunch.transport.banners import Banner, Banners
 from sshlaunch.transport.child import Child, Collector
 from sshlaunch.transport.limits import ConcurrencyLimit, login_limits
 from sshlaunch.transport.openssh.askpass import Askpass
@@ -28,8 +29,22 @@ from sshlaunch.transport.terminal import Terminal
 Addresses = Sequence[sockets.Address]
 
 
+class _ProxyOutput(Collector):
+    """A ProxyCommand that waits for the user says so on its stderr."""
+
+    def __init__(self, banner: Banner) -> None:
+        self._banner = banner
+
+    def got_stderr(self, data: bytes) -> None:
+        super().got_stderr(data)
+        self._banner.add_stderr(data)
+
+
 class AsyncsshLogins:
-    def __init__(self, terminal: Terminal, askpass: Askpass, host_keys: str | None) -> None:
+    def __init__(
+        self, terminal: Terminal, askpass: Askpass, banners: Banners, host_keys: str | None
+    ) -> None:
+        self._banners = banners
         self._terminal = terminal
         self._askpass = askpass
         self._host_keys = host_keys
@@ -70,7 +85,10 @@ class AsyncsshLogins:
 
         async def attempt() -> asyncssh.SSHClientConnection | None:
             """None means that the host key calls for another handshake."""
-            client = Client(pipe, settings, check, self._terminal)
+            with self._banners.watching(pipe, settings.target.name) as banner:
+                return await handshake(Client(pipe, settings, check, self._terminal, banner))
+
+        async def handshake(client: Client) -> asyncssh.SSHClientConnection | None:
             client.offers = await self._keyring.offers(settings, client.unlock)
             options.update(
                 agent_forwarding=not check.changed and _agent_to_forward(settings),
@@ -122,7 +140,7 @@ class AsyncsshLogins:
         command = settings.expand(settings.values["proxycommand"][0])
         argv = [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {command}"]
         with self._askpass.answering(pipe, settings) as asker:
-            output, (ours, theirs) = Collector(), socket.socketpair()
+            output, (ours, theirs) = _ProxyOutput(client.banner), socket.socketpair()
             try:
                 with theirs:
                     proxy = Child(argv, output, asker.env, over=theirs)

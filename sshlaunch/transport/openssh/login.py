@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sshlaunch.transport import reasons
+from sshlaunch.transport.banners import Banner, Banners
 from sshlaunch.transport.child import Child
 from sshlaunch.transport.limits import ConcurrencyLimit, login_limits
 from sshlaunch.transport.openssh.askpass import CLOSED_BEFORE_VERSION, Asker, Askpass
@@ -39,9 +40,12 @@ _OVERRIDES_IF_SET = {
     "stdinnull": "no",
     "forkafterauthentication": "no",
 }
-# From OpenSSH 8.5, ssh can log the exchange of versions alone. That shows if we were turned away.
-_TRACE_OPTION = "LogVerbose=*:kex_exchange_identification():*"
-_TRACE_LINE = re.compile(rb"^.*:kex_exchange_identification\(\):.*\n", re.MULTILINE)
+# From OpenSSH 8.5, ssh can log single functions. The exchange of versions shows if we were turned
+# away, and the other shows when the server has let us in.
+_TRACE_OPTION = "LogVerbose=*:kex_exchange_identification():*,*:ssh_userauth2():*"
+_TRACE_LINE = re.compile(
+    rb"(?:debug\d: )?[\w.-]+\.c:(?:kex_exchange_identification|ssh_userauth2)\(\):.*\n"
+)
 # What ssh itself adds to the stderr of a proxy that has ended.
 _PROXY_ENDED = re.compile(r"(\w+_exchange_identification: .*\n)?(.* UNKNOWN port 65535.*\n)?\Z")
 
@@ -49,25 +53,32 @@ _PROXY_ENDED = re.compile(r"(\w+_exchange_identification: .*\n)?(.* UNKNOWN port
 class _Login:
     """Passes ssh's output to the pipe, without the greeting and the trace."""
 
-    def __init__(self, pipe: CommandPipe) -> None:
+    def __init__(self, pipe: CommandPipe, banner: Banner, traced: bool) -> None:
         self._pipe = pipe
-        self._banner = bytearray()
+        self._banner = banner
+        self._traced = traced
+        self._stdout = bytearray()
         self.greeted = False
         self.trace = b""
         self.settled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def got_stderr(self, data: bytes) -> None:
-        if b"kex_exchange_identification()" in data:
+        if b"():" in data:
             self.trace += b"".join(_TRACE_LINE.findall(data))
             data = _TRACE_LINE.sub(b"", data)
+        # After the login, and through a ControlMaster, only the shell's start-up files speak.
+        if b"Authenticated to " in self.trace:
+            self._banner.end()
+        elif self.trace or not self._traced:
+            self._banner.add_stderr(data)
         self._pipe.got_stderr(data)
         # Before the greeting come only ssh's own notes and the server's banner.
         self._pipe.stderr = self._pipe.stderr.rpartition(_GREETING)[2]
 
     def got_stdout(self, data: bytes) -> None:
         if not self.greeted:
-            self._banner += data
-            before, greeting, after = self._banner.partition(_GREETING)
+            self._stdout += data
+            before, greeting, after = self._stdout.partition(_GREETING)
             if not greeting and len(before) < _MAX_BANNER_BYTES:
                 return
             self.greeted = True
@@ -80,12 +91,13 @@ class _Login:
         if self.greeted:
             self._pipe.close()
         else:
-            self._pipe.got_stdout(bytes(self._banner))
+            self._pipe.got_stdout(bytes(self._stdout))
             self.settled.set_result(None)
 
 
 class OpensshLogins:
-    def __init__(self, askpass: Askpass, host_keys: str | None) -> None:
+    def __init__(self, askpass: Askpass, banners: Banners, host_keys: str | None) -> None:
+        self._banners = banners
         self._askpass = askpass
         self._host_keys = host_keys
         self._login_limits = login_limits()
@@ -107,16 +119,20 @@ class OpensshLogins:
                 done.set_result(None)  # only this host is busy, so the others need not wait
             limit = self._login_limits[settings.first_hop]
             async with limit.slot(pipe.deadline), self._limit.slot(pipe.deadline):
-                with self._askpass.answering(pipe, settings) as asker:
-                    await self._run(asker, argv)
+                with (
+                    self._askpass.answering(pipe, settings) as asker,
+                    self._banners.watching(pipe, settings.target.name) as banner,
+                ):
+                    await self._run(asker, banner, argv)
 
         try:
             await pipe.retry_while_turned_away(attempt)
         finally:
             done.cancel()
 
-    async def _run(self, asker: Asker, argv: Sequence[str]) -> None:
-        pipe, settings, login = asker.pipe, asker.settings, _Login(asker.pipe)
+    async def _run(self, asker: Asker, banner: Banner, argv: Sequence[str]) -> None:
+        pipe, settings = asker.pipe, asker.settings
+        login = _Login(pipe, banner, traced="logverbose" in settings.values)
         child = Child(argv, login, asker.env, one_socket=True)
         pipe.send = child.write
         # The group holds ssh's proxy, which a master that persists still needs.
