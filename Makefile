@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The Python in which test-gpu runs its jobs. It needs a CUDA build of torch.
+GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo test lint test-slow test-frameworks soak bench
+.PHONY: demo test lint test-slow test-frameworks test-gpu soak bench
 
 demo: .venv/ready
 	$(BIN)/sshlaunch run --local 2 examples/ddp_train.py
 
 # Most tests wait on other processes, so more workers than cores pay off.
 test: .venv/ready
-	$(BIN)/python -m pytest -n 4 --dist worksteal --ignore tests/slow --ignore tests/frameworks
+	$(BIN)/python -m pytest -n 4 --dist worksteal --ignore tests/slow --ignore tests/frameworks \
+		--ignore tests/gpu_real
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -21,6 +24,10 @@ test-slow: .venv/ready
 
 test-frameworks: .venv/ready
 	$(BIN)/python -m pytest tests/frameworks
+
+test-gpu: export GPU_PYTHON := $(GPU_PYTHON)
+test-gpu: .venv/ready
+	$(BIN)/python -m pytest -v -s tests/gpu_real
 
 soak: .venv/ready
 	$(BIN)/python -m tests.lifecycle.simulation

@@ -5,7 +5,8 @@ import os
 import sys
 import time
 
-with open(os.path.join(os.path.dirname(__file__), "simulated/machine.json")) as file:
+STATE = os.path.join(os.path.dirname(__file__), "simulated")
+with open(os.path.join(STATE, "machine.json")) as file:
     MACHINE = json.load(file)
 GPUS = MACHINE["gpus"]
 RESERVED = 479
@@ -98,7 +99,20 @@ def topology():
     print("\nLegend:\n\n  X    = Self")
 
 
+def add_live_processes():
+    """Those that use the simulated CUDA of cuda.py."""
+    for name in os.listdir(STATE):
+        pid = name[len("process-") :]
+        if name.startswith("process-") and os.path.exists(f"/proc/{pid}/exe"):
+            with open(os.path.join(STATE, name)) as file:
+                uuid, mb = json.load(file)
+            (gpu,) = [gpu for gpu in GPUS if gpu["uuid"] == uuid]
+            gpu["processes"].append([int(pid), "python", mb, "C"])
+            gpu["used"] += mb
+
+
 def main(words):
+    add_live_processes()
     if MACHINE["driver"] == "hangs":
         time.sleep(600)
     if MACHINE["driver"] in FAILURES:
