@@ -153,7 +153,9 @@ class _Round:
             try:
                 heard, _, reached = connection.recv(256).decode(errors="replace").partition(" ")
             except OSError as error:
-                self._results[number] = {"problem": str(error.strerror).lower()}
+                # After a firewall's ICMP rejection, recv may only say to try again.
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or error.errno
+                self._results[number] = {"problem": os.strerror(code or errno.EIO).lower()}
             else:
                 self._results[number] = (
                     {"source": connection.getsockname()[0], "reached": reached}

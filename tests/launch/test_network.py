@@ -129,8 +129,8 @@ def test_gloo_needs_every_interface_in_its_list(lab):
     assert "which names 'ib0'" in refusal("--network", "eth0").stderr
     lab.cluster.add_network("10.88.0.0/16", {"node1": "ib0", "node2": "ib0"})
     assert wiring(lab, "-x", "GLOO_SOCKET_IFNAME=eth0,ib0")[1] == "node2 10.77.0.11 eth0,ib0 eth0"
-    firewall(lab, "node2", "iifname ib0 tcp flags == syn reject with tcp reset")
-    assert "node1: cannot reach node2 at 10.88.0.12" in refusal().stderr
+    firewall(lab, "node2", "iifname ib0 tcp flags == syn reject")
+    assert re.search(r"reach node2 at 10.88.0.12 port \d+: connection refused", refusal().stderr)
     assert not (lab.folder / "ran").exists()
 
 
