@@ -1,11 +1,12 @@
-"""nvidia-smi, after captures of driver 590 on an H100, and on an H200 with MIG."""
+"""nvidia-smi, after captures of driver 590 on an H100, an H200 with MIG, and a desktop's card."""
 
 import json
 import os
 import sys
 import time
 
-with open(os.path.join(os.path.dirname(__file__), "simulated/machine.json")) as file:
+STATE = os.path.join(os.path.dirname(__file__), "simulated")
+with open(os.path.join(STATE, "machine.json")) as file:
     MACHINE = json.load(file)
 GPUS = MACHINE["gpus"]
 RESERVED = 479
@@ -51,8 +52,26 @@ def process_rows():
     return [
         {"gpu_uuid": gpu["uuid"], "pid": pid, "process_name": name, "used_gpu_memory": (mb, "MiB")}
         for gpu in GPUS
-        for pid, name, mb in gpu["processes"]
+        for pid, name, mb, kind in gpu["processes"]
+        if "C" in kind
     ]
+
+
+def report():
+    def line(depth, name, value):
+        print(f"{'    ' * depth + name:55}: {value}")
+
+    for index, gpu in enumerate(GPUS):
+        print(f"\nGPU 00000000:{index + 1:02X}:00.0")
+        line(1, "Display Active", "Enabled" if gpu["display"] else "Disabled")
+        line(1, "Addressing Mode", gpu["addressing"])
+        line(1, "GPU UUID", gpu["uuid"])
+        print("    Processes")
+        for pid, name, mb, kind in gpu["processes"]:
+            line(2, "Process ID", pid)
+            line(3, "Type", kind)
+            line(3, "Name", name)
+            line(3, "Used GPU Memory", f"{mb} MiB")
 
 
 def query(fields, rows, style):
@@ -80,7 +99,20 @@ def topology():
     print("\nLegend:\n\n  X    = Self")
 
 
+def add_live_processes():
+    """Those that use the simulated CUDA of cuda.py."""
+    for name in os.listdir(STATE):
+        pid = name[len("process-") :]
+        if name.startswith("process-") and os.path.exists(f"/proc/{pid}/exe"):
+            with open(os.path.join(STATE, name)) as file:
+                uuid, mb = json.load(file)
+            (gpu,) = [gpu for gpu in GPUS if gpu["uuid"] == uuid]
+            gpu["processes"].append([int(pid), "python", mb, "C"])
+            gpu["used"] += mb
+
+
 def main(words):
+    add_live_processes()
     if MACHINE["driver"] == "hangs":
         time.sleep(600)
     if MACHINE["driver"] in FAILURES:
@@ -88,6 +120,8 @@ def main(words):
     options = {word.partition("=")[0]: word.partition("=")[2].split(",") for word in words}
     if words == ["topo", "-m"]:
         topology()
+    elif words == ["-q"]:
+        report()
     elif "--query-gpu" in options:
         rows = [gpu_row(index, gpu) for index, gpu in enumerate(GPUS)]
         query(options["--query-gpu"], rows, options["--format"])
