@@ -43,8 +43,9 @@ def private_root() -> str:
 
 def write_atomically(path: str, content: bytes | bytearray) -> None:
     draft = f"{path}.{os.urandom(4).hex()}.new"
+    mode = 0o700 if content.startswith(b"#!") else 0o600
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
         os.replace(draft, path)
     except OSError:

@@ -1,16 +1,13 @@
-"""Warns when the job slips away from the hook, or from the GPUs that it was given."""
+"""Looks at the job's processes from outside, for those that have no hook."""
 
 from __future__ import annotations
 
 from . import processes
-from .loop import Loop
 from .ranks import Ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
-
-    from .survey import Workplace
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 
@@ -18,25 +15,16 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 class Lookout:
     def __init__(
         self,
-        loop: Loop,
         ranks: Ranks,
-        place: Workplace,
         env: dict[str, str],
         warn: Callable[[str], object],
     ) -> None:
-        self._loop = loop
         self._ranks = ranks
-        self._place = place
         self._hook = env["_SSHLAUNCH_SCRATCH"] + "/hook"
         self._gpus = env.get("_SSHLAUNCH_GPUS")
         self._warn = warn
-        self._judged: set[str | None] = {self._gpus}
 
-    def begin(self) -> None:
-        self._ranks.on_other_gpus = self._judge_gpus
-        self._loop.drive(self._scan())
-
-    def _scan(self) -> Iterator[float]:
+    def scan(self) -> Iterator[float]:
         """Ever more rarely, since launchers start early, and reading /proc has its cost."""
         pause = FIRST_PAUSE
         while True:
@@ -50,7 +38,7 @@ class Lookout:
                 if pid in self._ranks.hooked or above & ranks:
                     continue
                 if self._gpus and (visible := process.variable("CUDA_VISIBLE_DEVICES")):
-                    self._judge_gpus(visible)
+                    self._ranks.on_gpus(self._gpus, visible)
                 if not above & blind and (why := self._why_unhooked(process)):
                     blind.add(pid)
                     self._warn(
@@ -71,29 +59,3 @@ class Lookout:
         if self._hook not in (process.variable("PYTHONPATH") or ""):
             return "PYTHONPATH was replaced (add to it instead: PYTHONPATH=$PYTHONPATH:FOLDER)"
         return None
-
-    def _judge_gpus(self, visible: str | None) -> None:
-        """A list may be wider than ours and still harmless, if the node has no further GPUs."""
-        if visible in self._judged or not self._gpus:
-            return
-        self._judged.add(visible)
-        if visible is not None and set(visible.split(",")) <= {*self._gpus.split(","), ""}:
-            return
-        from .resources import nvidia
-
-        def find_strays() -> list[str]:
-            gpus = nvidia.read_gpus(self._place.find_tool("nvidia-smi") or "", self._place.env)
-            strays = set(nvidia.visible_uuids(gpus, visible))
-            strays -= set(nvidia.visible_uuids(gpus, self._gpus))
-            return [str(gpu["index"]) for gpu in gpus if gpu["uuid"] in strays]
-
-        def tell(strays: list[str] | Exception) -> None:
-            if strays and isinstance(strays, list):
-                change = "unsets it" if visible is None else f"sets CUDA_VISIBLE_DEVICES={visible}"
-                self._warn(
-                    f"we gave the job GPU {self._gpus} in CUDA_VISIBLE_DEVICES, but it {change},"
-                    f" and so uses GPU {','.join(strays)}, which may be someone else's. Leave the"
-                    " variable as it is, and choose GPUs with --gpu or --include"
-                )
-
-        self._loop.in_thread(find_strays, tell)

@@ -58,6 +58,7 @@ class Process:
         """Its name, and its script's. Other arguments may be secrets."""
         scripts = [word for word in self.words()[1:4] if word.endswith((".py", ".sh"))]
         name = os.path.basename(self.words()[0]) if scripts else self.name
+        name = "torchrun" if self.is_torchrun() else name
         return " ".join([name, *map(os.path.basename, scripts[:1])])
 
     def words(self) -> list[str]:

@@ -56,7 +56,7 @@ class Ranks:
         self.world = WorldWatch(changed)
         self.error: Error | None = None  # the latest of a process that is no rank
         self.torchrun_code = 0  # of a torchrun that has failed by itself
-        self.on_other_gpus: Callable[[str | None], object] = lambda visible: None
+        self.on_gpus: Callable[[str, str | None], object] = lambda given, visible: None
         self.hooked: set[int] = set()  # every process that has ever reported
         self.interpreters: list[Interpreter] = []
         self.oom = OomWatch()
@@ -221,7 +221,7 @@ class Ranks:
         elif message["op"] == "ended":
             self.ended(message["rank"], message["code"])
         elif message["op"] == "gpus":
-            self.on_other_gpus(message["visible"])
+            self.on_gpus(message["given"], message["visible"])
         elif message["op"] == "exiting":
             interpreter.exiting = True
         elif message["op"] == "interrupted":

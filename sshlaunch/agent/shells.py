@@ -58,7 +58,6 @@ def keep_hook(folder: JobFolder, argv: list[str], workdir: str, env: dict[str, s
     env["BASH_ENV"] = f"{folder.scratch}/bash_start"
     for name in PROGRAMS:
         folder.keep(f"scratch/shims/{name}", SHIM)
-        os.chmod(f"{folder.scratch}/shims/{name}", 0o700)
     if _assigns_without_bash(argv, workdir):
         env["PATH"] = f"{folder.scratch}/shims:{env.get('PATH', os.defpath)}"
 

@@ -49,6 +49,7 @@ class Work:
         self._folder = folder
         self._changed = changed
         self._grace = 0.0
+        self._searches = 0
         self._roots: dict[int, int] = {}  # pid -> rank
         self._neighbours: list[tuple[int, str, int]] = []
         self._stopper: Stopper | None = None
@@ -70,6 +71,17 @@ class Work:
             self.status["warnings"].append(text)
             self._changed()
 
+    def warn_later(self, find: Callable[[], str | None]) -> None:
+        """`find` runs in a thread. A short job's last status waits for what it finds."""
+
+        def found(text: str | Exception | None) -> None:
+            self._searches -= 1
+            if isinstance(text, str):
+                self.warn(text)
+
+        self._searches += 1
+        self._loop.in_thread(find, found)
+
     def start(self, order: messages.Start, place: Workplace, hook_files: dict[str, str]) -> None:
         self._grace, self._neighbours = order["grace"], order["neighbours"]
         self._is_last = "," not in order["env"]["SSHLAUNCH_NODES"]
@@ -87,7 +99,7 @@ class Work:
                 spawn.install_hook(self._folder, hook_files, env)
                 if not order["torchrun"]:
                     shells.keep_hook(self._folder, order["argv"], place.workdir, env)
-                Lookout(self._loop, self.ranks, place, env, self.warn).begin()
+                self._loop.drive(Lookout(self.ranks, env, self.warn).scan())
             except OSError as error:
                 self.warn(f"runs without the hook, which cannot be written: {error.strerror}")
         if order["torchrun"] and not self._folder.missing():  # not on a full disk
@@ -221,7 +233,7 @@ class Work:
             self.status["leftovers"] = stopper.ended[:100]
         for release in self.on_finish:
             yield from release() or ()
-        while len(reaches) < len(asked):
+        while len(reaches) < len(asked) or self._searches:
             yield 0.01
         self.snapshot()
         self.status.update(

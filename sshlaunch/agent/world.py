@@ -19,6 +19,7 @@ class WorldWatch:
         self._changed = changed
         self._flags = ""  # of the torchrun that runs now
         self._torchrun = 0
+        self._impossible: Meeting | None = None
         self._alive: set[int] = set()
         self._members: set[int] = set()
         self._waiting: dict[int, Meeting] = {}
@@ -31,6 +32,7 @@ class WorldWatch:
             "others": len(self._alive - self._waiting.keys() - {self._torchrun}),
             "joined": list(self._joined.values())[:MOST_KEPT],
             "trainers": list(self._trainers.values())[-MOST_KEPT:],
+            "impossible": self._impossible,
         }
 
     def has_joined(self, pid: int) -> bool:
@@ -56,6 +58,8 @@ class WorldWatch:
         elif report["op"] == "waiting":
             report.update({"flags": self._flags, "since": time.monotonic()})
             self._waiting[pid] = report
+            if (report["rank"] or 0) >= report["sizes"][1]:
+                self._impossible = report
         elif report["op"] == "met":
             self._waiting.pop(pid, None)
         elif report["op"] == "world":

@@ -22,9 +22,8 @@ def warn_of_unsent_input(spec: JobSpec) -> Notice | None:
         return None
     try:
         info = os.fstat(0)
-        is_redirected = (
-            stat.S_ISREG(info.st_mode) and os.lseek(0, 0, os.SEEK_CUR) == 0 < info.st_size
-        )
+        is_file = stat.S_ISREG(info.st_mode) and info.st_size > 0
+        is_redirected = is_file and os.lseek(0, 0, os.SEEK_CUR) == 0
     except OSError:
         return None
     if not (is_redirected or _READER.fullmatch(" ".join(spec.command.argv))):

@@ -26,8 +26,9 @@ def advise(plan: Plan, spec: JobSpec | None, process: Mapping[str, Any], has_gro
     """`process` is a Trainer or a Meeting. `has_group`: it has called init_process_group."""
     flags, library = process.get("flags", ""), process.get("library", "")
     program = process.get("program") or "train.py"
-    if "lightning" in library and " --" not in ("" if starts_ranks(plan) else flags):
-        each = plan.nodes[0].nproc
+    if "lightning" in library and (starts_ranks(plan) or " --" not in flags):
+        has_own_ranks = has_group and not (flags or starts_ranks(plan))
+        each = process.get("size") or process["sizes"][1] if has_own_ranks else plan.nodes[0].nproc
         return (
             f"give Lightning's Trainer or Fabric num_nodes={len(plan.nodes)}, devices={each},"
             ' strategy="ddp".'

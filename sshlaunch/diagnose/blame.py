@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from sshlaunch.diagnose.advice import start_ranks
+from sshlaunch.diagnose.advice import advise, start_ranks
 from sshlaunch.diagnose.culprit import Evidence, Suspect, all_were_waiting
 from sshlaunch.diagnose.model import NodeState, Outcome
 from sshlaunch.diagnose.symptoms import hint_for, lacks_rank
@@ -62,6 +62,8 @@ def _hint(plan: Plan, culprit: Suspect, words: str, spec: JobSpec | None) -> str
         return "the node ran out of memory: use fewer DataLoader workers, or fewer ranks on it"
     if re.search(r"torchrun: error: argument --node.rank|\bRANK: unbound variable", words):
         return "a script gets its node's rank in $node_rank; RANK is set only in the workers"
+    if impossible := culprit.node.world["impossible"]:
+        return advise(plan, spec, impossible, has_group=True)
     if lacks_rank(words) and not starts_ranks(plan):
         script = re.search(r'File "(?:.*/)?(.*\.py)", line', words)
         return start_ranks(spec, script[1] if script else "train.py")

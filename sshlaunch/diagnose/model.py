@@ -22,7 +22,9 @@ class NodeState:
     @property
     def world(self) -> World:
         """An agent of the first release does not say."""
-        return self.status.get("world") or World(waiting=[], others=0, joined=[], trainers=[])
+        return self.status.get("world") or World(
+            waiting=[], others=0, joined=[], trainers=[], impossible=None
+        )
 
     @property
     def has_ended(self) -> bool:

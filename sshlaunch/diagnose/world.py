@@ -34,6 +34,7 @@ def find_split(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec | None) -> 
         return None
     trainers = [(node, one) for node in nodes for one in node.world["trainers"]]
     firsts = [(node, one) for node, one in trainers if one["rank"] == 0]
+    firsts = [(node, one) for node, one in firsts if not _is_shared(node, one, firsts)]
     on_nodes = len({node.plan.rank for node, _ in firsts})
     if on_nodes > 1 or sum(one["is_rank"] for _, one in firsts) > 1:
         is_sure = all(one["is_grouped"] or one["library"] for _, one in firsts)
@@ -62,6 +63,17 @@ def review_world(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec | None) -
             return None
         firsts += [(node, one) for one in joined if one["rank"] == 0][-1:]
     return _describe(plan, firsts, spec) if len(firsts) > 1 else None
+
+
+def _is_shared(node: NodeState, first: Trainer, firsts: list[tuple[NodeState, Trainer]]) -> bool:
+    """Whether this is the main training, and the other runs are later steps of its own nodes."""
+
+    def took_part(other: NodeState) -> bool:
+        ranks = [one["rank"] for one in other.world["joined"] if one["size"] == first["size"]]
+        return bool(ranks) and 0 not in ranks
+
+    others = [other for other, _ in firsts if other is not node]
+    return bool(others) and all(map(took_part, others))
 
 
 def _describe(plan: Plan, firsts: list[tuple[NodeState, Trainer]], spec: JobSpec | None) -> Notice:

@@ -6,6 +6,7 @@ nodes or was written for other machines.
 
 from __future__ import annotations
 
+import os
 import sys
 
 from . import wiring
@@ -13,7 +14,7 @@ from .process import surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, MutableMapping
 
 FLAGS = ("num_processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port")
 
@@ -51,6 +52,14 @@ def _fill_in(flags: Any) -> None:
         flags.deepspeed_multinode_launcher = "standard"
         flags.nondefault = {*getattr(flags, "nondefault", ()), "deepspeed_multinode_launcher"}
     _wired = flags
+    _name_the_cpu(os.environ)
+
+
+def _name_the_cpu(env: MutableMapping[str, str]) -> None:
+    """Without a GPU and without this, accelerate's processes do not exchange gradients."""
+    torch = sys.modules["torch"]
+    if not getattr(torch, "accelerator", torch.cuda).device_count():
+        env["ACCELERATE_USE_CPU"] = "true"
 
 
 def _put_under_torchrun(prepared: tuple[list[str], dict[str, str]]) -> None:
@@ -58,9 +67,7 @@ def _put_under_torchrun(prepared: tuple[list[str], dict[str, str]]) -> None:
     flags, (command, env) = _wired, prepared
     if flags.mpirun_hostfile:
         return
-    torch = sys.modules["torch"]
-    if not getattr(torch, "accelerator", torch.cuda).device_count():
-        env["ACCELERATE_USE_CPU"] = "true"  # or it does not join the others
+    _name_the_cpu(env)
     command[:] = [
         *(sys.executable, "-m", "torch.distributed.run", "--no_python"),
         f"--nproc_per_node={flags.num_processes // flags.num_machines}",

@@ -82,10 +82,9 @@ def about_program() -> dict[str, str]:
 
 
 def mention_gpus() -> None:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    is_relevant = visible is not None or "torch" in sys.modules
-    if is_relevant and visible != os.environ.get("_SSHLAUNCH_GPUS", visible):
-        tell("gpus", visible=visible)
+    given, visible = os.environ.get("_SSHLAUNCH_GPUS"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if given and visible != given and (visible is not None or "torch" in sys.modules):
+        tell("gpus", given=given, visible=visible)
 
 
 def will_be_retried(env: Mapping[str, str] = os.environ) -> bool:

@@ -89,7 +89,9 @@ def fit_c10d(config: Any) -> None:
         return
     addresses = os.environ["SSHLAUNCH_NODES"].split(",")
     config.local_addr = config.local_addr or addresses[int(wiring["node_rank"])]
-    backend: Any = sys.modules["torch.distributed.elastic.rendezvous.c10d_rendezvous_backend"]
+    package = sys.modules["torch.distributed.elastic.rendezvous"]
+    __import__(f"{package.__name__}.c10d_rendezvous_backend")  # torchrun is about to do the same
+    backend = package.c10d_rendezvous_backend
     is_this_machine = backend._matches_machine_hostname
     backend._matches_machine_hostname = lambda host: (
         locate(f"{host}:0")["is_here"] or is_this_machine(host)
@@ -100,5 +102,5 @@ def fit_c10d(config: Any) -> None:
         return listed, node.addr, node.pid, node.local_id
 
     # It ranks the nodes by sorting them. In our order, rank 0 is where we have said that it is.
-    participant = sys.modules["torch.distributed.elastic.rendezvous.dynamic_rendezvous"]._NodeDesc
+    participant = package.dynamic_rendezvous._NodeDesc
     participant.__lt__ = lambda one, other: place(one) < place(other)

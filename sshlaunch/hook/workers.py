@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 
@@ -43,11 +44,31 @@ def watch_spawn(spawn: Any) -> None:
 
 def watch_process_group(c10d: Any) -> None:
     """Reports the process group that this process asks for, gets and leaves."""
+    _keep_groups_apart(c10d)
     surround(c10d, "rendezvous", _joining)
     surround(c10d, "init_process_group", after=lambda _: reporter.tell("met"))
     surround(c10d, "_update_default_pg", _changed)
     surround(c10d, "destroy_process_group", _leaving, _has_left)
     training.watch_exchanges(c10d)
+
+
+def _keep_groups_apart(c10d: Any) -> None:
+    """For a process that joins, leaves and joins again, as in a multirun of Hydra.
+
+    torchrun's store outlives the group, and the next would hang on the addresses that it left there.
+    """
+    meet, rounds = c10d.rendezvous, itertools.count()
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> Any:
+        meetings = meet(url, rank, world_size, **options)
+        is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        is_everyone = url == "env://" and str(world_size) in ("-1", os.environ.get("WORLD_SIZE"))
+        turn = is_torchruns and is_everyone and next(rounds)
+        if not turn:
+            return meetings
+        return ((c10d.PrefixStore(f"round{turn}", store), *rest) for store, *rest in meetings)
+
+    c10d.rendezvous = rendezvous
 
 
 def _joining(url: str, rank: int = -1, size: int = -1, **_: Any) -> None:

@@ -19,8 +19,8 @@ FOLDED_ROWS = 12
 def overview(plan: Plan) -> str:
     size = f"{count(plan.world_size, 'rank')} on {count(len(plan.nodes), 'node')}"
     if not starts_ranks(plan):
-        size = f"the command runs once on each of {len(plan.nodes):,} nodes"
-        size = size if len(plan.nodes) > 1 else "the command runs once, on 1 node"
+        slots, nodes = count(plan.world_size, "rank slot"), count(len(plan.nodes), "node")
+        size = f"{slots} on {nodes}, where the command runs once per node"
     master = f"master {plan.master_addr} port {plan.master_port}"
     table = rank_table(plan, "ranks" if starts_ranks(plan) else "slots")
     return f"job {plan.job_id}: {size}, {master}\n{table}"

@@ -57,6 +57,7 @@ class OtherGpus(TypedDict):
     """The process has another CUDA_VISIBLE_DEVICES than we gave the job."""
 
     op: Literal["gpus"]
+    given: str
     visible: str | None
 
 

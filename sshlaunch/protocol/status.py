@@ -85,6 +85,7 @@ class World(TypedDict):
     others: int  # Python processes that do not wait, and may yet come to a rendezvous
     joined: list[Trainer]  # each place in a process group that was ever taken
     trainers: list[Trainer]  # those of the latest training
+    impossible: Meeting | None  # the last that was asked for with a rank beyond its size
 
 
 class Leftover(TypedDict):

@@ -1,19 +1,26 @@
 """Jobs that go wrong in known ways."""
 
+import shutil
+from pathlib import Path
+
 FAULTY = """
     import os, sys, time
     import torch, torch.distributed as dist
 
     how, culprit = sys.argv[1], int(sys.argv[2])
-    dist.init_process_group("gloo")
+    if sys.argv[3] == "like_nccl":
+        import like_nccl
+        like_nccl.TIMEOUT = 15
+    dist.init_process_group(sys.argv[3])
     rank = dist.get_rank()
     try:
-        dist.all_reduce(torch.ones(1))
+        dist.barrier()
         if rank == culprit:
             if how == "raises":
                 raise ValueError("bad batch")
             sys.exit(int(how))
-        dist.all_reduce(torch.ones(1))
+        dist.all_reduce(loss := torch.ones(1))
+        loss.item()
     finally:
         dist.destroy_process_group()
         if rank == culprit and how == "raises":
@@ -35,10 +42,15 @@ def skew_clock(lab, host, seconds):
     lab.cluster.set_shell(host, "/usr/local/sbin/skewed")
 
 
-def assert_culprit_is_named(lab, launch, how, culprit, nproc=1):
+def add_like_nccl(lab):
+    shutil.copy(Path(__file__).with_name("like_nccl.py"), lab.folder)
+
+
+def assert_culprit_is_named(lab, launch, how, culprit, nproc=1, backend="gloo"):
+    add_like_nccl(lab)
     lab.write("faulty.py", FAULTY)
     status, ending = ENDINGS[how]
-    words = ["--rank-order", "hostfile", "--nproc-per-node", nproc, *launch, how, culprit]
+    words = ["--rank-order", "hostfile", "--nproc-per-node", nproc, *launch, how, culprit, backend]
     job = lab.run(*words, status=status)
     node = culprit // nproc
     last = f"error: rank {culprit} on node{node + 1} (node {node}) {ending}"

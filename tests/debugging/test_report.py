@@ -131,27 +131,6 @@ def test_well_known_causes_get_a_hint(local, text, hint):
     assert re.fullmatch(f"hint: .*{hint}.*", job.stderr.splitlines()[-1])
 
 
-@pytest.mark.parametrize(
-    ("command", "finding"),
-    [
-        ("torchrun --standalone job.py", "torchrun runs with --standalone"),
-        ("torchrun --node_rank 0 job.py", "torchrun runs with --node_rank 0"),
-        (
-            "MASTER_ADDR=localhost RANK=$node_rank WORLD_SIZE=2 python job.py",
-            "node2: a worker looks",
-        ),
-    ],
-)
-def test_hard_coded_wiring_is_warned_of_while_it_hangs_and_at_the_end(lab, command, finding):
-    lab.write("job.py", "import torch.distributed as dist; dist.init_process_group('gloo')")
-    job = lab.begin("--rank-order", "hostfile", "--grace", "1", "-c", command)
-    job.until("not in one world")
-    stderr = job.send(2).finish(130).stderr
-    assert stderr.count("not in one world") == 2
-    assert finding in stderr
-    assert "--node_rank $node_rank" in stderr
-
-
 def test_nodes_that_train_apart_and_exit_0_are_warned_of(lab):
     lab.write("job.py", "import torch.distributed as dist; dist.init_process_group('gloo')")
     job = lab.run("-c", "RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost python job.py")

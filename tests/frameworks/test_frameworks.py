@@ -114,12 +114,14 @@ def test_ranks_with_different_samples_step_with_the_same_gradients(lab, example,
     assert len(steps) == STEPS
     assert_one_world(job, steps)
     assert list(job.folder.glob("output/**/*.safetensors"))
+    assert "\nwarning:" not in job.run.stderr, job.run
     lab.assert_nothing_left()
 
 
 def test_the_proof_fails_for_ranks_that_train_apart(lab):
     job = Job(lab, "trainer", extra=["--use_cpu", "false"])
     job.finish()
+    assert job.run.stderr.count("hint: on CPUs, give the Trainer --use_cpu true") == 2, job.run
     steps = job.steps()
     assert len(steps) == STEPS
     with pytest.raises(AssertionError, match="ranks have the same tokens"):
@@ -134,6 +136,7 @@ def test_megatron_split_across_nodes_learns_as_one_process_does(lab):
     steps = split.steps()
     assert len(steps) == len(alone.losses(0)) == 10
     assert_one_world(split, steps)
+    assert "\nwarning:" not in split.run.stderr, split.run
     for rank in range(4):
         assert split.losses(rank) == pytest.approx(alone.losses(0), abs=1e-4)
     lab.assert_nothing_left()

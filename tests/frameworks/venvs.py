@@ -16,6 +16,10 @@ ROOT = Path(__file__).resolve().parents[2] / ".venv-frameworks"
 TORCH = "torch==2.13.0"
 PACKAGES = {
     "trainer": ["transformers==5.27.1", "accelerate==1.16.0"],
+    "launchers": [
+        *("accelerate==1.16.0", "transformers==5.27.1", "deepspeed==0.20.3", "lightning==2.6.6"),
+        *("hydra-core==1.3.8", "uv==0.13.15"),
+    ],
     "megatron": ["megatron-core==0.16.1"],
     "llamafactory": ["llamafactory==0.9.5"],
     "swift": ["ms-swift==4.6.0"],

@@ -199,3 +199,13 @@ def test_the_table_names_every_user_of_every_gpu(make_lab):
         "46 of 48 GPUs free",
         "no GPUs on node3",
     ]
+
+
+def test_a_script_that_points_itself_at_other_gpus_is_warned_of(make_lab):
+    lab = make_lab(1)
+    (gpus,) = equip(lab, 2)
+    wide = "export CUDA_VISIBLE_DEVICES=0,1,2,3; python -c pass"
+    assert "warning" not in run(lab, "node1", "-c", wide).stderr
+    gpus.occupy(0)
+    done = run(lab, "node1", "--gpu", "1", "-c", "export CUDA_VISIBLE_DEVICES=0; python -c pass")
+    assert "node1: the job was given GPU 1, but it sets CUDA_VISIBLE_DEVICES=0" in done.stderr

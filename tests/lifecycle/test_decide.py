@@ -196,6 +196,9 @@ TABLES = {
 }
 
 
+WORDS = (model.Say, model.Stopping)
+
+
 def in_words(action):
     match action:
         case model.Send(rank, order):
@@ -233,5 +236,5 @@ def test_table(name):
         for seconds, event in steps:
             now += seconds
             actions += decide(state, event, now)
-        done = [in_words(action) for action in actions if not isinstance(action, model.Say)]
+        done = [in_words(action) for action in actions if not isinstance(action, WORDS)]
         assert done == expected, f"row {number}"

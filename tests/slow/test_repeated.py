@@ -12,11 +12,12 @@ from tests.launch.test_stop import SAVER
 LAUNCHES = [scenes.UNDER_TORCHRUN, scenes.IN_A_SCRIPT, scenes.PER_RANK]
 
 
+@pytest.mark.parametrize("backend", ["gloo", "like_nccl"])
 @pytest.mark.parametrize("turn", range(24))
-def test_the_culprit_is_right_every_time(lab, turn):
+def test_the_culprit_is_right_every_time(lab, turn, backend):
     scenes.skew_clock(lab, f"node{turn // 2 % 2 + 1}", 100000)
     how = ["raises", "7", "0", "raises"][turn // 6]
-    scenes.assert_culprit_is_named(lab, LAUNCHES[turn % 3], how, culprit=turn % 2)
+    scenes.assert_culprit_is_named(lab, LAUNCHES[turn % 3], how, turn % 2, backend=backend)
 
 
 def test_a_checkpoint_may_outlast_torchruns_own_30_seconds(lab):

@@ -19,6 +19,7 @@ from . import view
 from .keeper import Duty, Keeper
 from .leases import Lease
 from .memory import MemoryWatch
+from .strays import describe_strays
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +42,9 @@ class Resources:
         self._folder = folder
         self._lease = Lease()
         self._keepers: list[Keeper] = []
+        self._settings_seen: set[str | None] = set()
         work.on_finish.append(self._finish)
+        work.ranks.on_gpus = self._warn_of_strays
 
     def look(self, request: messages.Look, reply: Reply[messages.Resources]) -> None:
         def look() -> messages.Resources:
@@ -71,6 +74,15 @@ class Resources:
             return {"taken": lease.take(request["lease"], request["seen"])}
 
         self._loop.in_thread(take, taken)
+
+    def _warn_of_strays(self, given: str, visible: str | None) -> None:
+        def describe() -> str | None:
+            tool = self._place.find_tool("nvidia-smi") or ""
+            return describe_strays(tool, self._place.env, given, visible)
+
+        if visible not in self._settings_seen:
+            self._settings_seen.add(visible)
+            self._work.warn_later(describe)
 
     def give_back(self, reply: Reply[messages.Done]) -> None:
         self._lease.release()

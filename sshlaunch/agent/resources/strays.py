@@ -1,0 +1,23 @@
+"""Notices a job that points itself at GPUs which it was not given."""
+
+from __future__ import annotations
+
+from . import nvidia
+
+
+def describe_strays(tool: str, env: dict[str, str], given: str, visible: str | None) -> str | None:
+    """`given` and `visible` are values of CUDA_VISIBLE_DEVICES: ours, and the job's own."""
+    if visible is not None and set(visible.split(",")) <= {*given.split(","), ""}:
+        return None
+    # A list may be wider than ours and still harmless, if the node has no further GPUs.
+    gpus = nvidia.read_gpus(tool, env)
+    uuids = set(nvidia.visible_uuids(gpus, visible)) - set(nvidia.visible_uuids(gpus, given))
+    strays = ",".join(str(gpu["index"]) for gpu in gpus if gpu["uuid"] in uuids)
+    if not strays:
+        return None
+    change = "unsets" if visible is None else "sets"
+    setting = "CUDA_VISIBLE_DEVICES" + ("" if visible is None else f"={visible}")
+    return (
+        f"the job was given GPU {given}, but it {change} {setting}, and so uses GPU {strays}, which"
+        " may be someone else's. Leave that variable to us, and choose GPUs with --gpu or --include"
+    )

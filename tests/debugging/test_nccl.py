@@ -1,0 +1,87 @@
+"""Failures that are shaped as NCCL shapes them get the right culprit."""
+
+import re
+
+import pytest
+
+from tests.debugging import scenes
+
+JOB = """
+    import sys, threading, time, torch, torch.distributed as dist, like_nccl
+    from torch.distributed.elastic.multiprocessing.errors import record
+
+    def load_batch():
+        time.sleep(600)
+
+    @record
+    def main(fault):
+        dist.init_process_group("like_nccl")
+        for _ in range(40):  # faulthandler lists them all
+            threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+        try:
+            dist.barrier()
+            like_nccl.TIMEOUT = float(sys.argv[2]) * (1 + 100 * dist.get_rank())
+            like_nccl.is_network_broken = fault == "network"
+            if dist.get_rank() == 1 and fault != "network":
+                if fault == "memory":
+                    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+                if fault == "kernel":
+                    like_nccl.cuda_fault = "CUDA error: an illegal memory access was encountered"
+                load_batch()
+            loss = torch.ones(1)
+            dist.all_reduce(loss)
+            print(loss.item())
+        finally:
+            dist.destroy_process_group()
+
+    main(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "timeout", "status", "error", "hint"),
+    [
+        ("hang", 1, 1, r"rank 1 on .* never arrived .* job.py:5 in load_batch", None),
+        ("memory", 600, 1, r"rank 1 on .* raised OutOfMemoryError: CUDA out of", "batch size"),
+        (
+            "kernel",
+            600,
+            134,
+            r"rank 1 on .* was aborted: CUDA error: an illegal",
+            "LAUNCH_BLOCKING",
+        ),
+        ("network", 1, 134, r"a collective timed out, although every rank", "sshlaunch check"),
+    ],
+)
+def test_the_right_rank_is_blamed(local, fault, timeout, status, error, hint):
+    scenes.add_like_nccl(local)
+    job = local.run("--per-rank", local.write("job.py", JOB), fault, timeout, status=status)
+    assert re.search(f"^error: {error}", job.stderr, re.M), job
+    assert hint is None or hint in job.stderr.splitlines()[-1], job
+    assert "  frame #" not in job.stderr
+
+
+def test_a_rank_that_raises_and_blocks_in_its_teardown_is_blamed_under_torchrun(lab):
+    scenes.assert_culprit_is_named(lab, scenes.UNDER_TORCHRUN, "raises", 1, backend="like_nccl")
+
+
+def test_a_slow_teardown_after_an_exception_that_is_caught_is_no_failure(local):
+    scenes.add_like_nccl(local)
+    local.write(
+        "job.py",
+        """
+        import time, torch.distributed as dist, like_nccl
+        def attempt():
+            dist.init_process_group("like_nccl")
+            try:
+                time.sleep(3 * dist.get_rank())
+                raise MemoryError
+            finally:
+                dist.destroy_process_group()
+        try:
+            attempt()
+        except MemoryError:
+            print("going on with a smaller batch")
+        """,
+    )
+    assert len(local.run("--per-rank", "job.py").lines) == 2

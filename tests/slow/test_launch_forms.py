@@ -1,0 +1,90 @@
+"""Further forms of the launch scripts in tests/world."""
+
+import pytest
+
+from tests.world.scripts import JOIN, TRAIN, assert_silent, run_apart
+
+C10D = "--rdzv_backend c10d --rdzv_endpoint"
+
+
+@pytest.mark.parametrize(
+    ("command", "why"),
+    [
+        ("torchrun --node_rank 0", "they look for rank 0 on node1, but it is on node2"),
+        ("torchrun --nnodes 4", "they wait for 4 nodes, and the job has 2"),
+        ("torchrun --master_addr localhost", "they wait at different machines"),
+        ("torchrun --master_port 2950$node_rank", "they wait at different ports"),
+        ("torchrun --master_addr 10.77.0.99", "nothing answers at 10.77.0.99"),
+        ("torchrun --nnodes 2 --node_rank $((node_rank * 2))", "one has rank 2 in a group of 2"),
+        (f"torchrun {C10D} localhost:29400", "they wait at different machines"),
+        (f"torchrun {C10D} $MASTER_ADDR --rdzv_id $node_rank", "different rendezvous ids"),
+        ("[ $node_rank = 1 ] || torchrun", "the command has already ended on node2"),
+        ("MASTER_ADDR=localhost RANK=$node_rank WORLD_SIZE=2 python", "different machines"),
+        ("RANK=$node_rank WORLD_SIZE=4 python", "they wait for 4 ranks, and the job has 2"),
+    ],
+)
+def test_nodes_that_can_never_meet_are_stopped(lab, command, why):
+    lab.write("join.py", JOIN)
+    words = ["--rank-order", "hostfile", "--max-restarts", "1", "-c", f"{command} join.py"]
+    job = lab.run(*words, status=1)
+    assert why in job.stderr.partition("can never meet")[2], job
+    assert "Traceback" not in job.stderr and "restart" not in job.stderr, job
+    lab.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "[ $node_rank = 1 ] || sleep 15; torchrun join.py",
+        "[ $node_rank = 0 ] || sleep 15; RANK=$node_rank WORLD_SIZE=2 python join.py",
+        "torchrun --standalone join.py; torchrun join.py",
+        "torchrun train.py ddp; [ $node_rank = 0 ] || torchrun --nnodes 1 train.py",
+        "torchrun --nproc_per_node 2 train.py",
+        "torchrun train.py pipeline",
+        "torchrun train.py rarely",
+        "torchrun --master_addr $([ $node_rank = 0 ] && echo localhost || echo node1) join.py",
+        f"torchrun --nnodes 1:2 {C10D} node1:29400 --rdzv_conf timeout=60 join.py",
+        "torchrun --version 2>/dev/null; PYTHONPATH=. torchrun join.py",
+    ],
+)
+def test_healthy_jobs_are_left_alone(lab, command):
+    lab.write("join.py", JOIN)
+    lab.write("train.py", TRAIN)
+    job = lab.run("--rank-order", "hostfile", "-c", command)
+    assert "rank 1 of" in job.stdout
+    assert_silent(job)
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["-c", "torchrun --standalone train.py"], "torchrun runs with --standalone"),
+        (["-c", "python train.py ungrouped"], "--per-rank -c 'python train.py ungrouped'"),
+        (["-c", "cd .; python train.py ungrouped"], "`torchrun train.py` in place of `python"),
+        (["train.py", "ungrouped"], "call torch.distributed.init_process_group() in train.py"),
+    ],
+)
+def test_runs_that_train_apart_are_warned_of_unless_they_are_independent(lab, words, advice):
+    lab.write("train.py", TRAIN)
+    assert advice in run_apart(lab, *words)
+    assert_silent(lab.run("--independent", *words))
+
+
+def test_a_compiled_optimizer_step_has_no_more_graphs_than_without_the_hook(local):
+    local.hosts = ["--local", "1"]
+    local.write(
+        "job.py",
+        """
+        import torch
+        graphs = []
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.AdamW(model.parameters())
+        step = torch.compile(lambda: optimizer.step(), backend=lambda g, _: graphs.append(g) or g)
+        for _ in range(4):
+            model(torch.ones(2)).sum().backward()
+            step()
+        print(len(graphs), len(torch._dynamo.utils.counters["graph_break"]))
+        """,
+    )
+    with_hook, without = (local.run(*no, "--per-rank", "job.py") for no in ([], ["--no-hook"]))
+    assert with_hook.lines == without.lines
