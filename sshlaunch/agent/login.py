@@ -1,13 +1,16 @@
-"""Runs --setup in a login bash, and captures the environment that it leaves."""
+"""Runs --setup in a login bash, and captures what it does to that shell."""
 
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import tempfile
 
 from ..protocol import Refusal
-from . import programs
+from . import programs, rejections
+from .limits import Limits
+from .scripts import Scripts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +19,9 @@ if TYPE_CHECKING:
 # The user's input arrives on a descriptor, as NUL-ended fields: the folder, the text, the
 # variables. They are set after the profile has run, so that they win over it.
 SCRIPT = r"""
+unset -f exec
 exec 8<&"$1" 9>&"$2"
+printf 'begun\0' >&9
 set --
 exec 7>/dev/null; BASH_XTRACEFD=7  # a trace would show values
 IFS= read -r -d '' __folder <&8
@@ -34,21 +39,84 @@ if [ "$(type -t conda)" != function ]; then
     done
 fi
 cd "$__folder" || exit
-{ type -P python3 || type -P python; printf '\0'; } >&9
+ulimit -Sn hard -Sl hard 2>/dev/null  # as for a job without a setup
+__report() { "$@"; printf '\0'; } >&9 2>/dev/null
+__python() { type -P python3 || type -P python; }
+__private() { compgen -A function -A alias; }
+__report __python; __report compgen -v; __report __private
 # Any failing line of the text is a failure, but not one inside a file that it sources.
 trap '__status=$?; [ "${#BASH_SOURCE[@]}" -gt 0 ] || exit $__status' ERR
 eval "$__text"
+trap - ERR; set +eu +o posix
+__report compgen -v; __report __private; __report pwd; __report umask
+__report ulimit -Sa; __report ulimit -Ha; __report command -p cat /proc/$$/status /proc/$$/stat
 "$__env" -0 >&9
 """
+# For a profile that ends in `exec zsh`. Programs that the profile starts keep the real exec.
+IGNORE_EXEC = '() { [ "$PPID.$BASH_SUBSHELL" = %d.0 ] || builtin exec "$@"; }'
+REPORTED = 10  # the calls of __report, which stand between `begun` and the variables
 SHELL_OWN = ("_", "SHLVL", "OLDPWD")
 TAIL_BYTES = 4096
 SHORTEST_MASKED = 6
 
 
-def run_setup(
+class Shell:
+    """What the setup's shell was like when the text had run."""
+
+    def __init__(self, report: list[str], text: str) -> None:
+        python_before, names_before, commands_before, names, commands, folder = report[:6]
+        pairs = (pair.split("=", 1) for pair in report[REPORTED:] if "=" in pair)
+        self.env = {name: value for name, value in pairs if name not in SHELL_OWN}
+        self.folder = folder[:-1]
+        self.limits = Limits(*report[6:REPORTED])
+        # No child of the shell gets these variables, functions and aliases.
+        self.unexported = set(names.split()) - set(names_before.split()) - set(self.env)
+        self.private_commands = {
+            name
+            for name in set(commands.split()) - set(commands_before.split())
+            if f"BASH_FUNC_{name}%%" not in self.env
+        }
+        # What the text itself sets and never reads can only be meant for the job.
+        self.unused = {name for name in re.findall(r"\b([A-Z]\w*)=", text) if text.count(name) == 1}
+        self._python_before = python_before.strip()
+
+    def chosen_python(self) -> str | None:
+        """The Python on its PATH, if the text or an active environment has put it there."""
+        env, folder = self.env, self.folder
+        python = programs.which("python3", env, folder) or programs.which("python", env, folder)
+        # The profile may already have activated the very environment that the text names.
+        active = tuple(os.path.join(prefix, "") for prefix in programs.active_prefixes(env))
+        chosen = python and (python != self._python_before or python.startswith(active))
+        return python if chosen else None
+
+
+def run_setup(text: str, env: dict[str, str], variables: dict[str, str], workdir: str) -> Shell:
+    script = Scripts(workdir)
+    script.add_shell("--setup", text)
+    for name in script.windows_line_ends:
+        refusal = rejections.windows_line_ends(name if name != "--setup" else "its text")
+        raise Refusal(f"--setup cannot run: {refusal.message}", refusal.hint)
+    for extra in ({}, {"BASH_FUNC_exec%%": IGNORE_EXEC % os.getpid()}):
+        code, report, output = _run_bash(text, {**env, **extra}, variables, workdir)
+        if report[0] == "begun":
+            break
+    else:
+        what = f"--setup did not run, because {_profile(env)} or /etc/profile ended the login shell"
+        hint = "let the profile exit or start another shell only on a terminal: `[ -t 0 ] && ...`"
+        raise _failure(what, output, hint)
+    if code != 0 or len(report) <= REPORTED + 2:
+        what = f"--setup failed with status {code}" if code else "--setup ended its own shell"
+        hint = "try the same text in `bash -l` on that node"
+        if not code:
+            hint = "look for exit or exec in its text, and in the files that it sources"
+        raise _failure(what, output, hint)
+    return Shell(report[1:], text)
+
+
+def _run_bash(
     text: str, env: dict[str, str], variables: dict[str, str], workdir: str
-) -> tuple[dict[str, str], str | None]:
-    """The environment after `text`, and the Python on its PATH if that is a chosen one."""
+) -> tuple[int, list[str], str]:
+    """Return the status, the fields that SCRIPT reported, and the end of a failure's output."""
     bash = programs.find_program("bash", env, workdir)
     fields = [workdir, text, *(f"{name}={value}" for name, value in variables.items())]
     # Files rather than pipes: the text may leave a background process that holds them open.
@@ -66,18 +134,16 @@ def run_setup(
             start_new_session=True,
         )
         left.seek(0)
-        before, *pairs = os.fsdecode(left.read()).split("\0")
-        if code != 0 or len(pairs) < 2:
-            raise _failure(code, masked_tail(output.fileno(), variables))
-    after = dict(pair.split("=", 1) for pair in pairs if "=" in pair)
-    after = {name: value for name, value in after.items() if name not in SHELL_OWN}
-    python = programs.which("python3", after, workdir) or programs.which("python", after, workdir)
-    # The profile may already have activated the very environment that the text names.
-    active = [
-        os.path.join(after[name], "") for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if after.get(name)
-    ]
-    chosen = python and (python != before.strip() or python.startswith(tuple(active)))
-    return after, python if chosen else None
+        report = os.fsdecode(left.read()).split("\0")
+        failed = code != 0 or len(report) <= REPORTED + 2
+        return code, report, masked_tail(output.fileno(), variables) if failed else ""
+
+
+def _profile(env: dict[str, str]) -> str:
+    """A login bash reads the first of these that exists."""
+    home = env.get("HOME", "/")
+    names = (".bash_profile", ".bash_login")
+    return "~/" + next((one for one in names if os.path.exists(f"{home}/{one}")), ".profile")
 
 
 def _scratch() -> IO[bytes]:
@@ -87,10 +153,9 @@ def _scratch() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _failure(code: int, output: str) -> Refusal:
-    what = f"--setup failed with status {code}" if code else "--setup ended its own shell"
+def _failure(what: str, output: str, hint: str) -> Refusal:
     lines = [line for line in output.splitlines() if line.strip()][-10:]
-    return Refusal("\n  ".join([what, *lines]), "try the same text in `bash -l` on that node")
+    return Refusal("\n  ".join([what, *lines]), hint)
 
 
 def masked_tail(fd: int, variables: dict[str, str]) -> str:

@@ -30,6 +30,7 @@ class Preparation:
         self._resources: Resources | None = None
         self._copy: Copy | None = None
         work.on_start.append(self._prober.close)
+        work.on_start.append(self._pass_on_limits)
         work.on_finish.append(self.place.release)
 
     def requests(self) -> dict[str, Callable[[Any, Reply[Any]], object]]:
@@ -53,6 +54,11 @@ class Preparation:
             "hold_port": self._hold_port,
             "probe": self._prober.probe,
         }
+
+    def _pass_on_limits(self) -> None:
+        if self.place.shell:
+            # The job's processes have been started by the time that the loop undoes this.
+            self._loop.post(self.place.shell.limits.adopt())
 
     def _sync(self) -> Copy:
         from .sync import Copy

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ..protocol import Refusal
+from .rejections import refuse_encoding, windows_line_ends
 from .settings import read_settings
 
 FALLBACK_PYTHONS = ("python3", "python", "/opt/conda/bin/python")
@@ -56,6 +57,20 @@ def choose_python(
     return next(iter(tried.values()), None), None
 
 
+def active_prefixes(env: dict[str, str]) -> list[str]:
+    return [env[name] for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if env.get(name)]
+
+
+def dead_link(candidates: list[str], chosen: str | None) -> str | None:
+    """The first Python that was passed over because it is a link to nowhere."""
+    for path in map(os.path.expanduser, candidates):
+        if path == chosen:
+            break
+        if os.path.isabs(path) and os.path.islink(path) and not os.path.exists(path):
+            return path
+    return None
+
+
 def find_entry(name: str, workdir: str) -> str:
     path = os.path.join(workdir, name)
     if not os.path.isfile(path):
@@ -70,10 +85,11 @@ def find_program(name: str, env: dict[str, str], workdir: str) -> list[str]:
     """The words that run it. A script with a #! line needs no run bit."""
     path = which(name, env, workdir)
     if path:
+        _check_executable(name, path, env, workdir)
         return [path]
-    interpreter = "/" in name and read_interpreter(find_entry(name, workdir))
+    interpreter = "/" in name and find_interpreter(name, find_entry(name, workdir), env, workdir)
     if interpreter:
-        return [*find_program(interpreter[0], env, workdir), *interpreter[1:], name]
+        return [*interpreter, name]
     if "/" in name:
         raise Refusal(f"{name} is not executable", f"run chmod +x {name}")
     raise Refusal(
@@ -82,10 +98,36 @@ def find_program(name: str, env: dict[str, str], workdir: str) -> list[str]:
     )
 
 
-def read_interpreter(script: str) -> list[str]:
+def find_interpreter(name: str, path: str, env: dict[str, str], workdir: str) -> list[str]:
     """The program of a #! line and its one argument, as the kernel would split them."""
-    with open(script, "rb") as file:
-        line = file.readline(512)
-    if not line.startswith(b"#!"):
+    line = _first_line(path)
+    refuse_encoding(name, line, is_python=False)
+    words = os.fsdecode(line[2:]).strip().split(None, 1) if line.startswith(b"#!") else []
+    if not words:
         return []
-    return [os.fsdecode(word) for word in line[2:].strip().split(None, 1)]
+    program = which(words[0], env, workdir)
+    missing = None if program else words[0]
+    if words[0].endswith("/env") and words[1:] and words[1][0] != "-" and "=" not in words[1]:
+        missing = missing or (None if which(words[1], env, workdir) else words[1])
+    if missing or not program:
+        hint = "correct that line, or activate the program's environment with --setup"
+        if " " in (missing or ""):
+            hint = f"env takes all that as one name; write #!{words[0]} -S {missing}"
+        raise Refusal(f"the #! line of {name} names `{missing}`, which was not found", hint)
+    return [program, *words[1:]]
+
+
+def _check_executable(name: str, path: str, env: dict[str, str], workdir: str) -> None:
+    """The kernel reads this file's #! line itself, and forgives nothing."""
+    line = _first_line(path)
+    if line.startswith(b"#!") and line.endswith(b"\r\n"):
+        raise windows_line_ends(name)
+    find_interpreter(name, path, env, workdir)
+
+
+def _first_line(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.readline(512)
+    except PermissionError:  # a program may be run without being readable
+        return b""

@@ -7,7 +7,6 @@ import pwd
 
 SYSTEMD_FOLDERS = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")
 YES = ("yes", "true", "on", "1")
-LAST_SYSTEM_UID = 999
 
 
 def read_settings(path: str) -> dict[str, str]:
@@ -21,23 +20,19 @@ def read_settings(path: str) -> dict[str, str]:
 
 
 def logind_hazards() -> list[str]:
-    """What logind does at logout that would hurt a job: KillUserProcesses, RemoveIPC."""
+    """What logind does at logout that would hurt a job.
+
+    RemoveIPC is no such thing: it acts only once the user's last process in a session has ended.
+    """
     settings = _logind_settings()
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         user = ""
-    hazards = []
     only = settings.get("KillOnlyUsers", "").split()
     kills = user in only if only else settings.get("KillUserProcesses", "no").lower() in YES
-    if kills and user not in settings.get("KillExcludeUsers", "root").split():
-        hazards.append("KillUserProcesses")
-    default = "yes" if os.path.isdir("/run/systemd/system") else "no"
-    removes = settings.get("RemoveIPC", default).lower() in YES
-    lingers = os.path.exists(f"/var/lib/systemd/linger/{user}")
-    if removes and os.getuid() > LAST_SYSTEM_UID and not lingers:
-        hazards.append("RemoveIPC")
-    return hazards
+    spared = user in settings.get("KillExcludeUsers", "root").split()
+    return ["KillUserProcesses"] if kills and not spared else []
 
 
 def _logind_settings() -> dict[str, str]:

@@ -7,15 +7,18 @@ import socket
 import zlib
 
 from ..protocol import Refusal
-from . import programs
+from . import programs, rejections
 from .interfaces import list_interfaces
+from .review import review
 from .settings import logind_hazards, read_settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..protocol import messages
+    from .login import Shell
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+WSL_TOOLS = "/usr/lib/wsl/lib"  # it has nvidia-smi, and is not on an ssh session's PATH
 
 
 class Workplace:
@@ -25,46 +28,46 @@ class Workplace:
         self.workdir = ""
         self.env = _login_environment()
         self.site_path = self.env.get("PATH", os.defpath)  # without the job's Python in front
+        self.shell: Shell | None = None  # as --setup left it
         self._copy_in_use: int | None = None
 
     def find_tool(self, name: str) -> str | None:
-        return programs.which(name, {"PATH": self.site_path}, self.workdir)
+        return programs.which(name, {"PATH": f"{self.site_path}:{WSL_TOOLS}"}, self.workdir)
 
     def release(self) -> None:
         if self._copy_in_use is not None:
             os.close(self._copy_in_use)
 
     def survey(self, request: messages.Survey, probe_port: int, nonce: str) -> messages.SurveyFacts:
-        self.workdir = _find_workdir(request["workdirs"])
-        if programs.SYNC_MARK in self.workdir:  # also when a restart runs there
+        self.workdir = start = _find_workdir(request["workdirs"])
+        if programs.SYNC_MARK in start:  # also when a restart runs there
             from .sync import mark_in_use
 
-            self._copy_in_use = mark_in_use(self.workdir)
+            self._copy_in_use = mark_in_use(start)
         variables, lacking = self._usable(request["forwarded"], request["paths"])
+        machine = machine_id()
+        if machine == request["launcher_machine"]:
+            variables.update(request["if_launcher_machine"])
         variables.update(request["explicit"])
-        pythons = [*request["pythons"], *programs.FALLBACK_PYTHONS]
-        if request["setup"]:
-            from .login import run_setup
-
-            self.env, python = run_setup(request["setup"], self.env, variables, self.workdir)
-            pythons = [python] if python else pythons
-        else:
-            self.env.update(variables)
+        ssh_port = self.env.get("SSH_CONNECTION", "").rpartition(" ")[2]
+        rejections.refuse_oversize(request["argv"], {**self.env, **variables})
+        warnings = self._set_up(request, variables)
         # At level 0, a `bash -c` under sshd would read .bashrc again and undo all this.
         self.env.update(PWD=self.workdir, SHLVL="1")
         self.site_path = self.env.get("PATH", os.defpath)
-        python, torch_version = self._settle_python(request["python"], pythons)
+        python, torch_version = self._settle_python(request, warnings)
+        entry = request["argv"][0]
         try:
-            launcher, checksum = self._find_command(request["kind"], request["entry"])
+            launcher, checksum = self._find_command(request["kind"], entry)
         except Refusal:
             if not request["lenient"]:  # a dry run skips what would have brought it here
                 raise
-            launcher, checksum = (
-                [request["entry"] if request["kind"] == "program" else "bash"],
-                None,
-            )
+            launcher, checksum = [entry if request["kind"] == "program" else "bash"], None
+        warnings += review(request, self.env, self.workdir, self.shell)
         return {
-            "workdir": self.workdir,
+            "workdir": start,  # a restart begins here again, and runs the setup's cd again
+            "warnings": warnings,
+            "ssh_port": ssh_port,
             "python": python,
             "torch_version": torch_version,
             "lacking": lacking,
@@ -73,14 +76,34 @@ class Workplace:
             "checksum": checksum,
             "probe_port": probe_port,
             "nonce": nonce,
-            "machine": _machine(),
-            "folder_identity": _folder_identity(self.workdir),
+            "machine": machine,
+            "folder_identity": _folder_identity(start),
             "interfaces": list_interfaces(),
             "preset_interfaces": self._preset_interfaces(),
             "master_addresses": _resolve(request["master_addr"]),
             "own_addresses": _resolve(request["addr"]),
             "logind": logind_hazards() if request["logind"] else [],
         }
+
+    def _set_up(self, request: messages.Survey, variables: dict[str, str]) -> list[tuple[str, str]]:
+        """Settle the environment and the folder, and return any warning."""
+        if not request["setup"]:
+            self.env.update(variables)
+            return []
+        from .login import run_setup
+
+        self.shell = run_setup(request["setup"], self.env, variables, self.workdir)
+        self.env, folder = self.shell.env, self.shell.folder
+        for word in request["argv"]:
+            is_script = word.endswith((".py", ".sh", ".bash")) or word.startswith("./")
+            is_here = is_script and os.path.isfile(os.path.join(self.workdir, word))
+            if is_here and not os.path.exists(os.path.join(folder, word)):
+                text = (
+                    f"--setup ends in {folder}, which has no {word}, so the job does not run there"
+                )
+                return [(text, "end the setup with `cd -`, or give the script's path from there")]
+        self.workdir = folder
+        return []
 
     def _usable(
         self, forwarded: dict[str, str], paths: dict[str, list[messages.PathNeeds]]
@@ -102,11 +125,24 @@ class Workplace:
                 del usable[name]
         return usable, lacking
 
-    def _settle_python(self, named: str | None, others: list[str]) -> tuple[str | None, str | None]:
-        candidates = [os.path.expanduser(one) for one in ([named] if named else others)]
+    def _settle_python(
+        self, request: messages.Survey, warnings: list[tuple[str, str]]
+    ) -> tuple[str | None, str | None]:
+        named = request["python"] or (self.shell and self.shell.chosen_python())
+        candidates = [named] if named else [*request["pythons"], *programs.FALLBACK_PYTHONS]
+        candidates = [os.path.expanduser(one) for one in candidates]
         python, torch_version = programs.choose_python(candidates, self.env, self.workdir)
+        if self.shell and not request["python"]:
+            active = [f"{prefix}/bin/python" for prefix in programs.active_prefixes(self.env)]
+            candidates = [*active[:1], *candidates]
+        dead = programs.dead_link(candidates, python)
+        why = dead and f"{dead} is a dead link to {os.path.realpath(dead)}"
         if named and not python:
-            raise Refusal(f"there is no Python at {named}", "give --python as the node sees it")
+            text = why or f"there is no Python at {named}"
+            raise Refusal(text, "give --python as the node sees it")
+        if why and python:
+            hint = "install that Python there, or name the one to use with --python"
+            warnings.append((f"{why}, so the job uses {python}", hint))
         if python:
             self.env["PATH"] = os.path.dirname(python) + ":" + self.env.get("PATH", os.defpath)
         return python, torch_version
@@ -116,13 +152,18 @@ class Workplace:
         launcher, checksum = [], None
         if kind in ("script", "bash"):
             path = programs.find_entry(entry, self.workdir)
+            if not os.access(path, os.R_OK):
+                raise Refusal(f"{path} may not be read", f"run chmod +r {entry}")
             with open(path, "rb") as file:
-                checksum = zlib.crc32(file.read())
+                content = file.read()
+            checksum = zlib.crc32(content)
+            rejections.refuse_encoding(entry, content, is_python=kind == "script")
         if kind == "program":
             launcher = programs.find_program(entry, self.env, self.workdir)
-        elif kind in ("bash", "text"):
-            words = (kind == "bash" and programs.read_interpreter(path)) or ["bash"]
-            launcher = programs.find_program(words[0], self.env, self.workdir) + words[1:]
+        elif kind == "bash":
+            launcher = programs.find_interpreter(entry, path, self.env, self.workdir)
+        if kind in ("bash", "text") and not launcher:
+            launcher = programs.find_program("bash", self.env, self.workdir)
         return launcher, checksum
 
     def _preset_interfaces(self) -> dict[str, str]:
@@ -160,7 +201,7 @@ def _find_workdir(candidates: list[str]) -> str:
     )
 
 
-def _machine() -> str:
+def machine_id() -> str:
     """Equal for nodes that share one network stack."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:

@@ -13,8 +13,9 @@ from sshlaunch.coordinator.agents.connection import make_job_dialer
 from sshlaunch.coordinator.agents.node import Context, Node
 from sshlaunch.coordinator.agents.pool import Pool
 from sshlaunch.coordinator.launch.network import NetworkSearch, hold_port
+from sshlaunch.coordinator.launch.survey import input_warnings
 from sshlaunch.coordinator.launch.sync import Sync
-from sshlaunch.diagnose.cluster.model import Cluster, Seen, Trial
+from sshlaunch.diagnose.cluster.model import Cluster, Problem, Seen, Trial
 from sshlaunch.errors import LaunchError, Refused, Unreachable
 from sshlaunch.jobs.local import allow_descriptors, check_before_launch
 from sshlaunch.jobs.record import new_job_id
@@ -35,6 +36,9 @@ async def examine(spec: JobSpec, say: Say) -> Cluster:
     cluster = Cluster([Seen(name) for name in _names(spec.hosts)], spec.nnodes, spec.gpu != "none")
     say(Notice("info", f"checking {count(len(spec.hosts), 'host')}"))
     nodes = await _look_around(spec, cluster, limit, say)
+    surveyed = [(node.host, seen.facts) for node, seen in nodes.items() if seen.facts]
+    found = [(notice.text, notice.hint or "") for notice in input_warnings(spec, surveyed)]
+    cluster.warnings = [Problem("warning", *one, of_all=True) for one in (*spec.warnings, *found)]
     # A missing folder does not keep a node from showing that it can train.
     excused = set() if spec.sync else {"folder"}
     fit = {

@@ -20,9 +20,14 @@ def hosts(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Print how the host list was read, without connecting."""
+    from sshlaunch.notice import Notice
+    from sshlaunch.output.terminal import Outlet
     from sshlaunch.spec.build import build_hosts
+    from sshlaunch.spec.warnings import about_hosts
 
     listed = build_hosts(options)
+    for warning in about_hosts(listed):
+        Outlet(2).tell(Notice("warning", *warning))
     if as_json:
         print(json.dumps([_describe(host) for host in listed], indent=2))
     else:
@@ -48,17 +53,19 @@ def _describe(host: Host) -> dict[str, object]:
 def _cells(host: Host) -> dict[str, str]:
     from sshlaunch.spec.ranges import fold_numbers
 
+    gpus = fold_numbers(host.gpus or ())
     return {
         "host": host.host,
         "slots": f"{host.slots or 'auto'}{'*' if host.slots_from_repeats else ''}",
         "user": host.user or "",
         "port": str(host.port or ""),
         "addr": host.addr or "",
-        "gpus": fold_numbers(host.gpus or ()),
+        "gpus": f"GPU {gpus} only" if gpus.isdigit() else gpus,
         "python": host.python or "",
         "workdir": host.workdir or "",
         "setup": host.setup or "",
         "env": " ".join(host.env),
+        "alias and groups": " ".join(host.aliases),
     }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -37,6 +37,8 @@ class Facts:
     probe_port: int
     nonce: str
     logind: list[str]
+    ssh_port: str = ""  # as its sshd sees it
+    warnings: Sequence[tuple[str, str]] = ()  # about the job's input, each with its hint
 
     @property
     def has_torch(self) -> bool:

@@ -131,7 +131,12 @@ class Survey(TypedDict):
     python: str | None
     pythons: list[str]
     kind: str
-    entry: str
+    argv: list[str]
+    torchrun: bool  # we start the command under torchrun
+    unsent: list[str]  # the names of the launcher's variables that stay there
+    launcher_machine: str | None
+    if_launcher_machine: dict[str, str]  # variables for a node that is that machine
+    skips_setup: bool
     lenient: bool
     master_addr: str | None
     addr: str | None
@@ -166,6 +171,8 @@ class SurveyFacts(TypedDict):
     probe_port: int
     nonce: str
     logind: list[str]
+    ssh_port: str
+    warnings: list[tuple[str, str]]
 
 
 class Inspect(TypedDict):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from sshlaunch.errors import InputError
-from sshlaunch.spec import selection
+from sshlaunch.spec import selection, warnings
 from sshlaunch.spec.command import build_command
 from sshlaunch.spec.environment import build_environment
 from sshlaunch.spec.given import Given
@@ -41,12 +41,16 @@ def build_spec(options: Mapping[str, object]) -> JobSpec:
         fields["python"] = python
     if "local" in given:
         fields.setdefault("gpu", "none")
+    hosts = _hosts(given)
+    environment, doubts = build_environment(_all(given, "env_file"), _all(given, "env"))
+    doubts += [*warnings.about_hosts(hosts), *warnings.about_command(command, given.get("command"))]
     spec = JobSpec(
         command=command,
-        hosts=_hosts(given),
+        hosts=hosts,
         origin=origin,
         local="local" in given,
-        environment=build_environment(_all(given, "env_file"), _all(given, "env")),
+        environment=environment,
+        warnings=tuple(doubts),
         ssh=SshOptions(**_read_fields(given, SSH_OPTIONS)),
         **fields,
     )

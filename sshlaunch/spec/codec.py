@@ -11,13 +11,14 @@ from sshlaunch.spec.model import (
     Environment,
     GpuRequest,
     Host,
+    InputWarning,
     JobSpec,
     Origin,
     SshOptions,
 )
 
 _Model = TypeVar("_Model", Command, Environment, GpuRequest, Host, JobSpec, Origin, SshOptions)
-_VARIABLES = ("env", "explicit", "forwarded")  # fields whose values are secrets
+_VARIABLES = ("env", "explicit", "forwarded", "this_machine")  # fields whose values are secrets
 
 
 def spec_to_json(spec: JobSpec, *, values: bool) -> dict[str, Any]:
@@ -39,6 +40,7 @@ def spec_from_json(data: Mapping[str, Any]) -> JobSpec:
             "ssh": _decode(SshOptions, data.get("ssh", {})),
             "gpu": gpu if isinstance(gpu, str) else _decode(GpuRequest, gpu),
             "only": None if only is None else frozenset(only),
+            "warnings": [InputWarning(*one) for one in data.get("warnings", ())],
         },
     )
 
@@ -49,6 +51,8 @@ def _encode_fields(model: Any, values: bool) -> dict[str, Any]:
         value = getattr(model, field.name)
         hidden = field.name in _VARIABLES and not values
         encoded[field.name] = list(value) if hidden else _encode(value, values)
+    if not values:
+        encoded.pop("unsent", None)  # only the launch needs these
     return encoded
 
 

@@ -9,6 +9,7 @@ import os
 import re
 
 from sshlaunch.spec.given import Given
+from sshlaunch.spec.model import InputWarning
 from sshlaunch.spec.textfile import INVISIBLE, read_text
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -21,25 +22,54 @@ _START = re.compile(rf"{_GAP}*(?:export{_GAP}+)?({VARIABLE_NAME.pattern}){_GAP}*
 _PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\[\s\S])*)"|\\(['"])""")
 _QUOTED = re.compile(rf"{_GAP}*(?P<pieces>(?:{_PIECE.pattern})+){_GAP}*{_END}")
 _ESCAPES = {"n": "\n", "t": "\t", "\n": "", '"': '"', "\\": "\\", "$": "$", "`": "`"}
+_EXPANSION = r"\$[\w{(@*#?$!-]|`"
+# What a shell does with a value, and we do not: outside quotes, and inside double quotes.
+_SHELL_UNQUOTED = {
+    r"(^|:)~": "expand the ~",
+    _EXPANSION: "expand the $ or `",
+    r"['\"\\]": "remove the quotes or backslashes",
+    r"[ \t]": "stop at the space",
+    r"[;&|<>()]": "stop at the ; & | < > or bracket",
+}
+_SHELL_QUOTED = {_EXPANSION: "expand the $ or `", r"\\[nt]": "keep \\n and \\t as two characters"}
 
 
-def read_env_file(source: Given) -> dict[str, str]:
+def read_env_file(source: Given) -> tuple[dict[str, str], dict[str, InputWarning]]:
+    """Return the variables, and a warning for each that a shell would read differently."""
     text, path = read_text(source), source.path()
     variables = {}
+    warnings: dict[str, InputWarning] = {}
     position, line = 0, 1
     while position < len(text):
         if blank := _BLANK_LINE.match(text, position):
             end = blank.end()
         else:
-            name, value, end = _assignment(text, position, Given(None, file=path, line=line))
+            place = Given(None, file=path, line=line)
+            name, written, value, end = _assignment(text, position, place)
             variables[name] = value
+            warnings.pop(name, None)
+            if difference := _shell_difference(written):
+                warnings[name] = InputWarning(
+                    f"{place.place}: a shell would {difference} in {name}, but sshlaunch does not",
+                    "write the final value in single quotes, or let a shell read the file with"
+                    " --setup 'set -a; source FILE'",
+                )
         line += text.count("\n", position, end)
         position = end
-    return variables
+    return variables, warnings
 
 
-def _assignment(text: str, position: int, place: Given) -> tuple[str, str, int]:
-    """Return a name, its value, and where the next line starts."""
+def _shell_difference(written: str) -> str | None:
+    rules = _SHELL_UNQUOTED
+    if re.fullmatch(f"(?:{_PIECE.pattern})+", written):
+        rules = _SHELL_QUOTED
+        in_double_quotes = " ".join(piece[2] or "" for piece in _PIECE.finditer(written))
+        written = re.sub(r"\\[^nt]", " ", in_double_quotes)
+    return next((what for pattern, what in rules.items() if re.search(pattern, written)), None)
+
+
+def _assignment(text: str, position: int, place: Given) -> tuple[str, str, str, int]:
+    """Return a name, its value as written and as read, and where the next line starts."""
     start = _START.match(text, position)
     if not start:
         raise place.error(
@@ -51,7 +81,7 @@ def _assignment(text: str, position: int, place: Given) -> tuple[str, str, int]:
             raise place.error(
                 "this line has no =, and names no variable that is set here", "write NAME=VALUE"
             )
-        return name, os.environ[name], start.end()
+        return name, "", os.environ[name], start.end()
     if quoted := _QUOTED.match(text, start.end()):
         written, end = quoted["pieces"], quoted.end()
         value = _PIECE.sub(_unquote, written)
@@ -69,7 +99,7 @@ def _assignment(text: str, position: int, place: Given) -> tuple[str, str, int]:
             f"{name} refers to itself, but an env file expands nothing",
             f"extend it on the nodes with --setup 'export {name}=...:${name}'",
         )
-    return name, value, end
+    return name, written, value, end
 
 
 def _unquote(piece: re.Match[str]) -> str:

@@ -8,9 +8,23 @@ from collections.abc import Iterable
 
 from sshlaunch.spec.envfile import VARIABLE_NAME, read_env_file
 from sshlaunch.spec.given import Given, suggest
-from sshlaunch.spec.model import Environment
+from sshlaunch.spec.model import Environment, InputWarning
+from sshlaunch.spec.warnings import about_variables
 
-_FORWARDED = re.compile(r"(NCCL|GLOO|UCX|TORCH|PYTORCH|CUDA|OMP|HF|WANDB|MLFLOW)_\w+|PYTHONPATH")
+_MOST_WARNINGS = 10
+_FORWARDED = re.compile(
+    r"(NCCL|RCCL|GLOO|UCX|UCC|FI|OFI_NCCL|NVSHMEM|CUDA|CUBLAS|CUDNN|NVTE|TRITON|OMP"
+    r"|TORCH|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR|HF|WANDB|MLFLOW)_\w+|PYTHONPATH"
+)
+# Nobody misses these on a node: they describe a login or a machine, or we set them ourselves.
+_ORDINARY = re.compile(
+    r"_.*|HOME|USER(NAME)?|LOGNAME|HOST(NAME)?|SHELL|SHLVL|(OLD)?PWD|MAIL|TZ|LANG(UAGE)?|TE?MP(DIR)?"
+    r"|(MAN|INFO|C|LIBRARY_|LD_LIBRARY_|PKG_CONFIG_|MODULE)?PATH|LD_PRELOAD|EDITOR|VISUAL|PAGER"
+    r"|(COLOR)?TERM|DISPLAY|COLUMNS|LINES|PS[1-4]|STY|TMUX|E?UID|(NO|FORCE)_COLOR|VIRTUAL_ENV"
+    r"|(LC|SSH|XDG|DBUS|TERM|TMUX|BASH|CONDA|MAMBA|PYENV|SLURM|PBS|LSB|SSHLAUNCH|PET)_.*"
+    r"|TORCHELASTIC_.*|PYTHONUNBUFFERED|FORCE_TORCHRUN|RDZV_ID"
+    r"|nnodes|nproc_per_node|node_rank|master_addr|master_port"
+)
 _OF_ANOTHER_JOB = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
     r"|NNODES|NPROC_PER_NODE|NCCL_COMM_ID"
@@ -29,12 +43,25 @@ _SECRET_VALUE = re.compile(
 )
 
 
-def build_environment(files: Iterable[Given], variables: Iterable[Given]) -> Environment:
+def build_environment(
+    files: Iterable[Given], variables: Iterable[Given]
+) -> tuple[Environment, list[InputWarning]]:
+    sources = [read_env_file(file) for file in files]
+    sources += [(values, about_variables(values)) for values in map(read_variables, variables)]
     explicit: dict[str, str] = {}
-    for file in files:
-        explicit |= read_env_file(file)
-    for given in variables:
-        explicit |= read_variables(given)
+    doubts: dict[str, InputWarning] = {}
+    for values, found in sources:
+        explicit |= values
+        doubts = {name: doubt for name, doubt in doubts.items() if name not in values} | found
+    warnings = list(doubts.values())
+    if more := warnings[_MOST_WARNINGS:]:
+        text = f"there are {len(more):,} more such warnings about variables"
+        warnings[_MOST_WARNINGS:] = [InputWarning(text, more[0].hint)]
+    return _add_own_variables(explicit), warnings
+
+
+def _add_own_variables(explicit: dict[str, str]) -> Environment:
+    this_machine, unsent = {}, []
     forwarded, withheld = {}, {}
     for name, value in sorted(os.environ.items()):
         if name in explicit:
@@ -43,12 +70,17 @@ def build_environment(files: Iterable[Given], variables: Iterable[Given]) -> Env
             withheld[name] = "left from another job"
         elif _OF_THIS_MACHINE.fullmatch(name):
             withheld[name] = "describes this machine"
+            if name == "CUDA_VISIBLE_DEVICES":
+                this_machine[name] = value
         elif _FORWARDED.fullmatch(name):
             if is_secret(name, value):
                 withheld[name] = "looks like a secret"
+                unsent.append(name)
             else:
                 forwarded[name] = value
-    return Environment(explicit, forwarded, withheld)
+        elif VARIABLE_NAME.fullmatch(name) and not _ORDINARY.fullmatch(name):
+            unsent.append(name)
+    return Environment(explicit, forwarded, withheld, this_machine, tuple(unsent))
 
 
 def read_variables(given: Given) -> dict[str, str]:

@@ -12,10 +12,10 @@ from sshlaunch.spec.given import Given, suggest
 from sshlaunch.spec.ranges import count_names
 from sshlaunch.spec.textfile import INVISIBLE
 from sshlaunch.spec.values import (
-    MAX_GPU_INDEX,
     MAX_SLOTS,
     Reader,
     address,
+    gpu_numbers,
     integer,
     is_ipv6,
     split_suffix,
@@ -23,7 +23,7 @@ from sshlaunch.spec.values import (
 )
 
 _MAX_NAME = 1000  # with its ranges
-_MAX_LINE = 200_000
+MAX_LINE = 200_000
 _MAX_SETTINGS = 20
 
 _IGNORED_KEYS = ("max_slots", "type")
@@ -55,7 +55,7 @@ _SETTINGS: dict[str, Reader] = {
     "user": user_name,
     "port": Given.port,
     "addr": address,
-    "gpus": lambda given: given.numbers(MAX_GPU_INDEX),
+    "gpus": gpu_numbers,
     "python": Given.text,
     "workdir": Given.text,
     "setup": Given.text,
@@ -77,9 +77,9 @@ def parse_line(source: Given, *, inline: bool) -> Iterator[Entry]:
     In a hostfile, `ash,birch slots=2` gives both hosts slots. Inline, a comma stands for a new
     line, so only birch has them.
     """
-    if len(source.raw()) > _MAX_LINE:
+    if len(source.raw()) > MAX_LINE:
         raise source.error(
-            f"the line has more than {_MAX_LINE:,} characters", "put each host on its own line"
+            f"the line has more than {MAX_LINE:,} characters", "put each host on its own line"
         )
     names: list[str] = []
     settings: list[str] = []

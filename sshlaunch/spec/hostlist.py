@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
+from sshlaunch.errors import InputError
 from sshlaunch.spec.given import Given, suggest
 from sshlaunch.spec.hostentry import Entry, parse_line, parse_settings
 from sshlaunch.spec.model import Host
@@ -14,23 +17,47 @@ from sshlaunch.spec.ranges import count_names, expand_names
 from sshlaunch.spec.textfile import read_text
 from sshlaunch.spec.values import MAX_HOSTS
 
-_FIRST_LINE = re.compile(r"(?m)^[^\S\n]*([^\s#].*)")
+_CONTENT_LINE = re.compile(r"(?m)^[^\S\n]*([^\s#].*)")
 # None of these can begin a host line: `ash:8` and `ash: 8` end in a number, `[::1]` has colons.
 _YAML_START = re.compile(
     r"""---|%YAML|\{|-(\s|$)|\[(?![^\]\s"']*:)(?![0-9,-]+\])|["']?[\w-]+["']?\s*:(\s+[^\s0-9]|\s*$)"""
 )
+_INI_SECTION = re.compile(r"(?m)^[^\S\n]*\[ ?\w[\w.-]*(:\w+)? ?\][^\S\n]*([#;].*)?$")
+_ANSIBLE_KEY = re.compile(r"(?mi)^[^#\n]*[^\S\n]ansible_\w+ ?=")
 _Login = tuple[str, str | None, int | None]
 
 
 def read_hostfile(source: Given) -> tuple[Host, ...]:
-    text, path = read_text(source), source.path()
+    text, path = _read(source), source.path()
     text = re.sub("\x1b\\[[0-9;]*[mK]", "", text)  # colours, as `grep --color=always` leaves them
-    first_line = _FIRST_LINE.search(text)
-    if first_line and _YAML_START.match(first_line[1]):
+    lines = [found[1] for found in islice(_CONTENT_LINE.finditer(text), 2)]
+    is_yaml = bool(lines and _YAML_START.match(lines[0]))
+    if is_yaml:  # `[gpu]` begins an inventory, but alone it is a YAML list of one host
+        is_inventory = _INI_SECTION.match(lines[0]) and lines[1:] not in ([], ["---"], ["..."])
+    else:
+        is_inventory = _INI_SECTION.search(text) or _ANSIBLE_KEY.search(text)
+    if is_inventory:
+        from sshlaunch.spec.ansible import read_inventory
+
+        return read_inventory(text, path)
+    if is_yaml:
         from sshlaunch.spec.yamlfile import parse_yaml
 
         return parse_hosts(parse_yaml(text, path))
     return _expand(_file_entries(text, path), Given(None, file=path))
+
+
+def _read(source: Given) -> str:
+    try:
+        return read_text(source)
+    except InputError as error:
+        # mpirun's -H takes hosts, and ours takes a file.
+        text = source.text()
+        if "/" not in text and not os.path.lexists(source.path()):
+            inline = f"to name the hosts themselves, use {'`hosts:`' if source.file else '-w'}"
+            if re.search(r"[,:@\[=]", text) or not (error.hint or "").startswith("did you mean"):
+                error.hint = inline
+        raise
 
 
 def parse_hosts(given: Given) -> tuple[Host, ...]:
@@ -41,6 +68,8 @@ def parse_hosts(given: Given) -> tuple[Host, ...]:
     for key, section in sections.items():
         if key not in ("defaults", "hosts"):
             hint = "a YAML host list has `hosts:` with a list under it, and may have `defaults:`"
+            if key == "all":
+                hint = "Ansible inventories are read only in their INI form; " + hint
             raise section.unlabelled().error(
                 f"unknown key {key!r}", suggest(key, ("defaults", "hosts"), hint)
             )

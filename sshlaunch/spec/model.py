@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+
+
+class InputWarning(NamedTuple):
+    """It is stored with the job, so it never holds a variable's value."""
+
+    text: str
+    hint: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class Host:
     workdir: str | None = None
     setup: str | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    aliases: tuple[str, ...] = ()  # its name and groups in an Ansible inventory
+    unread: tuple[str, ...] = ()  # that inventory's login settings, which we do not follow
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,10 @@ class Environment:
     explicit: Mapping[str, str] = field(default_factory=dict, repr=False)  # env files, then -x
     forwarded: Mapping[str, str] = field(default_factory=dict, repr=False)  # NCCL_* and the like
     withheld: Mapping[str, str] = field(default_factory=dict)  # name -> why it stays here
+    # For the nodes that are the launcher's own machine: CUDA_VISIBLE_DEVICES.
+    this_machine: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # The names of the launcher's other variables, in case the job reads one.
+    unsent: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -140,6 +153,8 @@ class JobSpec:
     idle_warning: float = 600.0  # 0 turns it off
     dry_run: bool = False
     quiet: bool = False
+
+    warnings: tuple[InputWarning, ...] = ()
 
     @property
     def has_setup(self) -> bool:

@@ -21,8 +21,7 @@ def include(hosts: tuple[Host, ...], given: Given) -> tuple[Host, ...]:
     choice = _parse(given, hosts, whole_ranges=True)
     kept = []
     for host in hosts:
-        if host.host in choice:
-            gpus = choice[host.host]
+        if (gpus := _chosen(host, choice)) != set():
             if gpus and host.gpus:
                 _require_among(gpus, host.gpus, host, given)
             kept.append(_on_gpus(host, tuple(sorted(gpus))) if gpus else host)
@@ -34,9 +33,10 @@ def exclude(hosts: tuple[Host, ...], given: Given, known: tuple[Host, ...]) -> t
     choice = _parse(given, known, whole_ranges=False)
     kept = []
     for host in hosts:
-        if host.host not in choice:
+        gpus = _chosen(host, choice)
+        if gpus == set():
             kept.append(host)
-        elif gpus := choice[host.host]:
+        elif gpus:
             pool = host.gpus or tuple(range(host.slots or 0))
             if not pool:
                 raise given.error(
@@ -49,6 +49,12 @@ def exclude(hosts: tuple[Host, ...], given: Given, known: tuple[Host, ...]) -> t
     if not kept:
         raise given.error("no host is left", "exclude fewer hosts")
     return tuple(kept)
+
+
+def _chosen(host: Host, choice: _Choice) -> set[int] | None:
+    """Return the GPUs named under any of the host's names, or None for the whole host."""
+    named = [choice.get(name, set()) for name in (host.host, *host.aliases)]
+    return None if None in named else {gpu for gpus in named for gpu in gpus or ()}
 
 
 def _on_gpus(host: Host, gpus: tuple[int, ...]) -> Host:
@@ -64,7 +70,7 @@ def _require_among(gpus: set[int], pool: tuple[int, ...], host: Host, given: Giv
 
 
 def _parse(given: Given, hosts: tuple[Host, ...], *, whole_ranges: bool) -> _Choice:
-    known = dict.fromkeys(host.host for host in hosts)
+    known = dict.fromkeys(name for host in hosts for name in (host.host, *host.aliases))
     choice: _Choice = {}
     for item in _ITEM.findall(",".join(part.text() for part in given.items())):
         pattern, suffix = split_suffix(item)

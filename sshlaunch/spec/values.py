@@ -32,6 +32,15 @@ def ranks(given: Given) -> frozenset[int]:
     return frozenset(given.numbers(MAX_RANK))
 
 
+class BareGpuNumber(tuple[int, ...]):
+    """From `gpus=4`, which people also write when they mean four GPUs."""
+
+
+def gpu_numbers(given: Given) -> tuple[int, ...]:
+    numbers = given.numbers(MAX_GPU_INDEX)
+    return BareGpuNumber(numbers) if not given.is_list and given.text().isdigit() else numbers
+
+
 def time_limit(given: Given) -> float:
     seconds = given.duration()
     if not seconds:

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.gpus.simulators import Gpus
 from tests.support import require
 
 SECRET = "s3cr3t-'\"$x\nvalue"
@@ -161,3 +162,70 @@ def test_a_shared_folder_needs_no_warning_when_rank_0_moves(lab):
     for hosts in ("node1,node2", "node2,node1"):
         job = lab.call("run", "--rank-order", "hostfile", "-w", hosts, "true")
     assert "warning" not in job.stderr
+
+
+def test_what_the_setup_does_to_its_shell_reaches_the_job_and_a_restart(lab):
+    shown = "$(umask) $(ulimit -n) $(ulimit -Hc) $(ulimit -f) $(nice) $(nproc) $PWD"
+    lab.write("sub/job.sh", f"greet {shown}; false")
+    setup = "umask 002; ulimit -n 99 -c 7 -f 9; cd sub; greet() { echo $*; }; export -f greet"
+    setup += f"; renice 19 $$; taskset -cp {min(os.sched_getaffinity(0))} $$"
+    job = lab.call("run", "-w", "node1", "--max-restarts=1", "--setup", setup, "job.sh", status=1)
+    assert job.lines == [f"0002 99 7 9 19 1 {lab.folder}/sub"] * 2
+    find = ["find", "/var/tmp/sshlaunch-0", "-type", "f", "-perm", "/077"]
+    assert lab.cluster.run("node1", find, check=True).stdout == ""
+
+
+def test_warnings_about_input_reach_the_user(lab):
+    lab.write("job.sh", "echo ${BATCH_SIZE:-128} $HOME")
+    words = ["-w", f"node1,{lab.cluster.address('node1')}", "--env-file", lab.write("env", "A=~/x")]
+    for mode in ([], ["--detach"], ["--dry-run"]):
+        said = lab.call("run", *words, *mode, "job.sh", env={"BATCH_SIZE": "s3cr3t"}).stderr
+        assert said.count("warning:") == 3
+        assert all(text in said for text in ("-x BATCH_SIZE", "env:1: a shell", "same machine"))
+        assert "s3cr3t" not in said
+    report = json.loads(lab.call("check", "--json", *words, "--python=/no", status=125).stdout)
+    assert [one["check"] for one in report["findings"]].count("input") == 2
+
+
+def test_a_node_that_falls_back_on_another_python_is_named(make_lab):
+    lab = make_lab(3)
+    for name in ("head", "node1"):
+        lab.cluster.path(name, "/opt/python").symlink_to(sys.executable)
+    for name in ("head", "node1", "node2"):
+        venv = lab.cluster.path(name, "/opt/venv")
+        (venv / "bin").mkdir(parents=True)
+        (venv / "bin/python").symlink_to("/opt/python")
+        torch = venv / "lib" / os.path.basename(os.path.realpath(sys.executable))
+        (torch / "site-packages/torch").mkdir(parents=True)
+        (torch / "site-packages/torch/__init__.py").touch()
+    said = lab.run("--dry-run", lab.write("train.py", ""), env={"VIRTUAL_ENV": "/opt/venv"}).stderr
+    assert said.count("warning:") == 2
+    dead = "node2: /opt/venv/bin/python is a dead link to /opt/python"
+    assert f"{dead}, so the job uses {sys.prefix}/bin/python" in said
+    assert f"node3: the job uses {sys.prefix}/bin/python" in said
+
+
+def test_a_launch_folder_behind_a_link_that_only_the_launcher_has(lab):
+    lab.cluster.path("head", "/opt/link").symlink_to(lab.folder)
+    job = lab.run("pwd", cwd="/opt/link", env={"PWD": "/opt/link"})
+    assert job.lines == [str(lab.folder)] * 2
+
+
+def test_cuda_visible_devices_holds_on_the_launchers_own_machine_only(lab):
+    for name in lab.cluster.names:
+        Gpus(lab.cluster.bin(name), 4)
+    show = ["-c", "echo $(hostname) $CUDA_VISIBLE_DEVICES"]
+    options = {"on": "node1", "env": {"CUDA_VISIBLE_DEVICES": "2,3"}}
+    both = lab.call("run", "-w", "node1,node2", *show, **options)
+    assert sorted(both.lines) == ["node1 2,3", "node2 0,1,2,3"]
+    alone = lab.call("run", "--local", "1", "--gpu", "num=1", *show, **options)
+    assert alone.lines in (["node1 2"], ["node1 3"])
+
+
+def test_logind_removing_shared_memory_at_logout_is_no_hazard(make_lab):
+    lab = make_lab(1)
+    lab.cluster.add_user("kim")
+    folder = lab.cluster.path("node1", "/etc/systemd/logind.conf.d")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "site.conf").write_text("[Login]\nRemoveIPC=yes\n")
+    assert "warning" not in lab.run("-d", "true", user="kim").stderr

@@ -9,6 +9,12 @@ from tests.spec.helpers import ROOT, hosts_in, refusal, write
 
 WARN = {"NCCL_DEBUG": "WARN"}
 SAMPLES = {
+    "ansible.ini": [
+        Host("gpu01", "kim", slots=8, aliases=("gpu", "h100")),
+        Host("gpu02", "kim", slots=8, aliases=("gpu", "h100")),
+        Host("192.0.2.9", "kim", 2222, 16, aliases=("big", "gpu", "h100")),
+        Host("store", "backup", aliases=("storage",)),
+    ],
     "deepspeed.txt": [
         Host("worker-1", slots=8),
         Host("worker-2", slots=8),

@@ -47,6 +47,9 @@ async def prepare(
 ) -> AsyncIterator[Prepared]:
     """Unless the body ends well, all that was reserved is given back and the agents are gone."""
     spec, sync = context.spec, None
+    if attempt == 0:  # first of all, since one of them may explain a refusal
+        for warning in spec.warnings:
+            say(Notice("warning", *warning))
     if spec.sync and not (spec.dry_run or placement):
         from sshlaunch.coordinator.launch.sync import Sync
 

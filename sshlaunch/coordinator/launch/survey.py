@@ -33,11 +33,14 @@ async def survey(
             "explicit": {**spec.environment.explicit, **host.env},
             "setup": None if spec.dry_run else host.setup or spec.setup,
             "python": host.python or spec.python,
-            "pythons": [
-                path for python in spec.origin.pythons for path in _here_or_at_home(spec, python)
-            ],
+            "pythons": [path for one in spec.origin.pythons for path in _places_of(spec, one)],
             "kind": command.kind,
-            "entry": command.argv[0],
+            "argv": list(command.argv),
+            "torchrun": _needs_torch(spec),
+            "unsent": list(spec.environment.unsent),
+            "launcher_machine": _launcher_machine(spec),
+            "if_launcher_machine": dict(spec.environment.this_machine),
+            "skips_setup": spec.dry_run and bool(host.setup or spec.setup),
             "lenient": spec.dry_run and bool(spec.sync or host.setup or spec.setup),
             "master_addr": spec.master_addr,
             "addr": host.addr,
@@ -49,7 +52,9 @@ async def survey(
     if is_python(command) and facts.python is None:
         raise Refused("found no Python for the job", "name one with --python")
     if _needs_torch(spec) and not facts.has_torch and not spec.dry_run:
-        raise Refused(f"{facts.python} has no torch, so there is no torchrun", NO_TORCH_HINT)
+        causes = [text for text, _ in facts.warnings]
+        text = "\n  ".join([f"{facts.python} has no torch, so there is no torchrun", *causes])
+        raise Refused(text, NO_TORCH_HINT)
     return facts
 
 
@@ -59,8 +64,14 @@ def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
     if environment.forwarded:
         yield Notice("info", f"forwarding {', '.join(sorted(environment.forwarded))}")
     reasons: dict[str, list[str]] = {}
+    launcher = _launcher_machine(spec)
+    here = [member.host.host for member in members if member.facts.machine == launcher]
+    if here:
+        text = f"forwarding {', '.join(environment.this_machine)} to {fold_names(here)}"
+        yield Notice("info", f"{text}: it describes this machine")
     for name, reason in sorted(environment.withheld.items()):
-        reasons.setdefault(reason, []).append(name)
+        if not (here and name in environment.this_machine):
+            reasons.setdefault(reason, []).append(name)
     for reason, names in reasons.items():
         yield Notice("info", f"withholding {', '.join(names)}: {reason}")
     lacking = [
@@ -73,6 +84,7 @@ def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
     ]
     yield from (Notice("info", line) for line in fold_by_text(lacking))
     yield from _differences(spec, members)
+    yield from input_warnings(spec, [(member.host, member.facts) for member in members])
     for hazard, (effect, fix) in LOGIND.items():
         hosts = [member.host.host for member in members if hazard in member.facts.logind]
         if hosts:
@@ -82,16 +94,69 @@ def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
         yield Notice("warning", f"{fold_names(hosts)}: its Python has no torch", NO_TORCH_HINT)
 
 
+def input_warnings(spec: JobSpec, nodes: Sequence[tuple[Host, Facts]]) -> Iterator[Notice]:
+    """What the nodes found wrong with the input, each alone and all together."""
+    hosts: dict[tuple[str, str], list[str]] = {}
+    logins: dict[tuple[str, str], list[Host]] = {}
+    for host, facts in nodes:
+        logins.setdefault((facts.machine, facts.ssh_port), []).append(host)
+        for text, hint in facts.warnings:
+            hosts.setdefault((text, hint), []).append(host.host)
+    for (text, hint), names in hosts.items():
+        yield Notice("warning", f"{fold_names(names)}: {text}", hint)
+    for same in logins.values():
+        names = sorted({host.host for host in same})
+        if len(names) > 1 and not spec.local and not all(host.gpus for host in same):
+            yield Notice(
+                "warning",
+                f"{' and '.join(names)} are the same machine, on the same ssh port",
+                "list it once; slots=N gives it several ranks",
+            )
+
+
+def _launcher_machine(spec: JobSpec) -> str | None:
+    """None if it makes no difference which nodes are this machine."""
+    if not spec.environment.this_machine:
+        return None
+    from sshlaunch.agent.survey import machine_id
+
+    return machine_id()
+
+
 def _differences(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
     first = members[0]
     odd = [one.host.host for one in members if one.facts.checksum != first.facts.checksum]
     if odd:
         text = f"{spec.command.argv[0]} differs between {first.host.host} and {fold_names(odd)}"
         yield Notice("warning", text, "copy this folder to the nodes with --sync")
+    yield from _other_pythons(spec, members)
     versions = [(one.host.host, one.facts.torch_version) for one in members]
     known = [(host, f"torch {version}") for host, version in versions if version]
     if len({version for _, version in known}) > 1:
         yield Notice("warning", "torch differs between nodes: " + "; ".join(fold_by_text(known)))
+
+
+def _other_pythons(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
+    """Some nodes use the launcher's Python, and others fell back on one of their own."""
+    if spec.python or spec.has_setup or not spec.origin.pythons:
+        return
+    own = spec.origin.pythons[0]
+    endings = tuple(path.lstrip("~") for path in _places_of(spec, own))
+    found = [(one, one.facts.python or "") for one in members if not one.host.python]
+    odd = [
+        (one.host.host, f"the job uses {python}, since {own} is missing there or has no torch")
+        for one, python in found
+        if python and not python.endswith(endings) and python not in str(one.facts.warnings)
+    ]
+    if any(python.endswith(endings) for _, python in found) and _may_run_python(spec):
+        hint = "install the same environment there, or give the host its own `python`"
+        yield from (Notice("warning", line, hint) for line in fold_by_text(odd))
+
+
+def _may_run_python(spec: JobSpec) -> bool:
+    return is_python(spec.command) or any(
+        clue in word for word in spec.command.argv for clue in ("python", ".py", ".sh", "torchrun")
+    )
 
 
 def _needs_torch(spec: JobSpec) -> bool:
@@ -109,12 +174,22 @@ def _here_or_at_home(spec: JobSpec, path: str) -> list[str]:
     return [path] if inside is None else [path, f"~/{inside}"]
 
 
+def _places_of(spec: JobSpec, python: str) -> list[str]:
+    """The folders on the way may be links. A venv's `python` is one too, but must stay one."""
+    real = os.path.join(os.path.realpath(os.path.dirname(python)), os.path.basename(python))
+    return [one for path in dict.fromkeys([python, real]) for one in _here_or_at_home(spec, path)]
+
+
 def _workdirs(spec: JobSpec, host: Host, copy: str | None) -> list[str]:
     named = host.workdir or spec.workdir or "."
     if named.startswith("~"):
         return [named]
     path = os.path.normpath(os.path.join(copy or spec.origin.folder, named))
-    return [path] if copy else _here_or_at_home(spec, path)
+    if copy:
+        return [path]
+    # The launch folder may be reached through a link that only the launcher has.
+    real = os.path.normpath(os.path.join(os.path.realpath(spec.origin.folder), named))
+    return [place for one in dict.fromkeys([path, real]) for place in _here_or_at_home(spec, one)]
 
 
 def _paths(spec: JobSpec) -> dict[str, list[PathNeeds]]:

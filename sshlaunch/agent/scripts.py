@@ -1,0 +1,173 @@
+"""Reads the job's scripts without running them, to see what they need.
+
+This is no full parser. It follows only files that are named literally, and stays silent where it
+cannot tell.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from .settings import read_settings
+
+MAX_FILES = 20
+MAX_BYTES = 256 * 1024
+SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+STARTUP_FILES = (".bashrc", ".bash_profile", ".profile", ".zshrc", "bashrc", "profile")
+
+# Patterns are compiled on first use, since most launches need few of them.
+_SHELL_TOKEN = (
+    r"(?s)\\\n|#[^\n]*|(?P<end>[;&|()\n`])|<<<|<<-?[ \t]*(?P<here>[^\s;&|()<>]+)"
+    r"""|(?P<word>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\$\(\([^()]*\)\)|\\[^\n]|[^ \t\n;&|()<`'"\\])+)"""
+)
+_QUOTES = r"""(?s)'[^']*'|\\.|"((?:[^"\\]|\\.)*)\""""
+_KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "!", "{", "exec", "time")
+_SETTERS = ("for", "select", "read", "local", "unset", "getopts", "mapfile", "readarray")
+_RUNNER = r"(ba|da|z|k)?sh|python[\d.]*|torchrun|accelerate|deepspeed|fabric|uv|\$\{?PYTHON\w*\}?"
+_READS_PROFILE = r" (-[a-z]*[il]|--login)"
+_PYTHON_NOISE = r"""(?s)#[^\n]*|\"\"\".*?\"\"\"|'''.*?'''|("[^"\n]*"|'[^'\n]*')"""
+_PYTHON_USE = (
+    r"""(?:environ\[|(?:environ\.(?:get|setdefault)|getenv)\()\s*["'](\w+)["'](\]\s*=(?!=))?"""
+    r"""|["'](\w+)["']\s+(?:not\s+)?in\s+(?:os\.)?environ\b"""
+)
+
+
+class Scripts:
+    """What the command, and the scripts that it starts, read and run."""
+
+    def __init__(self, workdir: str) -> None:
+        self.reads: dict[str, str] = {}  # a variable that is read before it is set -> by whom
+        self.sets: set[str] = set()
+        self.commands: list[tuple[str, list[str]]] = []  # a script's name, and a command
+        self.windows_line_ends: list[str] = []  # the names of such shell scripts
+        self.runs_torch = False
+        self.reads_profile = False  # some shell is a login shell, or interactive
+        self._workdir = workdir
+        self._seen: set[str] = set()
+        self._late_reads: dict[str, str] = {}
+
+    def needs(self) -> dict[str, str]:
+        late = {name: who for name, who in self._late_reads.items() if name not in self.sets}
+        return {**late, **self.reads}
+
+    def has_read(self, name: str) -> bool:
+        return self._path(name) in self._seen
+
+    def add_file(self, name: str, language: str | None = None) -> None:
+        """`language` is python or shell. Without it, the #! line or the file's name decides."""
+        path = self._path(name)
+        if path in self._seen or len(self._seen) >= MAX_FILES or not os.path.isfile(path):
+            return
+        self._seen.add(path)
+        try:
+            with open(path, "rb") as file:
+                data = file.read(MAX_BYTES)
+        except OSError:
+            return
+        text = os.fsdecode(data.partition(b"\0")[0])  # an installer may end in an archive
+        first = text.partition("\n")[0] if text.startswith("#!") else ""
+        if language == "python" or (not language and ("python" in first or name.endswith(".py"))):
+            self._add_python(name, text)
+        elif language or not first or set(re.split(r"[/\s]", first)) & set(SHELLS):
+            self.reads_profile |= bool(re.search(_READS_PROFILE, first))
+            self.add_shell(name, text)
+
+    def add_shell(self, name: str, text: str) -> None:
+        words: list[str] = []
+        documents: list[str] = []  # the words that end the here-documents of this line
+        tokens, position, depth = re.compile(_SHELL_TOKEN), 0, 0
+        while token := tokens.search(text, position):
+            position = token.end()
+            if token["word"]:
+                words.append(token["word"])
+            elif token["here"]:
+                documents.append(token["here"])
+            elif token["end"]:
+                depth += words.count("{") - words.count("}")
+                self._add_shell_command(name, words, in_function=depth > 0)
+                words = []
+                while token["end"] == "\n" and documents:
+                    position = self._skip_document(name, text, position, documents.pop(0))
+        self._add_shell_command(name, words, in_function=False)
+
+    def add_command(self, name: str, words: list[str]) -> None:
+        """Follow a command into the script that it starts. Its words have no quotes left."""
+        self.commands.append((name, words))
+        program = words[0]
+        if program in ("source", "."):
+            if words[1:] and os.path.basename(words[1]) not in STARTUP_FILES:
+                self.add_file(words[1], "shell")
+            return
+        if program.startswith("./") or program.endswith((".sh", ".py")):
+            self.add_file(program)
+        runner = ""
+        for before, word in zip(words, words[1:]):
+            if re.fullmatch(_RUNNER, os.path.basename(before)) and program != "echo":
+                runner = os.path.basename(before)
+                self.runs_torch |= runner == "torchrun"
+            self.reads_profile |= runner in SHELLS and bool(re.match(_READS_PROFILE, f" {word}"))
+            if runner in SHELLS and re.fullmatch(r"-[a-z]*c", before):
+                self.add_shell(name, word)
+            elif runner and before == "-m" and not word.startswith("torch."):
+                self.add_file(word.replace(".", "/") + ".py")
+                self.add_file(word.replace(".", "/") + "/__main__.py")
+            elif runner and word.endswith((".sh", ".bash", ".py")):
+                self.add_file(word, "shell" if runner in SHELLS else None)
+            else:
+                continue
+            break  # the other words are that script's arguments
+
+    def _path(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self._workdir, os.path.expanduser(name)))
+
+    def _add_shell_command(self, name: str, words: list[str], *, in_function: bool) -> None:
+        if words and words[-1].endswith("\r") and name not in self.windows_line_ends:
+            self.windows_line_ends.append(name)
+        for word in words:
+            assigned = re.match(r"(\w+)=", word)
+            # A function may be called after a line further down has set what it reads.
+            late = in_function and not assigned
+            self._note_reads(name, re.sub(_QUOTES, _expanded_part, word), late=late)
+            if assigned:
+                self.sets.add(assigned[1])
+        words = [
+            re.sub("['\"]", "", word) if word[0] in "'\"" else word.lstrip("\\") for word in words
+        ]
+        while words and (words[0] in _KEYWORDS or re.match(r"\w+=", words[0])):
+            del words[0]
+        if words:
+            if words[0] in _SETTERS:
+                self.sets.update(words[1:])
+            self.add_command(name, [re.sub(r"^\$\{?HOME\}?/", "~/", word) for word in words])
+
+    def _skip_document(self, name: str, text: str, start: int, last: str) -> int:
+        bare = re.sub(r"['\"\\]", "", last)
+        end = re.compile(rf"(?m)^\t*{re.escape(bare)}\r?$").search(text, start)
+        if end and bare == last:  # without quotes, a shell expands the document
+            self._note_reads(name, re.sub(r"\\.", "", text[start : end.start()]))
+        return end.end() if end else start
+
+    def _note_reads(self, name: str, text: str, *, late: bool = False) -> None:
+        sums = " ".join(re.findall(r"\$\(\((.*?)\)\)", text))
+        for variable in re.findall(r"\$\{?#?(\w+)", text) + re.findall(r"\w+", sums):
+            if variable not in self.sets:
+                (self._late_reads if late else self.reads).setdefault(variable, name)
+
+    def _add_python(self, name: str, text: str) -> None:
+        self.runs_torch |= "\nimport torch" in "\n" + text
+        if "environ" not in text and "getenv" not in text:
+            return
+        if "load_dotenv(" in text:
+            self.sets.update(read_settings(os.path.join(self._workdir, ".env")))
+        code = re.sub(_PYTHON_NOISE, lambda found: found[1] or "", text)
+        for variable, assigned, tested in re.findall(_PYTHON_USE, code):
+            if assigned:
+                self.sets.add(variable)
+            elif (variable or tested) not in self.sets:
+                self.reads.setdefault(variable or tested, name)
+
+
+def _expanded_part(quoted: re.Match[str]) -> str:
+    """A shell expands what is in double quotes, but not in single ones or after a backslash."""
+    return " " + re.sub(r"\\.", " ", quoted[1] or "") + " "
