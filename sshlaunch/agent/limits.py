@@ -1,4 +1,4 @@
-"""Passes on the umask, limits, CPUs and niceness that --setup left. The job inherits the agent's."""
+"""Passes the umask, limits, CPUs and niceness that --setup left on to the job."""
 
 from __future__ import annotations
 

@@ -63,7 +63,7 @@ SHORTEST_MASKED = 6
 class Shell:
     """What the setup's shell was like when the text had run."""
 
-    def __init__(self, report: list[str], text: str) -> None:
+    def __init__(self, report: list[str], text: str, needs: dict[str, str]) -> None:
         python_before, names_before, commands_before, names, commands, folder = report[:6]
         pairs = (pair.split("=", 1) for pair in report[REPORTED:] if "=" in pair)
         self.env = {name: value for name, value in pairs if name not in SHELL_OWN}
@@ -78,6 +78,7 @@ class Shell:
         }
         # What the text itself sets and never reads can only be meant for the job.
         self.unused = {name for name in re.findall(r"\b([A-Z]\w*)=", text) if text.count(name) == 1}
+        self.needs = needs  # the variables that the text reads
         self._python_before = python_before.strip()
 
     def chosen_python(self) -> str | None:
@@ -110,7 +111,7 @@ def run_setup(text: str, env: dict[str, str], variables: dict[str, str], workdir
         if not code:
             hint = "look for exit or exec in its text, and in the files that it sources"
         raise _failure(what, output, hint)
-    return Shell(report[1:], text)
+    return Shell(report[1:], text, script.needs())
 
 
 def _run_bash(

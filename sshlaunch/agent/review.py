@@ -6,7 +6,7 @@ import os
 import re
 
 from . import programs, rejections
-from .scripts import SHELLS, STARTUP_FILES, Scripts
+from .scripts import ACTIVATORS, SHELLS, STARTUP_FILES, Scripts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +46,8 @@ def review(
         kept = {} if request["torchrun"] else scripts.sets
         rejections.refuse_torch_values({k: v for k, v in env.items() if k not in kept}, workdir)
     missing = {name: who for name, who in scripts.needs().items() if name not in env}
-    warnings += _unsent(missing, set(request["unsent"]))
+    needs = {**shell.needs, **missing} if shell else missing
+    warnings += _unsent(needs, set(request["unsent"]) - set(env))
     if shell:
         warnings += _left_in_setup(shell, missing, scripts)
     if not scripts.reads_profile:
@@ -110,7 +111,7 @@ def _failing_activations(
         if os.path.basename(sourced) in STARTUP_FILES:
             startup_files.append(os.path.expanduser(sourced))
             continue
-        if os.path.basename(sourced) in ("activate", "conda.sh"):
+        if os.path.basename(sourced) in ACTIVATORS:
             if is_untouched and not re.search(r"[$*?]", sourced) and _lacks(sourced, env, workdir):
                 yield (
                     f"`{line}` in {script} will fail, as there is no such file, and the script may"

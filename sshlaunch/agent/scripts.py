@@ -15,6 +15,7 @@ MAX_FILES = 20
 MAX_BYTES = 256 * 1024
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 STARTUP_FILES = (".bashrc", ".bash_profile", ".profile", ".zshrc", "bashrc", "profile")
+ACTIVATORS = ("activate", "conda.sh")
 
 # Patterns are compiled on first use, since most launches need few of them.
 _SHELL_TOKEN = (
@@ -96,7 +97,7 @@ class Scripts:
         self.commands.append((name, words))
         program = words[0]
         if program in ("source", "."):
-            if words[1:] and os.path.basename(words[1]) not in STARTUP_FILES:
+            if words[1:] and os.path.basename(words[1]) not in STARTUP_FILES + ACTIVATORS:
                 self.add_file(words[1], "shell")
             return
         if program.startswith("./") or program.endswith((".sh", ".py")):

@@ -201,12 +201,13 @@ def test_an_environment_that_the_setup_has_activated_is_not_warned_of(survey):
     [
         ("NCCL_DEBUG=INFO", "true", "sets NCCL_DEBUG without export"),
         ("data=/x; ls $data || true", "echo $data", "sets data without export"),
+        ("export B=$A", "true", "--setup reads A"),
         ("train() { :; }", "train", "runs train"),
         ("alias train=true", "train", "runs train"),
         ("ROOT=/x; export B=$ROOT; C=1 true; f() { :; }; export -f f", "f $B", None),
     ],
 )
-def test_what_stays_in_the_setups_shell_is_named(survey, setup, shell, words):
+def test_what_does_not_reach_the_setup_or_stays_there_is_named(survey, setup, shell, words):
     assert [words in one for one in survey(shell=shell, setup=setup)] == [True] * bool(words)
 
 
