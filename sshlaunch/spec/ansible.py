@@ -23,7 +23,8 @@ from sshlaunch.spec.textfile import INVISIBLE, MAX_FILE_BYTES
 from sshlaunch.spec.values import MAX_HOSTS, address, is_ipv6
 
 _MAX_GROUPS = 1000
-_MAX_MENTIONS = 10 * MAX_HOSTS
+_MAX_LINES = 100_000
+_SHORTEN = "copy the job's hosts to a file of their own"
 _SECTION = re.compile(r"\[ ?([^\s:\]]+)(?::(\w+))? ?\] ?(?:[#;].*)?")
 _RANGE = re.compile(r"\[([0-9]{0,9}|[a-zA-Z]):([0-9]{1,9}|[a-zA-Z])(?::([1-9][0-9]{0,8}))?\]")
 _OUR_KEYS = {
@@ -39,6 +40,8 @@ _Variables = dict[str, Given]
 
 def read_inventory(text: str, path: str) -> tuple[Host, ...]:
     """Return every host once, in the order of first mention."""
+    if text.count("\n") > _MAX_LINES:
+        raise Given(None, file=path).error(f"more than {_MAX_LINES:,} lines", _SHORTEN)
     inventory = _Inventory(path)
     for number, line in enumerate(text.split("\n"), 1):
         line = " ".join(re.sub(f"[{INVISIBLE}]", "", line).split())
@@ -82,7 +85,7 @@ class _Inventory:
         else:
             self._declared.add(group)
         if len(self._declared) > _MAX_GROUPS:
-            raise source.error(f"more than {_MAX_GROUPS:,} groups", "list only the job's hosts")
+            raise source.error(f"more than {_MAX_GROUPS:,} groups", _SHORTEN)
 
     def _add_hosts(self, source: Given) -> None:
         try:
@@ -91,10 +94,11 @@ class _Inventory:
         except ValueError:
             raise source.error("a quote is not closed", "close it, or remove it") from None
         variables: _Variables = {}
+        defaults: _Variables = {}
         name, _, port = pattern.rpartition(":")
         if name and port.isdecimal() and not is_ipv6(pattern):
-            pattern, variables["ansible_port"] = name, source.part(port)
-            if variables["ansible_port"].port() <= 16:
+            pattern, defaults["ansible_port"] = name, source.part(port)
+            if defaults["ansible_port"].port() <= 16:
                 raise source.error(
                     f"{port} after {name} is an ssh port in an inventory, but looks like slots",
                     f"write '{name} slots={port}' or '{name} ansible_port={port}'",
@@ -104,11 +108,13 @@ class _Inventory:
             variables |= _variable(word, source)
         for name in names:
             self._names.setdefault(name, source.part(name))
-            self._host_variables[name] |= variables
+            self._host_variables[name] = defaults | self._host_variables[name] | variables
             self._host_groups[name].add(self._group)
             self._mentions += 1
-        if len(self._names) > MAX_HOSTS or self._mentions > _MAX_MENTIONS:
-            raise source.error(f"more than {MAX_HOSTS:,} hosts", "list only the job's hosts")
+        if len(self._names) > MAX_HOSTS:
+            raise source.error(f"more than {MAX_HOSTS:,} hosts", _SHORTEN)
+        if self._mentions > _MAX_LINES:
+            raise source.error(f"more than {_MAX_LINES:,} lines, with ranges written out", _SHORTEN)
 
     def hosts(self) -> tuple[Host, ...]:
         lineage, depth = self._family_tree()

@@ -33,10 +33,11 @@ def read_hostfile(source: Given) -> tuple[Host, ...]:
     lines = [found[1] for found in islice(_CONTENT_LINE.finditer(text), 2)]
     is_yaml = bool(lines and _YAML_START.match(lines[0]))
     if is_yaml:  # `[gpu]` begins an inventory, but alone it is a YAML list of one host
-        is_inventory = lines[1:] not in ([], ["---"], ["..."]) and _INI_SECTION.match(lines[0])
+        is_alone = lines[1:] in ([], ["---"], ["..."])
+        inventory_mark = None if is_alone else _INI_SECTION.match(lines[0])
     else:
-        is_inventory = bool(_INI_SECTION.search(text) or _ANSIBLE_KEY.search(text))
-    if is_inventory:
+        inventory_mark = _INI_SECTION.search(text) or _ANSIBLE_KEY.search(text)
+    if inventory_mark:
         from sshlaunch.spec.ansible import read_inventory
 
         return read_inventory(text, path)

@@ -31,6 +31,7 @@ def logins(text):
             "[a:vars]\nansible_user=a\nansible_group_priority=2",
             ["a@h:"],
         ),
+        ("[a]\nash ansible_port=23\n[b]\nash:2222", ["@ash:23"]),
         ("[g]\nme ansible_connection=local", ["@localhost:"]),
     ],
 )
