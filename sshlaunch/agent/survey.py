@@ -94,9 +94,8 @@ class Workplace:
 
         self.shell = run_setup(request["setup"], self.env, variables, self.workdir)
         self.env, folder = self.shell.env, self.shell.folder
-        for word in request["argv"]:
-            is_script = word.endswith((".py", ".sh", ".bash")) or word.startswith("./")
-            is_here = is_script and os.path.isfile(os.path.join(self.workdir, word))
+        for word in _script_names(request["kind"], request["argv"]):
+            is_here = os.path.isfile(os.path.join(self.workdir, word))
             if is_here and not os.path.exists(os.path.join(folder, word)):
                 text = (
                     f"--setup ends in {folder}, which has no {word}, so the job does not run there"
@@ -186,6 +185,14 @@ def _login_environment() -> dict[str, str]:
     except OSError:
         return dict(os.environ)
     return dict(pair.split("=", 1) for pair in pairs if "=" in pair[1:])
+
+
+def _script_names(kind: str, argv: list[str]) -> list[str]:
+    """The files that the command may run."""
+    if kind == "module":
+        return [argv[0].replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+    words = argv[0].replace(";", " ").split() if kind == "text" else argv
+    return [one for one in words if one.endswith((".py", ".sh", ".bash")) or one.startswith("./")]
 
 
 def _find_workdir(candidates: list[str]) -> str:

@@ -211,9 +211,13 @@ def test_what_does_not_reach_the_setup_or_stays_there_is_named(survey, setup, sh
     assert [words in one for one in survey(shell=shell, setup=setup)] == [True] * bool(words)
 
 
-def test_a_script_that_the_setups_cd_left_behind_still_runs(survey, tmp_path):
-    (warning,) = survey("job.sh", files={"job.sh": "", "env/file": ""}, setup="cd env")
-    assert "has no job.sh" in warning
+@pytest.mark.parametrize(
+    ("words", "shell"), [("job.py", None), ("python -m job", None), ("", "python job.py; date")]
+)
+def test_a_script_that_the_setups_cd_left_behind_still_runs(survey, tmp_path, words, shell):
+    files = {"job.py": "", "env/file": ""}
+    (warning,) = survey(*words.split(), shell=shell, files=files, setup="cd env")
+    assert "has no job.py" in warning
     assert survey.place.workdir == str(tmp_path)
 
 
