@@ -10,10 +10,6 @@ LOGIND = {
         "logind would kill the job if its ssh session ended",
         "ask for KillUserProcesses=no, or your name in KillExcludeUsers, in logind.conf",
     ),
-    "RemoveIPC": (
-        "logind would remove the job's shared memory if your last ssh session ended",
-        "run `loginctl enable-linger` there, or ask for RemoveIPC=no in logind.conf",
-    ),
 }
 
 # What a rank says when another one has gone. gloo's own text may name an innocent host.

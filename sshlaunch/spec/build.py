@@ -130,6 +130,13 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
             f"{spec.nnodes} nodes are asked for, but the list has {len(spec.hosts)}{filtered}",
             "list more hosts, or ask for fewer",
         )
+    request, ranks = spec.gpu, spec.nproc_per_node
+    if not isinstance(request, str) and request.rank_each and ranks not in (None, request.num):
+        raise given["gpu"].error(
+            f"it asks for one rank on each GPU, so {request.num} on each node,"
+            f" but {given['nproc_per_node'].place} is {ranks}",
+            f"drop one of them; for both, use --gpu num={request.num}:j_exclusive=yes",
+        )
     if spec.stdin is not None and spec.detach:
         raise given["stdin"].error(
             f"cannot be used with {given['detach'].label}",

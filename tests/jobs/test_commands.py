@@ -84,7 +84,7 @@ def test_logind_settings_that_would_hurt_are_warned_of(lab):
     (folder / "site.conf").write_text("[Login]\nKillUserProcesses=yes\nRemoveIPC=yes\n")
     warnings = re.findall("warning: (.*)", lab.run("-d", "true", user="kim").stderr)
     assert [re.fullmatch(r"node2: .*\((\w+)\)", one)[1] for one in warnings] == [
-        *("KillUserProcesses", "RemoveIPC")
+        "KillUserProcesses"
     ]
 
 

@@ -91,7 +91,7 @@ def test_typed_and_natural_values(name, values, expected):
         ("mem_per_gpu", "200", "give a unit"),
         ("dcgm", "ash:x", "not a whole number"),
         ("only", "3-1", "backwards"),
-        ("gpu", "2", "num=2"),
+        ("gpu", "0", "--gpu none"),
         ("gpu", "num=0", "--gpu none"),
         ("gpu", "num=1:num=2", "twice"),
         ("gpu", "num=2,mode=shared", "colons"),

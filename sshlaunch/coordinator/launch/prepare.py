@@ -115,6 +115,9 @@ class _Preparation:
         port = await hold_port(nodes[0], spec.master_port)
         search = NetworkSearch(spec, nodes, [member.facts for member in members])
         route = await search.find_route(port)
+        if attempt == 0:
+            for notice in search.remarks(route):
+                self._say(notice)
         plan = build_plan(spec, job_id, attempt, members, route, port)
         return Prepared(plan, nodes, members)
 
