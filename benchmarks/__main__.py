@@ -10,7 +10,7 @@ from benchmarks import footprint, peers, speed
 from tests.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce]
-ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail]
+ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail, footprint.hook]
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What sshlaunch itself costs: with many nodes, with much output, and at rest."""
 
 import contextlib
+import random
 import re
 import signal
 import subprocess
@@ -16,6 +17,22 @@ from tests.cluster.processes import wait_until
 RUN = ["sshlaunch", "run", "-q", "-H", "hostfile"]
 READER_BYTES_PER_SECOND = 50e6
 IDLE_SECONDS = 30
+# Two processes, with and without the hook, take turns on one core, so that noise hits both alike.
+SMALL_STEPS = """
+import os, sys, time, torch, torch.distributed as dist
+torch.set_num_threads(1)
+os.sched_setaffinity(0, {0})
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+model = torch.nn.Linear(16, 16)
+optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-6), torch.ones(4, 16)
+for _ in sys.stdin:
+    began = time.perf_counter()
+    for _ in range(50):
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        optimizer.step()
+    print((time.perf_counter() - began) / 50, flush=True)
+"""
 
 
 def megabytes(pid: int, file: str, field: str) -> float:
@@ -97,3 +114,31 @@ def tail(rounds: int) -> None:
             scripts[name] = f"sshlaunch logs --tail 1000 {name}"
         times = race(cluster, scripts, lambda output: output.count("\n") == 1000, 4 * rounds)
     compare("long to short", times["long"], times["short"], 2)
+
+
+def hook(rounds: int) -> None:
+    """a training step of one small layer, with the hook and with --no-hook"""
+    times: dict[bool, list[float]] = {True: [], False: []}
+    with Cluster(1) as cluster:
+        (cluster.shared / "steps.py").write_text(SMALL_STEPS)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        for _ in range(
+            4 * rounds
+        ):  # each process has a layout in memory, and so a speed, of its own
+            words = ["--per-rank", "--stdin", "0", "steps.py"]
+            jobs = {
+                has_hook: cluster.popen(
+                    "head", [*RUN, *["--no-hook"] * (not has_hook), *words], **pipes
+                )
+                for has_hook in times
+            }
+            turns: dict[bool, list[float]] = {True: [], False: []}
+            for _ in range(100):
+                for has_hook in random.sample(list(jobs), 2):
+                    jobs[has_hook].stdin.write(b"\n")
+                    turns[has_hook].append(float(jobs[has_hook].stdout.readline().split()[-1]))
+            for has_hook, job in jobs.items():
+                job.communicate()
+                times[has_hook].append(median(turns[has_hook]))
+    print(f"  a step takes {median(times[False]) * 1e6:.0f} microseconds without the hook")
+    compare("with to without", times[True], times[False], 1.01)

@@ -45,9 +45,9 @@ def compare(what: str, ours: list[float], theirs: list[float], limit: float) -> 
         some_ours, some_theirs = zip(*random.choices(rounds, k=len(rounds)), strict=True)
         ratios.append(median(some_ours) / median(some_theirs))
     low, *_, high = quantiles(ratios, n=20)
-    verdict(what, median(ours) / median(theirs), limit, f"; 90% in {low:.2f} to {high:.2f}")
+    verdict(what, median(ours) / median(theirs), limit, f"; 90% in {low:.3f} to {high:.3f}")
 
 
 def verdict(what: str, value: float, limit: float, spread: str = "") -> None:
     met = "met" if value <= limit else "MISSED"
-    print(f"  => {what}: {value:.2f} (target {limit:g}{spread}) {met}", flush=True)
+    print(f"  => {what}: {value:.3f} (target {limit:g}{spread}) {met}", flush=True)

@@ -38,6 +38,7 @@ DEEPSPEED = """
     from common import *
     parser = argparse.ArgumentParser()
     parser.add_argument("--local_rank", type=int, default=-1)
+    deepspeed.ops.__compatible_ops__.clear()  # or each node compiles C++ for minutes
     deepspeed.init_distributed("gloo")
     config = {"train_micro_batch_size_per_gpu": 8}
     engine, *_ = deepspeed.initialize(parser.parse_args(), model, optimizer, config=config)

@@ -1,12 +1,15 @@
 """Logging in with asyncssh, inside this process."""
 
 import ctypes.util
+import logging
 import sys
 import warnings
 
 from sshlaunch import transport
 
 if transport.may_patch:
+    # asyncio would complain on stderr of each packet written to a link that has just broken.
+    logging.getLogger("asyncio").addFilter(lambda note: "socket.send() raised" not in str(note.msg))
     # To look for two optional C libraries, asyncssh runs ldconfig, gcc and ld, which is a third of
     # its import time. They add only UMAC and the sntrup key exchange, which the system's ssh has.
     warnings.filterwarnings("ignore", module=r"(asyncssh|cryptography)\b")
