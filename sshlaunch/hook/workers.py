@@ -55,7 +55,7 @@ def watch_process_group(c10d: Any) -> None:
 def _keep_groups_apart(c10d: Any) -> None:
     """For a process that joins, leaves and joins again, as in a multirun of Hydra.
 
-    torchrun's store outlives the group, and the next would hang on the addresses that it left there.
+    torchrun's store outlives the group, and the next would hang on the addresses left there.
     """
     meet, rounds = c10d.rendezvous, itertools.count()
 

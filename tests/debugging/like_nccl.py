@@ -2,7 +2,7 @@
 
 It follows torch's ProcessGroupNCCL.cpp, and carries the data over gloo:
 
-- A collective only joins a queue, like a CUDA stream, and returns. The rank blocks later, in `item`.
+- A collective only joins a queue, like a CUDA stream, and returns. The rank waits in `item`.
 - A peer's death is not noticed. The collective just never completes.
 - A watchdog thread reports a timeout or a CUDA fault, sleeps, and throws. Nothing catches that, so
   the C++ runtime prints it on a `what():` line and aborts the process.

@@ -1,4 +1,4 @@
-"""Other launchers, unedited, on two nodes: they form one world, or we give the command that does."""
+"""Other launchers, unedited, on two nodes: one world, or the command that gives one."""
 
 import json
 import re
@@ -12,12 +12,13 @@ pytestmark = pytest.mark.timeout(3600)  # the first test installs them
 
 # Each rank has its own samples, so equal weights at the end prove an exchange.
 COMMON = """
-    import os, torch
+    import torch
     torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     def samples():
-        return torch.randn(8, 4, generator=torch.Generator().manual_seed(hash(os.urandom(8)) % 2**31))
+        torch.seed()
+        return torch.randn(8, 4)
     def report(label="done"):
         size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
         print(f"\\n{label}: world {size}, weights {model.weight.sum().item():.6f}")

@@ -50,7 +50,7 @@ SCRIPT = """
     "$(command -v python)" hooked.py by its path
     PYTHONPATH=. python hooked.py prefix
     env PYTHONPATH=. python hooked.py env | cat
-    train() { local PYTHONPATH=lib; export PYTHONPATH; python hooked.py function; echo $PYTHONPATH; }
+    train() { local -x PYTHONPATH=lib; python hooked.py function; echo $PYTHONPATH; }
     train
     (unset PYTHONPATH; python hooked.py unset; echo "${PYTHONPATH-is unset}")
     bash -c 'echo inner $PYTHONPATH; python hooked.py inner'
