@@ -117,4 +117,8 @@ def hint_for(text: str) -> str | None:
     if found := re.search(_MISSING_VARIABLE, re.sub(r"\[rank\d+\]: ", "", text)):
         name = found[1] or found[2]
         return f"{name} is not set on the node: send yours with -x {name}, or use -x {name}=VALUE"
-    return next((hint for pattern, hint in _HINTS if re.search(pattern, text)), None)
+    # A rank may have got over an earlier error, such as a batch that did not fit.
+    causes = list(re.finditer(_OF_OTHERS, text)) if is_communication_error(text) else []
+    last = text[text.rfind("\n", 0, causes[-1].start()) + 1 :] if causes else text
+    hints = (hint for one in (last, text) for pattern, hint in _HINTS if re.search(pattern, one))
+    return next(hints, None)

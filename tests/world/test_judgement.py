@@ -1,0 +1,113 @@
+"""Worlds and rendezvous that are hard to stage, as the statuses that nodes would send."""
+
+import pytest
+
+from sshlaunch.diagnose.model import NodeState
+from sshlaunch.diagnose.rendezvous import find_deadlock
+from sshlaunch.diagnose.symptoms import hint_for, is_communication_error
+from sshlaunch.diagnose.world import review_world
+from sshlaunch.spec.build import build_spec
+from tests.unit.test_diagnose import plan_of
+
+BUSY, ENDED = {}, {"ended": True}
+
+
+def judge(function, *worlds, **options):
+    plan = plan_of(len(worlds))
+    hosts = ",".join(node.host for node in plan.nodes)
+    empty = {"waiting": [], "others": 0, "joined": [], "trainers": [], "impossible": None}
+    nodes = [
+        NodeState(node, {"world": empty | one, "phase": "finished" if one is ENDED else "running"})
+        for node, one in zip(plan.nodes, worlds, strict=True)
+    ]
+    return function(plan, nodes, build_spec({"hosts": hosts, "command": ["job.sh"], **options}))
+
+
+def waits(rank, size=2, at="192.0.2.1", here=None, **more):
+    meeting = {"backend": "static", "rank": rank, "sizes": [size, size], "flags": "torchrun"}
+    meeting |= {"host": at, "port": "1", "addresses": [at], "since": 0}
+    return {"waiting": [meeting | {"is_here": rank == 0 if here is None else here, **more}]}
+
+
+def trains(rank, size, before=()):
+    def member(rank, size):
+        facts = {"rank": rank, "size": size, "is_grouped": True, "is_rank": True, "flags": ""}
+        return facts | {"is_mute": False, "library": "", "program": "train.py"}
+
+    joined = [member(*one) for one in (*before, (rank, size))]
+    return {"trainers": joined[-1:], "joined": joined}
+
+
+@pytest.mark.parametrize(
+    "worlds",
+    [
+        [waits(0), waits(1)],
+        [BUSY, waits(1)],
+        [waits(0, at="localhost"), waits(1)],
+        [waits(0), waits(1), ENDED],
+        [waits(0), waits(1), waits(0, at="192.0.2.3"), waits(1, at="192.0.2.3")],
+        [waits(0, at="ib-name"), waits(1, at="ib-name")],
+        [waits(None, at="store", backend="etcd-v2")] * 2,
+    ],
+)
+def test_nodes_that_may_yet_meet_are_left_alone(worlds):
+    assert judge(find_deadlock, *worlds) is None
+
+
+@pytest.mark.parametrize(
+    ("worlds", "why", "is_soon"),
+    [
+        ([waits(0, 3), waits(1, 3), waits(1, 3)], "several of them say that they are rank 1", True),
+        ([waits(0), waits(1, port="2")], "different ports", True),
+        ([waits(0), ENDED], "already ended on gpu02", True),
+        ([BUSY, waits(1, size=1)], "rank 1 in a group of 1", True),
+        ([waits(0, at="nat", here=False), waits(1, at="nat")], "nothing answers at nat", False),
+    ],
+)
+def test_those_that_cannot_are_stopped_with_the_reason(worlds, why, is_soon):
+    found = judge(find_deadlock, *worlds)
+    assert (why in found.notice.text, found.patience < 5) == (True, is_soon)
+
+
+def test_independent_nodes_may_wait_for_others_from_outside():
+    worlds = waits(0, size=4), waits(1, size=4)
+    assert "wait for 4 nodes" in judge(find_deadlock, *worlds).notice.text
+    assert judge(find_deadlock, *worlds, independent=True) is None
+
+
+@pytest.mark.parametrize(
+    ("worlds", "is_split"),
+    [
+        ([trains(0, 2), trains(1, 2)], False),
+        ([trains(0, 1, before=[(0, 2)]), trains(1, 2)], False),
+        ([trains(0, 2), trains(0, 1, before=[(1, 2)])], False),
+        ([trains(0, 1, before=[(0, 2)]), trains(0, 1, before=[(1, 2)])], True),
+        ([trains(0, 2), trains(1, 2), trains(0, 1)], True),
+        ([trains(0, 2), trains(1, 2)] * 2, True),
+    ],
+)
+def test_only_separate_runs_are_warned_of(worlds, is_split):
+    assert (judge(review_world, *worlds) is not None) == is_split
+
+
+NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, "
+
+
+@pytest.mark.parametrize(
+    ("text", "is_of_others", "hint"),
+    [
+        (f"{NCCL}ncclUnhandledCudaError\nCuda failure 2 'out of memory'", False, "batch size"),
+        (f"{NCCL}ncclInvalidUsage\nDuplicate GPU detected : rank 0", False, "set_device"),
+        (f"{NCCL}ncclRemoteError: A call failed", True, "sshlaunch check"),
+        (
+            "CUDA out of memory, skipped\nWatchdog caught collective operation timeout",
+            True,
+            "check",
+        ),
+        ("    os.environ['DATA']\n    ~~~^^^\n  File x\nKeyError: 'DATA'", False, "-x DATA"),
+        ("job.sh: line 3: DATA: unbound variable", False, "-x DATA"),
+        ("job.sh: line 3: conda: command not found", False, "--setup"),
+    ],
+)
+def test_an_error_is_told_by_its_last_cause(text, is_of_others, hint):
+    assert (is_communication_error(text), hint in hint_for(text)) == (is_of_others, True)
