@@ -136,7 +136,8 @@ class Launcher:
         if self.cluster:
             ours = ("sshd", "_sl_script", "sshlaunch-agent-ready")
             left = [" ".join(one.argv) for one in self.leftovers()]
-            assert [one for one in left if one and not any(word in one for word in ours)] == []
+            left = [one for one in left if one and not any(word in one for word in ours)]
+            assert left == [], left
         self.until_nothing_left()
 
     def until_nothing_left(self):

@@ -54,6 +54,10 @@ class Capture:
     def alarm(self, rank: int) -> str:
         return self._alarms.get(rank, b"").decode(errors="replace")
 
+    def forget(self, rank: int) -> None:
+        self._tails.pop(rank, None)
+        self._alarms.pop(rank, None)
+
     def drain(self) -> None:
         """Take what the pipes still hold. A survivor may keep one open, so never wait."""
         for fd in list(self._sources):

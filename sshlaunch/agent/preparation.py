@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from . import processes
 from .folders import JobFolder
 from .loop import Loop
 from .probes import Prober
@@ -12,12 +13,14 @@ from .work import Work
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any, Callable, Iterator
 
     from ..protocol import messages
     from ..protocol.messages import Reply
     from .resources import Resources
     from .sync import Copy
+
+SURVEY_PATIENCE = 2.0
 
 
 class Preparation:
@@ -31,7 +34,8 @@ class Preparation:
         self._copy: Copy | None = None
         work.on_start.append(self._prober.close)
         work.on_start.append(self._pass_on_limits)
-        work.on_finish.append(self.place.release)
+        self._is_surveying = False
+        work.on_finish += [self._end_survey, self.place.release]
 
     def requests(self) -> dict[str, Callable[[Any, Reply[Any]], object]]:
         in_thread = self._loop.in_thread
@@ -77,7 +81,20 @@ class Preparation:
 
     def _survey(self, request: messages.Survey, reply: Reply[messages.SurveyFacts]) -> None:
         port, nonce = self._prober.listen(request["loopback_only"])
-        self._loop.in_thread(lambda: self.place.survey(request, port, nonce), reply)
+
+        def done(outcome: messages.SurveyFacts | Exception) -> None:
+            self._is_surveying = False
+            reply(outcome)
+
+        self._is_surveying = True
+        self._loop.in_thread(lambda: self.place.survey(request, port, nonce), done)
+
+    def _end_survey(self) -> Iterator[float]:
+        """Its thread may start the setup just after a stop has found nothing to end."""
+        deadline = time.monotonic() + SURVEY_PATIENCE
+        while self._is_surveying and time.monotonic() < deadline:
+            yield 0.02
+            yield from processes.kill_descendants([])
 
     def _inspect(self, request: messages.Inspect, reply: Reply[messages.Inspection]) -> None:
         from .inspection import inspect

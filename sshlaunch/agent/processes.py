@@ -34,14 +34,12 @@ class Process:
         return self._program() in SHELLS
 
     def is_torchrun(self) -> bool:
-        words = map(os.path.basename, self.words()[:4])
-        return not self.is_shell() and bool(TORCHRUNS.intersection(words))
+        return self._command()[0] in TORCHRUNS
 
     def is_launcher(self) -> bool:
         """torchrun, or a program that does the same work."""
-        words = [os.path.basename(word) for word in self.words()[:3]]
-        is_other = "accelerate launch" in " ".join(words) or bool(LAUNCHERS.intersection(words))
-        return self.is_torchrun() or (is_other and self.is_python())
+        command = self._command()
+        return command[0] in TORCHRUNS | LAUNCHERS or command == ["accelerate", "launch"]
 
     def is_python(self) -> bool:
         return self._program().startswith("python")
@@ -68,6 +66,13 @@ class Process:
         """As it was when the process began."""
         _, found, rest = (b"\0" + self._read("environ")).partition(f"\0{name}=".encode())
         return os.fsdecode(rest.partition(b"\0")[0]) if found else None
+
+    def _command(self) -> list[str]:
+        """The script or module that a Python runs, and its first argument."""
+        words = self.words()[1:] if self.is_python() else []
+        while words and words[0].startswith("-"):
+            words = words[2:] if words[0] in ("-W", "-X") else words[1:]
+        return [os.path.basename(words[0]), *words[1:2]] if words else [""]
 
     def _program(self) -> str:
         """By executable, since a script's process is named after the script."""

@@ -163,7 +163,7 @@ class Ranks:
         asked = [interpreter for interpreter in self.interpreters if interpreter.rank == rank]
         yield from self._ask(asked, "stack", patience=1.0)
         for interpreter in asked:
-            if interpreter.answer["id"] == interpreter.asked:
+            if interpreter.answer["id"] == interpreter.asked and rank in self.records:
                 self.records[rank]["where"] = interpreter.answer.get("frames", [])[-KEPT_FRAMES:]
 
     def _dump(self, pid: int) -> str:
@@ -213,9 +213,11 @@ class Ranks:
             interpreter.answer = message
         elif message["op"] == "torchrun":
             interpreter.is_torchrun, interpreter.rank = True, None
+            self._begin_next_step()
         elif message["op"] == "refused":
             text = f"torchrun: error: {message['message']}"
             self._fail_torchrun({"type": "", "message": text, "traceback": ""}, code=2)
+            self._loop.later(EXIT_SECONDS, self._failed)
         elif message["op"] == "spawned":
             self.spawned(message["rank"], message["pid"])
         elif message["op"] == "ended":
@@ -255,6 +257,8 @@ class Ranks:
             # A helper that a rank's script runs may fail, but one that has joined the others not.
             is_needed = record["pid"] == interpreter.pid or self.world.has_joined(interpreter.pid)
             interpreter.is_doomed = is_needed and error.get("is_fatal", False)
+            # After an uncaught exception, its threads and atexit handlers may still be saving.
+            interpreter.exiting |= interpreter.is_doomed and not error.get("in_flight")
             self._loop.later(EXIT_SECONDS, fail_if_stuck)
         elif interpreter.rank is None and error["type"] not in SIGNALS:
             self.error, process = error, processes.look_up(interpreter.pid)
@@ -262,9 +266,16 @@ class Ranks:
                 self._fail_torchrun(error, code=1)
 
     def _fail_torchrun(self, error: Error, code: int) -> None:
-        """Its script may hide that, as with `| tee`. It gets a moment to end by itself."""
+        """Its script may hide that, as with `| tee`, so we keep the code for the script's end."""
         self.error, self.torchrun_code = error, self.torchrun_code or code
-        self._loop.later(EXIT_SECONDS, self._failed)
+
+    def _begin_next_step(self) -> None:
+        """The script has gone on, or tries again. What has ended is no suspect from now on."""
+        self.error, self.torchrun_code = None, 0
+        ended = {rank for rank, record in self.records.items() if record.get("code") == 0}
+        for rank in ended - {interpreter.rank for interpreter in self.interpreters}:
+            del self.records[rank]
+            self._capture.forget(rank)
 
 
 def _raiser(record: Rank) -> int:

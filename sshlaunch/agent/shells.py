@@ -11,36 +11,48 @@ from __future__ import annotations
 import os
 
 from .folders import JobFolder
+from .programs import which
 
 PROGRAMS = ("python", "python3", "torchrun", "accelerate", "deepspeed", "uv", "fabric", "swift")
 SCRIPT_BYTES = 1 << 18
 
 # The trap passes "$_" on, which keeps its value. Tracing goes to /dev/null. The function must not
-# fail under `set -eu`. With -T, functions would inherit a RETURN trap too, and -v would print ours.
+# fail under `set -eu`. It gives up where it would show: -v prints it, -T makes functions inherit a
+# RETURN trap, and a read-only variable cannot be lent. A script that cannot need it gets no trap.
 BASH_START = rb"""{ __sshlaunch_lend() {
-    local hook=${_SSHLAUNCH_SCRATCH-}/hook shims=${_SSHLAUNCH_SCRATCH-}/shims
+    local __hook=${_SSHLAUNCH_SCRATCH-}/hook __shims=${_SSHLAUNCH_SCRATCH-}/shims
     case ${_SSHLAUNCH_LENT-}:${PYTHONPATH-} in
-        unset:"$hook") unset PYTHONPATH || : ;;
-        set:"$hook") export PYTHONPATH= || : ;;
-        set:"$hook":*) export PYTHONPATH="${PYTHONPATH#"$hook":}" || : ;;
-        path:*) export PATH="${PATH/"$shims":/}" || : ;;
+        unset:"$__hook") unset PYTHONPATH ;;
+        set:"$__hook") PYTHONPATH= ;;
+        set:"$__hook":*) PYTHONPATH=${PYTHONPATH#"$__hook":} ;;
+        path:*) PATH=${PATH/"$__shims":/} ;;
     esac
     unset _SSHLAUNCH_LENT
     case $BASH_COMMAND in
+        trap\ -\ RETURN) set -T ;;
         trap\ *RETURN*) set +T ;;
-        set\ -*) if [[ $BASH_COMMAND == set\ -*v* && $BASH_COMMAND != *\ --\ * ]]; then
-            trap - DEBUG; fi ;;
-        *PYTHONPATH*) export PATH="$shims:$PATH" _SSHLAUNCH_LENT=path || : ;;
-        *) if [[ ${PYTHONPATH-}: != "$hook":* ]]; then
-            local state=${PYTHONPATH+set}
-            export PYTHONPATH="$hook${PYTHONPATH:+:$PYTHONPATH}" || :
-            export _SSHLAUNCH_LENT=${state:-unset}
+        readonly\ *PATH* | declare\ -r*PATH* | declare\ -?r*PATH* | typeset\ -*r*PATH* \
+            | local\ -r*PATH* | local\ -?r*PATH* | set\ -v* | set\ -[a-z]v* | set\ -[a-z][a-z]v* \
+            | set\ -[a-z][a-z][a-z]v* | set\ -o\ verbose) trap - DEBUG ;;
+        *PYTHONPATH*) if [[ $BASH_COMMAND != *[\${]PATH* && $BASH_COMMAND != *which\ * ]]; then
+            export PATH="$__shims:$PATH" _SSHLAUNCH_LENT=path
+        fi ;;
+        *) if [[ ${PYTHONPATH-}: != "$__hook":* ]]; then
+            local __state=${PYTHONPATH+set}
+            export PYTHONPATH="$__hook${PYTHONPATH:+:$PYTHONPATH}" _SSHLAUNCH_LENT=${__state:-unset}
         fi ;;
     esac
-}; } 2>/dev/null
-{ if [[ -f ${_SSHLAUNCH_BASH_ENV-} ]]; then . "$_SSHLAUNCH_BASH_ENV"; fi
-if [[ $- != *v* ]]; then set -T; trap '{ __sshlaunch_lend "$_"; } 2>/dev/null' DEBUG; fi
-} 2>/dev/null
+}
+__sshlaunch_begin() {
+    local __text=${BASH_EXECUTION_STRING-PYTHONPATH} __other='(^|[;&|({[:space:]])(source|\.|eval) '
+    if [[ -z ${BASH_EXECUTION_STRING-} && -f $0 ]]; then IFS= read -r -d '' __text <"$0" || :; fi
+    [[ ${PYTHONPATH-}: == "${_SSHLAUNCH_SCRATCH-}/hook":* ]] || return 0
+    [[ ${_SSHLAUNCH_LENT-} || $__text == *PYTHONPATH* || $__text =~ $__other ]]
+}
+if [[ -f ${_SSHLAUNCH_BASH_ENV-} ]]; then . "$_SSHLAUNCH_BASH_ENV"; fi
+if [[ $- != *v* ]] && __sshlaunch_begin; then
+    set -T; trap '{ __sshlaunch_lend "$_"; } 2>/dev/null' DEBUG
+fi; } 2>/dev/null
 """
 SHIM = rb"""#!/bin/sh
 while case $PATH in *"${0%/*}":*) ;; *) false ;; esac; do
@@ -56,9 +68,11 @@ def keep_hook(folder: JobFolder, argv: list[str], workdir: str, env: dict[str, s
     if "BASH_ENV" in env:
         env["_SSHLAUNCH_BASH_ENV"] = env["BASH_ENV"]
     env["BASH_ENV"] = f"{folder.scratch}/bash_start"
+    is_on_path = _assigns_without_bash(argv, workdir)
     for name in PROGRAMS:
-        folder.keep(f"scratch/shims/{name}", SHIM)
-    if _assigns_without_bash(argv, workdir):
+        if not is_on_path or which(name, env, workdir):  # or `command -v` would find it
+            folder.keep(f"scratch/shims/{name}", SHIM)
+    if is_on_path:
         env["PATH"] = f"{folder.scratch}/shims:{env.get('PATH', os.defpath)}"
 
 

@@ -41,7 +41,7 @@ class Work:
         self.capture = Capture(loop, self.spool)
         self.console = Console(loop, self.capture)
         self.ranks = Ranks(loop, self.capture, folder.scratch, changed, self._fail)
-        self.on_tick: list[Callable[[], object]] = []
+        self.on_tick: list[Callable[[], object]] = [self.ranks.world.look_for_latecomers]
         self.on_start: list[Callable[[], object]] = []
         # Run once nothing of the job is left. One that takes time returns steps for the loop.
         self.on_finish: list[Callable[[], Iterator[float] | None]] = []

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 import time
+
+from . import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +23,7 @@ class WorldWatch:
         self._flags = ""  # of the torchrun that runs now
         self._torchrun = 0
         self._impossible: Meeting | None = None
+        self._is_stuck = False
         self._alive: set[int] = set()
         self._members: set[int] = set()
         self._waiting: dict[int, Meeting] = {}
@@ -29,7 +33,7 @@ class WorldWatch:
     def snapshot(self) -> World:
         return {
             "waiting": list(self._waiting.values()),
-            "others": len(self._alive - self._waiting.keys() - {self._torchrun}),
+            "is_stuck": self._is_stuck,
             "joined": list(self._joined.values())[:MOST_KEPT],
             "trainers": list(self._trainers.values())[-MOST_KEPT:],
             "impossible": self._impossible,
@@ -38,13 +42,18 @@ class WorldWatch:
     def has_joined(self, pid: int) -> bool:
         return pid in self._members
 
-    def add(self, pid: int) -> None:
-        self._alive.add(pid)
-        if self._waiting:
+    def look_for_latecomers(self) -> None:
+        is_stuck = bool(self._waiting) and not _may_more_come(self._waiting)
+        if is_stuck != self._is_stuck:
+            self._is_stuck = is_stuck
             self._changed()
 
+    def add(self, pid: int) -> None:
+        self._alive.add(pid)
+
     def remove(self, pid: int) -> None:
-        if self._waiting:
+        if pid in self._waiting:
+            self._is_stuck = False
             self._changed()
         self._alive.discard(pid)
         self._members.discard(pid)
@@ -80,4 +89,24 @@ class WorldWatch:
             self._trainers[pid] = report
         else:
             return
+        self._is_stuck = False
         self._changed()
+
+
+def _may_more_come(waiting: dict[int, Meeting]) -> bool:
+    """A script that waits for its foreground can start no more, though a monitor may run beside."""
+    tree = processes.descendants()
+    if not waiting.keys() <= tree.keys():
+        return True
+    above = {pid for waiter in waiting for pid in processes.ancestors(tree, waiter)}
+    others = [
+        process
+        for pid, process in tree.items()
+        if pid not in above | waiting.keys() and not (process.pipe(0) and not process.is_python())
+    ]
+    if not all(tree[pid].catches(signal.SIGINT) for pid in waiting):  # a shell's `&` turns it off
+        return bool(others)
+    if all(meeting["backend"] != "worker" for meeting in waiting.values()):
+        return any(process.is_launcher() for process in others)
+    pythons = (" ".join(process.words()) for process in others if process.is_python())
+    return any("multiprocessing.resource_tracker" not in words for words in pythons)

@@ -36,7 +36,7 @@ def advise(plan: Plan, spec: JobSpec | None, process: Mapping[str, Any], has_gro
     if flags.startswith("accelerate launch --"):
         return f"leave those flags out, and we fill them in: accelerate launch {program}"
     if " --" in flags and not starts_ranks(plan):
-        return f"start it with `torchrun {WIRING} {program}`, or with none of these flags."
+        return f"start it with `torchrun {WIRING} {program} ...`, or with none of these flags."
     if not (flags or starts_ranks(plan)):
         also = f"\nIn Python, {_READ_VARIABLES}." if has_group else ""
         return start_ranks(spec, program, library) + also

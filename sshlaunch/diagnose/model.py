@@ -23,7 +23,7 @@ class NodeState:
     def world(self) -> World:
         """An agent of the first release does not say."""
         return self.status.get("world") or World(
-            waiting=[], others=0, joined=[], trainers=[], impossible=None
+            waiting=[], is_stuck=False, joined=[], trainers=[], impossible=None
         )
 
     @property

@@ -20,9 +20,9 @@ from sshlaunch.protocol.status import Meeting
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 
-SURE_SECONDS = 2.0
+SURE_SECONDS = 1.5
 # An address that we do not know may still lead to rank 0, and a script may start more processes.
-UNSURE_SECONDS = 8.0
+UNSURE_SECONDS = 7.0
 LONGEST_REDIAL = 90.0  # torch redials ever more rarely, the longer that it has waited
 LINES_SHOWN = 8
 
@@ -50,7 +50,7 @@ def find_deadlock(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec) -> Find
     if beyond:
         why = f"one has rank {beyond['rank']} in a group of {beyond['sizes'][1]}"
         return Finding(_describe(pairs, why, advise(plan, spec, beyond, True)), SURE_SECONDS)
-    if not pairs or not all(_is_waiting(node) or node.has_ended for node in nodes):
+    if not pairs or not all(node.world["is_stuck"] or node.has_ended for node in nodes):
         return None
     named = {meeting["host"]: node for node, meeting in pairs if _names_itself(meeting)}
     known = {node.plan.address: node for node in nodes}
@@ -59,7 +59,6 @@ def find_deadlock(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec) -> Find
     for waiter in waiters:
         groups.setdefault(waiter.place, []).append(waiter)
     whole = [group for group in groups.values() if _is_whole(group)]
-    # c10d's store, or etcd, may be on a machine outside the job.
     if any(group[0].master or group[0].meeting["backend"].startswith("etcd") for group in whole):
         return None
     explained = _explain(waiters, [node for node in nodes if node.has_ended], spec)
@@ -72,13 +71,6 @@ def find_deadlock(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec) -> Find
     arrivals = [meeting["since"] + node.clock for node, meeting in pairs]
     redial = min(max(arrivals) - min(arrivals), LONGEST_REDIAL)
     return Finding(notice, UNSURE_SECONDS + redial * any(not one.master for one in waiters))
-
-
-def _is_waiting(node: NodeState) -> bool:
-    waiting = node.world["waiting"]
-    has_torchrun = any(one["backend"] != "worker" for one in waiting)
-    has_all = len(waiting) >= node.plan.nproc or not node.world["others"]
-    return bool(waiting) and (has_torchrun or has_all)
 
 
 def _names_itself(meeting: Meeting) -> bool:
@@ -116,6 +108,8 @@ def _explain(
             is_first = spec.hosts[0].host == master and spec.rank_order != "hostfile"
             option = "--rank-order hostfile" if is_first else f"--master-addr {master}"
             return why, f"launch with {option}, or use $master_addr in the script."
+    if spec.independent and not all(one.master for one in waiters):
+        return None  # the master may be outside the job, and not yet started
     for waiter in waiters:
         if not waiter.master and len({one.place for one in waiters}) == 1:
             return f"nothing answers at {waiter.meeting['host']}, which is none of the nodes", None

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 WATCHED = {
     "bdb": ("debugger", "watch"),
     "torch.cuda": ("workers", "watch_cuda"),
+    "torch.compiler": ("training", "watch_compiler"),
     "torch.optim.optimizer": ("training", "watch_optimizers"),
     "torch.multiprocessing.spawn": ("workers", "watch_spawn"),
     "torch.distributed.distributed_c10d": ("workers", "watch_process_group"),

@@ -24,11 +24,14 @@ def surround(
     name: str,
     before: Callable[..., object] | None = None,
     after: Callable[[Any], object] | None = None,
+    unless: Callable[[], bool] = bool,
 ) -> None:
     """Watch a function. `before` gets its arguments, and `after` its result or None."""
     real = getattr(owner, name)
 
     def watched(*arguments: Any, **options: Any) -> Any:
+        if unless():
+            return real(*arguments, **options)
         result = None
         if before:
             quietly(lambda: before(*arguments, **options))

@@ -78,7 +78,9 @@ def tell(op: str, **facts: Any) -> None:
 
 def about_program() -> dict[str, str]:
     library = next((name for name in LIBRARIES if name in sys.modules), "")
-    return {"program": sys.argv[0] if sys.argv[0].endswith(".py") else "", "library": library}
+    module = getattr(sys.modules["__main__"], "__spec__", None)
+    program = f"-m {module.name}" if module else sys.argv[0] * sys.argv[0].endswith(".py")
+    return {"program": program, "library": library}
 
 
 def mention_gpus() -> None:
@@ -121,7 +123,8 @@ def _watch_for_the_end() -> None:
     def excepthook(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        quietly(lambda: report(error, is_fatal=not will_be_retried()))
+        if getattr(sys, "last_value", None) is error:  # or the job is only logging one
+            quietly(lambda: report(error, is_fatal=not will_be_retried()))
         previous(kind, error, trace)
 
     sys.excepthook = excepthook

@@ -42,13 +42,14 @@ def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) 
             lambda handler, args, env: started.update(env),
             lambda worker: _watch_worker(worker, started),
         )
+    scripts = (word for word in map(str, words) if word.endswith(".py"))
     reporter.tell(
         "waiting",
         backend=config.rdzv_backend,
         sizes=[config.min_nodes, config.max_nodes],
         rank=config.rdzv_configs.get("rank"),
         run_id=config.run_id if config.rdzv_backend != "static" else "",
-        program=next((word for word in map(str, words) if word.endswith(".py")), ""),
+        program=f"-m {words[2]}" if list(words[1:2]) == ["-m"] else next(scripts, ""),
         **wiring.locate(config.rdzv_endpoint),
     )
 

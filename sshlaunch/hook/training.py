@@ -22,6 +22,7 @@ OTHER_CHANNELS = ("horovod", "torchft", "hivemind", "mpi4py")
 TENSOR_CHECKS = ("_check_single_tensor", "_check_tensor_list")
 
 _c10d: Any = None
+_compiler: Any = None
 _is_settled = False
 _steps = 0
 _has_exchanged = False
@@ -31,15 +32,16 @@ _told: dict[str, Any] = {}
 
 def watch_optimizers(optimizer: Any) -> None:
     def after_step(*_: Any) -> None:
-        if _is_settled:
-            return
-        # torch.compile traces this function too, and must find nothing to do in it.
-        is_compiling = getattr(getattr(optimizer.torch, "compiler", None), "is_compiling", None)
-        if is_compiling and not is_compiling():
+        if not (_is_settled or _is_compiling()):
             quietly(_count_step)
 
     optimizer.register_optimizer_step_post_hook(after_step)
     atexit.register(quietly, look_again)
+
+
+def watch_compiler(compiler: Any) -> None:
+    global _compiler
+    _compiler = compiler if hasattr(compiler, "is_compiling") else None
 
 
 def watch_exchanges(c10d: Any) -> None:
@@ -51,7 +53,13 @@ def watch_exchanges(c10d: Any) -> None:
         if not _has_exchanged:
             _barriers += sign * _count_collectives()
 
-    surround(c10d, "barrier", lambda *_, **__: count_barrier(-1), lambda _: count_barrier(1))
+    surround(
+        c10d,
+        "barrier",
+        lambda *_, **__: count_barrier(-1),
+        lambda _: count_barrier(1),
+        _is_compiling,
+    )
     for name in TENSOR_CHECKS:
         _watch_once(name)
 
@@ -68,6 +76,11 @@ def look_again() -> None:
         _report()
 
 
+def _is_compiling() -> bool:
+    """torch.compile traces our functions too, and must find nothing to do in them."""
+    return bool(_compiler and _compiler.is_compiling())
+
+
 def _watch_once(name: str) -> None:
     real = getattr(_c10d, name)
 
@@ -77,7 +90,7 @@ def _watch_once(name: str) -> None:
         _has_exchanged = True
         look_again()
 
-    surround(_c10d, name, note)
+    surround(_c10d, name, note, unless=_is_compiling)
 
 
 def _count_step() -> None:

@@ -48,6 +48,7 @@ class NoticeEntry(TypedDict):
 
 class StoppingEntry(TypedDict):
     op: Literal["stopping"]
+    by_user: bool
 
 
 class _Gap(TypedDict):
@@ -78,7 +79,7 @@ def is_whole(event: Any) -> bool:
         "nodes": {"attempt", "nodes"},
         "notice": {"level", "text", "hint"},
         "gap": {"node", "why"},
-        "stopping": {"op"},
+        "stopping": {"by_user"},
     }
     nodes = event.get("nodes", [])
     return fields[event["op"]] <= set(event) and all(

@@ -113,7 +113,7 @@ class Printer:
             for chunk, lines in self._lines.take(entry):
                 self._print(chunk, lines)
             if entry["op"] == "stopping" and self._tracebacks:
-                self._tracebacks.note_stop()
+                self._tracebacks.note_stop(entry["by_user"])
                 self._said = []
             elif entry["op"] == "nodes":
                 self._end_attempt(self._said)

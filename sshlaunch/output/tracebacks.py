@@ -40,15 +40,16 @@ class Tracebacks:
     def __init__(self, is_consequence: Callable[[str], bool]) -> None:
         self._is_consequence = is_consequence
         self._held: dict[tuple[int, int, int], _Held] = {}
-        self._is_stopping = False
+        self._is_stopping = self._is_by_user = False
         self._shown: set[bytes] = set()
 
     @property
     def is_holding(self) -> bool:
         return bool(self._held)
 
-    def note_stop(self) -> None:
-        self._is_stopping = True
+    def note_stop(self, by_user: bool) -> None:
+        """After the user's stop, a lost peer may be why a checkpoint was not saved."""
+        self._is_stopping, self._is_by_user = True, by_user
 
     def take(self, chunk: Chunk, lines: bytes) -> bytes:
         """Return the lines that need not wait."""
@@ -81,15 +82,24 @@ class Tracebacks:
         reported = report.encode(errors="replace")
         reported = _without_numbers(reported) if HEAD in reported else b""
 
-        def once(match: re.Match[bytes]) -> bytes:
+        kept, end = b"", 0
+        for match in _TRACEBACK.finditer(text):
             lines = re.sub(rb"(?m)^" + _PREFIX, b"", match[0]).rpartition(HEAD)[2].splitlines()
             error = _without_numbers(next((one for one in lines if one[:1].strip()), HEAD))
-            is_old = error in self._shown or b"  %s\n" % error in reported + b"\n"
+            is_old = error in self._shown or _is_line_of(reported, error)
             self._shown.add(error)
-            is_needless = is_old or self._is_consequence(match[0].decode(errors="replace"))
-            return b"" if is_needless else match[0]
+            is_consequence = self._is_consequence(match[0].decode(errors="replace"))
+            if is_old or (is_consequence and not self._is_by_user):
+                kept, end = kept + text[end : match.start()], match.end()
+                for line in text[end:].splitlines(keepends=True):  # the rest of its message
+                    if line.strip() and not _is_line_of(reported, _without_numbers(line)):
+                        break
+                    end += len(line)
+        return kept + text[end:]
 
-        return _TRACEBACK.sub(once, text)
+
+def _is_line_of(report: bytes, line: bytes) -> bool:
+    return b"\n  %s\n" % line.rstrip(b"\n") in report + b"\n"
 
 
 def _without_numbers(text: bytes) -> bytes:

@@ -82,7 +82,7 @@ class World(TypedDict):
     """What this node's processes have done about working together with the others."""
 
     waiting: list[Meeting]
-    others: int  # Python processes that do not wait, and may yet come to a rendezvous
+    is_stuck: bool  # no other process of the node may yet come to a rendezvous
     joined: list[Trainer]  # each place in a process group that was ever taken
     trainers: list[Trainer]  # those of the latest training
     impossible: Meeting | None  # the last that was asked for with a rank beyond its size

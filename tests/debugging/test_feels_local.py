@@ -72,6 +72,25 @@ def test_one_exception_gives_one_traceback_and_the_logs_keep_all(lab, raisers):
     assert "] [rank" in lab.call("logs", "it").stderr
 
 
+def test_a_failed_rank_finishes_its_saves_and_a_logged_exception_is_no_failure(local):
+    local.write(
+        "job.py",
+        """
+        import atexit, sys, time
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            sys.excepthook(*sys.exc_info())
+        time.sleep(2)
+        atexit.register(lambda: print(time.sleep(2) or "saved"))
+        raise ValueError("in loading:\\n\\tmissing keys")
+        """,
+    )
+    local.hosts = ["--local", "1"]
+    job = local.run("--per-rank", "job.py", status=1)
+    assert (job.lines, job.stderr.count("missing keys")) == (["saved"], 1), job
+
+
 def test_a_traceback_that_a_healthy_job_prints_is_shown_in_its_place(local):
     local.hosts = ["--local", "1"]
     local.write(

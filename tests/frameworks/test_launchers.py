@@ -73,6 +73,7 @@ HYDRA = """
         wrapped(samples()).square().mean().backward()
         optimizer.step()
         report(f"done {config.lr}")
+        del wrapped  # if it outlives its group, gloo's teardown can deadlock on the GIL
         torch.distributed.destroy_process_group()
     main()
 """

@@ -58,6 +58,7 @@ SCRIPT = """
     echo "$(which python)"
     true kept; echo $_
     false || echo $?
+    readonly hook=1 state=2 PYTHONPATH
     set -x
     : traced
 """
@@ -76,7 +77,8 @@ def test_a_bash_script_keeps_the_hook_and_sees_what_it_would_without(local):
 def test_other_shells_keep_the_hook(local, shell):
     require(subprocess.run(["which", shell], capture_output=True).stdout, shell)
     local.write("hooked.py", HOOKED)
-    local.write("job.sh", f"#!/usr/bin/env {shell}\nexport PYTHONPATH=$PWD\npython hooked.py")
+    lines = ["export PYTHONPATH=$PWD", "python hooked.py", "command -v deepspeed || :"]
+    local.write("job.sh", "\n".join([f"#!/usr/bin/env {shell}", *lines]))
     assert local.run("job.sh").lines == ["True"] * 2
 
 

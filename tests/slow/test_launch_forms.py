@@ -11,7 +11,10 @@ C10D = "--rdzv_backend c10d --rdzv_endpoint"
     ("command", "why"),
     [
         ("torchrun --node_rank 0", "they look for rank 0 on node1, but it is on node2"),
-        ("torchrun --nnodes 4", "they wait for 4 nodes, and the job has 2"),
+        (
+            "python -m http.server --bind 127.0.0.1 & torchrun --nnodes 4",
+            "they wait for 4 nodes, and the job has 2",
+        ),
         ("torchrun --master_addr localhost", "they wait at different machines"),
         ("torchrun --master_port 2950$node_rank", "they wait at different ports"),
         ("torchrun --master_addr 10.77.0.99", "nothing answers at 10.77.0.99"),
@@ -44,11 +47,18 @@ def test_nodes_that_can_never_meet_are_stopped(lab, command, why):
         "torchrun train.py rarely",
         "torchrun --master_addr $([ $node_rank = 0 ] && echo localhost || echo node1) join.py",
         f"torchrun --nnodes 1:2 {C10D} node1:29400 --rdzv_conf timeout=60 join.py",
+        "torchrun --nproc_per_node 2 late.py",
+        "[ $node_rank = 0 ] || exit 0; torchrun --node_rank 0 join.py & sleep 12;"
+        " torchrun --node_rank 1 join.py & wait",
+        "torchrun --nnodes 1 --rdzv_backend none join.py 2>/dev/null || sleep 2; torchrun join.py",
         "torchrun --version 2>/dev/null; PYTHONPATH=. torchrun join.py",
     ],
 )
 def test_healthy_jobs_are_left_alone(lab, command):
     lab.write("join.py", JOIN)
+    lab.write(
+        "late.py", "import os, time\ntime.sleep(14 * (os.environ['RANK'] == '0'))\nimport join"
+    )
     lab.write("train.py", TRAIN)
     job = lab.run("--rank-order", "hostfile", "-c", command)
     assert "rank 1 of" in job.stdout
@@ -70,20 +80,39 @@ def test_runs_that_train_apart_are_warned_of_unless_they_are_independent(lab, wo
     assert_silent(lab.run("--independent", *words))
 
 
-def test_a_compiled_optimizer_step_has_no_more_graphs_than_without_the_hook(local):
+def test_an_earlier_step_of_the_script_is_not_blamed(local):
+    local.write("prepare.py", "")
+    local.write(
+        "hang.py",
+        """
+        import datetime, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+        time.sleep(600 * dist.get_rank())
+        dist.barrier()
+        """,
+    )
+    job = local.run("-c", "torchrun --standalone prepare.py; torchrun hang.py", status=1)
+    assert job.stderr.splitlines()[-1].startswith("error: rank 1 "), job
+
+
+def test_a_compiled_step_has_no_more_graphs_than_without_the_hook(local):
     local.hosts = ["--local", "1"]
     local.write(
         "job.py",
         """
         import torch
         graphs = []
+        torch.distributed.init_process_group("gloo")
+        barrier = torch.compile(lambda x: torch.distributed.barrier() or x + 1, backend="eager")
+        barrier(torch.ones(1))
         model = torch.nn.Linear(2, 2)
         optimizer = torch.optim.AdamW(model.parameters())
         step = torch.compile(lambda: optimizer.step(), backend=lambda g, _: graphs.append(g) or g)
         for _ in range(4):
             model(torch.ones(2)).sum().backward()
             step()
-        print(len(graphs), len(torch._dynamo.utils.counters["graph_break"]))
+        print(len(graphs))
         """,
     )
     with_hook, without = (local.run(*no, "--per-rank", "job.py") for no in ([], ["--no-hook"]))

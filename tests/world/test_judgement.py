@@ -15,7 +15,7 @@ BUSY, ENDED = {}, {"ended": True}
 def judge(function, *worlds, **options):
     plan = plan_of(len(worlds))
     hosts = ",".join(node.host for node in plan.nodes)
-    empty = {"waiting": [], "others": 0, "joined": [], "trainers": [], "impossible": None}
+    empty = {"waiting": [], "is_stuck": False, "joined": [], "trainers": [], "impossible": None}
     nodes = [
         NodeState(node, {"world": empty | one, "phase": "finished" if one is ENDED else "running"})
         for node, one in zip(plan.nodes, worlds, strict=True)
@@ -26,7 +26,10 @@ def judge(function, *worlds, **options):
 def waits(rank, size=2, at="192.0.2.1", here=None, **more):
     meeting = {"backend": "static", "rank": rank, "sizes": [size, size], "flags": "torchrun"}
     meeting |= {"host": at, "port": "1", "addresses": [at], "since": 0}
-    return {"waiting": [meeting | {"is_here": rank == 0 if here is None else here, **more}]}
+    return {
+        "waiting": [meeting | {"is_here": rank == 0 if here is None else here, **more}],
+        "is_stuck": True,
+    }
 
 
 def trains(rank, size, before=()):

@@ -199,7 +199,7 @@ def _running(state: State, now: float) -> Actions:
     yield from _find_cause(state)
     _mind_rendezvous(state)
     if attempt.cause and _is_new(state, "stopping"):
-        yield Stopping()
+        yield Stopping(by_user=attempt.cause["reason"] == "user")
     yield from _end_leftovers(state)
     yield from _mind_steering(state, now)
     yield from _leave_marks(state)

@@ -248,6 +248,8 @@ class Announce:
 class Stopping:
     """Mark the place in the output after which ranks fail because the attempt is ending."""
 
+    by_user: bool
+
 
 @dataclass(frozen=True)
 class Say:

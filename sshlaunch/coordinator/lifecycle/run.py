@@ -189,8 +189,8 @@ class Coordinator:
                 self._nodes[rank].order(order)
             case model.Say(notice):
                 self._say(notice)
-            case model.Stopping():
-                self._recorder.emit({"op": "stopping"})
+            case model.Stopping(by_user):
+                self._recorder.emit({"op": "stopping", "by_user": by_user})
             case model.Launch(launch, attempt):
                 self._launch = self._chores.start(self._prepare(launch, attempt))
             case model.CancelLaunch() if self._launch:
