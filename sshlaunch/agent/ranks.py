@@ -234,7 +234,7 @@ class Ranks:
             message.update({"at": time.monotonic(), "pid": interpreter.pid})
             self._note_error(interpreter, message)
         elif message["op"] == "left" and (record := self._record_of(interpreter)):
-            record["left"] = time.monotonic()
+            record.setdefault("left", time.monotonic())
 
     def _adopt_member(self, interpreter: Interpreter, rank: object) -> None:
         if interpreter.rank is None and isinstance(rank, int):

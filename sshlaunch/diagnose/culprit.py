@@ -180,6 +180,8 @@ def _judge_rank(node: NodeState, record: Rank) -> Suspect | None:
         # NCCL's watchdog aborts a victim, and some scripts catch, print and exit.
         complained = code in (1, -signal.SIGABRT) and is_communication_error(alarm or tail)
         evidence = Evidence.COMMUNICATION if complained else Evidence.OWN_FAILURE
+    elif record.get("is_waiting") or is_timeout(record.get("alarm", "")):
+        return None  # its teardown waits for a collective that it did join
     elif code == 0 or "left" in record:
         evidence, error = Evidence.LEFT_EARLY, None
     else:

@@ -101,10 +101,12 @@ def _changed(group: Any) -> None:
 _is_unwinding = False
 
 
-def _leaving(*_: Any, **__: Any) -> None:
+def _leaving(group: object = None) -> None:
     """NCCL's teardown waits for the other ranks, and they may be waiting for this one."""
     global _is_unwinding
     quietly(training.look_again)
+    if group is None:
+        reporter.tell("left")
     error = sys.exc_info()[1]
     has_failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)
     if error and has_failed and not reporter.will_be_retried() and exceptions.is_fatal(error):

@@ -106,7 +106,7 @@ class Rank(_Rank, total=False):
     error: Error  # its uncaught exception, or the one in flight when the stop began
     where: list[Frame]  # its innermost frames when the stop began
     is_waiting: bool | None  # for a collective, when the stop began
-    left: float  # when it destroyed its process group
+    left: float  # when it began to destroy its process group
     tail: str
     alarm: str  # what NCCL's watchdog, or an uncaught C++ exception, last printed
 

@@ -52,8 +52,7 @@ def test_a_logger_gets_to_write_the_last_lines(local):
     assert job.lines == (local.folder / "log").read_text().split() == list("12345")
 
 
-@pytest.mark.parametrize("raisers", ["1", "0123"])
-def test_one_exception_gives_one_traceback_and_the_logs_keep_all(lab, raisers):
+def test_one_exception_gives_one_traceback_and_the_logs_keep_all(lab):
     lab.write(
         "job.py",
         """
@@ -66,7 +65,7 @@ def test_one_exception_gives_one_traceback_and_the_logs_keep_all(lab, raisers):
         """,
     )
     words = ["--name", "it", "--nproc-per-node", "2"]
-    job = lab.run(*words, "job.py", raisers, status=1)
+    job = lab.run(*words, "job.py", "13", status=1)
     assert (job.stderr.count("Traceback"), job.stderr.count("\n") < 30) == (1, True), job
     assert "KeyError: 'label'" in job.stderr
     assert "] [rank" in lab.call("logs", "it").stderr

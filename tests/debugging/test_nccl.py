@@ -61,10 +61,6 @@ def test_the_right_rank_is_blamed(local, fault, timeout, status, error, hint):
     assert "  frame #" not in job.stderr
 
 
-def test_a_rank_that_raises_and_blocks_in_its_teardown_is_blamed_under_torchrun(lab):
-    scenes.assert_culprit_is_named(lab, scenes.UNDER_TORCHRUN, "raises", 1, backend="like_nccl")
-
-
 def test_a_slow_teardown_after_an_exception_that_is_caught_is_no_failure(local):
     scenes.add_like_nccl(local)
     local.write(

@@ -80,6 +80,11 @@ def test_runs_that_train_apart_are_warned_of_unless_they_are_independent(lab, wo
     assert_silent(lab.run("--independent", *words))
 
 
+def test_ranks_that_exchange_nothing_are_warned_of(local):
+    warning = run_apart(local, "--per-rank", local.write("train.py", TRAIN), "never")
+    assert "one process group of 2 ranks, but step their optimizers without exchanging" in warning
+
+
 def test_an_earlier_step_of_the_script_is_not_blamed(local):
     local.write("prepare.py", "")
     local.write(

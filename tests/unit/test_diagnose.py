@@ -80,6 +80,12 @@ def test_after_a_timeout_the_odd_stack_is_blamed_and_a_majority_is_not():
     assert verdict(ABORTED, waiting, waiting, waiting).report[-1].text.startswith("rank 0 ")
 
 
+def test_a_rank_whose_teardown_waits_for_a_collective_has_not_left_early():
+    leaving = {**STOPPED, "left": 1.0, "where": [["/t.py", 9, "destroy_process_group"]]}
+    assert "left the process group early" in verdict(ABORTED, leaving).report[-1].text
+    assert "every rank" in verdict(ABORTED, {**leaving, "is_waiting": True}).report[-1].text
+
+
 def test_time_breaks_ties_on_the_coordinators_clock():
     first, second = {"code": 3, "ended": 1000.0}, {"code": 4, "ended": 2.0}
     assert verdict(first, second, clocks=[-999.0, 0.0]).exit_code == 3

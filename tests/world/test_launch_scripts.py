@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.jobs.test_faults import kill_daemon
 from tests.world.scripts import JOIN, TRAIN, assert_silent, run_apart
 
 IN_ORDER = ("--rank-order", "hostfile")
@@ -21,11 +22,6 @@ def test_a_wrapped_python_gets_a_true_banner_and_the_command_that_works(local):
     job = local.run(*words, status=1)
     assert "4 rank slots on 2 nodes, where the command runs once per node" in job.stderr
     assert job.stderr.endswith("use: sshlaunch run --per-rank env A=1 python join.py\n")
-
-
-def test_ranks_that_exchange_nothing_are_warned_of(local):
-    warning = run_apart(local, "--per-rank", local.write("train.py", TRAIN), "never")
-    assert "one process group of 2 ranks, but step their optimizers without exchanging" in warning
 
 
 def test_preparation_everywhere_and_an_evaluation_on_one_node_are_healthy(lab):
@@ -78,8 +74,6 @@ def test_a_torchrun_in_the_background_is_waited_for_and_other_leftovers_are_name
 
 @pytest.mark.parametrize("has_coordinator", [True, False])
 def test_a_workers_daemon_lives_until_the_whole_job_ends(lab, has_coordinator):
-    from tests.jobs.test_faults import kill_daemon
-
     lab.write(
         "job.sh",
         """
