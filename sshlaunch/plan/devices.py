@@ -7,12 +7,10 @@ from collections.abc import Sequence
 
 from sshlaunch.plan.demand import Demand
 from sshlaunch.plan.inventory import Gpu
-from sshlaunch.plan.model import Share
+from sshlaunch.plan.model import PIPES, VISIBLE, Share
 from sshlaunch.plan.placement import Grant
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.ranges import fold_numbers
-
-VISIBLE, PIPES = "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"
 
 
 def rank_table(ranks: int, gpus: int, block: bool) -> list[list[int]]:

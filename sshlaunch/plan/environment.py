@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sshlaunch.plan.build import Member, input_node, is_python, wiring_of
-from sshlaunch.plan.devices import PIPES, VISIBLE
-from sshlaunch.plan.model import NodePlan, Plan
+from sshlaunch.plan.model import PIPES, VISIBLE, NodePlan, Plan
 from sshlaunch.plan.network import interface_variables
 from sshlaunch.spec.model import JobSpec
 

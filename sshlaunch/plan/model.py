@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from sshlaunch.protocol.messages import SurveyFacts
 
+VISIBLE, PIPES = "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"
+
 
 class Interface(NamedTuple):
     name: str

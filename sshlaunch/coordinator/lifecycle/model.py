@@ -201,7 +201,7 @@ Event = Observed | StopRequested | MarksSeen | LaunchWaits | LaunchPrepared | La
 # Actions
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launch:
     """Prepare this attempt on every node, and report back. Nothing runs until Start."""
 
@@ -209,64 +209,64 @@ class Launch:
     attempt: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class CancelLaunch:
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class Start:
     plan: Plan
 
 
-@dataclass(frozen=True)
+@dataclass
 class Search:
     """Ask the nodes for the job's latest attempt."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Watch:
     """Connect to the nodes of an attempt that is already there."""
 
     plan: Plan
 
 
-@dataclass(frozen=True)
+@dataclass
 class Send:
     node: int
     order: Order
 
 
-@dataclass(frozen=True)
+@dataclass
 class Announce:
     """The job is under way, and in this state."""
 
     state: JobState
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stopping:
     """Mark the place in the output after which ranks fail because the attempt is ending."""
 
     by_user: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class Say:
     notice: Notice
 
 
-@dataclass(frozen=True)
+@dataclass
 class ShowStacks:
     silence: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finish:
     outcome: Outcome
 
 
-@dataclass(frozen=True)
+@dataclass
 class GiveUp:
     """Leave without a verdict, since the job may still be running. A later command picks it up."""
 
