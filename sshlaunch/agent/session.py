@@ -47,7 +47,10 @@ def main(hook_files: dict[str, str]) -> None:
             }
         )
     except OSError as error:
-        _answer({"op": "hello", "version": VERSION, "error": f"the agent cannot start: {error}"})
+        # Another coordinator may be letting the agent go, and removing its folder, just now.
+        is_leaving = isinstance(error, (ConnectionError, FileNotFoundError))
+        text = f"the agent cannot start: {error}"
+        _answer({"op": "hello", "version": VERSION, "error": text, "temporary": is_leaving})
     finally:
         os._exit(0)  # any other status would have the shell try the next Python
 
