@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 from sshlaunch.spec.ranges import fold_names, fold_numbers
 
+LINES_SHOWN = 8
+
 Level = Literal["info", "detail", "warning", "error"]
 
 
@@ -27,6 +29,11 @@ def fold_by_text(findings: Iterable[tuple[str, str]]) -> list[str]:
     for host, text in findings:
         hosts.setdefault(text, []).append(host)
     return [f"{fold_names(dict.fromkeys(names))}: {text}" for text, names in hosts.items()]
+
+
+def first_lines(lines: list[str]) -> list[str]:
+    more = [f"and {len(lines) - LINES_SHOWN} more"] if len(lines) > LINES_SHOWN else []
+    return [*lines[:LINES_SHOWN], *more]
 
 
 def count(number: int, noun: str) -> str:

@@ -34,7 +34,7 @@ class Lookout:
             ranks = {one.pid for one in self._ranks.interpreters if one.rank is not None}
             blind: set[int] = set()
             for pid, process in tree.items():
-                above = set(processes.ancestors(tree, pid))
+                above = processes.ancestors(tree, pid)
                 if pid in self._ranks.hooked or above & ranks:
                     continue
                 if self._gpus and (visible := process.variable("CUDA_VISIBLE_DEVICES")):

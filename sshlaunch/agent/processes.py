@@ -143,11 +143,13 @@ def descendants() -> dict[int, Process]:
     return {process.pid: process for process in found if process.alive}
 
 
-def ancestors(tree: dict[int, Process], pid: int) -> Iterator[int]:
-    """Within the tree, the nearest first."""
-    while tree[pid].parent in tree:
-        pid = tree[pid].parent
-        yield pid
+def ancestors(tree: dict[int, Process], *pids: int) -> set[int]:
+    """All that are above any of these, within the tree."""
+    found = set()
+    for pid in pids:
+        while (pid := tree[pid].parent) in tree:
+            found.add(pid)
+    return found
 
 
 def has_open(pid: int, name: str) -> bool:

@@ -63,7 +63,6 @@ class Ranks:
         self._loop = loop
         self._capture = capture
         self._scratch = scratch
-        self._changed = changed
         self._failed = failed
         capture.on_alarm = lambda rank: loop.drive(self._note_place(rank))
 

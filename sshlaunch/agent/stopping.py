@@ -28,8 +28,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
-    from ..protocol.status import Leftover, Survivor
+    from ..protocol.status import Leftover, Stop, Survivor
 
+CTRL_C = 128 + signal.SIGINT
 POLL_SECONDS = 0.05
 LEFTOVER_GRACE = 3.0  # for what remains once the command itself has ended
 REPORT_PATIENCE = 1.0
@@ -38,14 +39,15 @@ DRAIN_SECONDS = 10.0
 
 
 class Stopper:
-    def __init__(self, ranks: Ranks, roots: dict[int, int], is_ctrl_c: bool) -> None:
+    def __init__(self, ranks: Ranks, roots: dict[int, int], cause: Stop | None) -> None:
         """`roots` is the live table of the processes that the agent itself started."""
         self.deadline = float("inf")
         self.survivors: list[Survivor] = []
-        self.ended: list[Leftover] = []  # the topmost of those that we have signalled
+        self.ended: list[Leftover] = []  # the topmost of what a good end has left to us
         self._ranks = ranks
         self._roots = roots
-        self._is_ctrl_c = is_ctrl_c
+        self._has_ended_well = cause is None
+        self._is_ctrl_c = cause is not None and cause.get("code") == CTRL_C
         self._paused: set[int] = set()
         self._signalled: set[int] = set()
         self._interrupted: list[tuple[float, Interpreter]] = []
@@ -53,14 +55,14 @@ class Stopper:
     def hurry(self) -> None:
         self.deadline = 0.0
 
-    def steps(self, grace: float, has_ended_well: bool) -> Iterator[float]:
+    def steps(self, grace: float) -> Iterator[float]:
         if not processes.descendants():
             return
         self._ranks.tell_torchruns("hold")
         yield from self._ranks.note_exceptions_in_flight()
         self.deadline = min(self.deadline, time.monotonic() + grace)
         ended_by_itself = not self._roots
-        limit = time.monotonic() + (LEFTOVER_GRACE if has_ended_well else grace)
+        limit = time.monotonic() + (LEFTOVER_GRACE if self._has_ended_well else grace)
         yield from self._stop_ranks(limit)
         if ended_by_itself:
             limit = min(limit, time.monotonic() + LEFTOVER_GRACE)
@@ -75,8 +77,7 @@ class Stopper:
         targets = self._find_targets(tree)
         if not self._roots:
             targets -= self._readers(tree)
-        above = {pid for target in targets for pid in ancestors(tree, target)}
-        self._paused = {pid for pid in above if tree[pid].is_shell()}
+        self._paused = {pid for pid in ancestors(tree, *targets) if tree[pid].is_shell()}
         for pid in self._paused:
             processes.send(pid, signal.SIGSTOP)
         # One that is already on its way out keeps its own exit code.
@@ -170,8 +171,8 @@ class Stopper:
         processes.send(pid, signal.SIGCONT)
 
     def _note_signal(self, tree: dict[int, Process], pid: int) -> None:
-        process = tree[pid]
-        if pid not in self._signalled and self._signalled.isdisjoint(ancestors(tree, pid)):
+        if self._has_ended_well and self._signalled.isdisjoint({pid, *ancestors(tree, pid)}):
+            process = tree[pid]
             uses_torch = pid in self._ranks.hooked and process.uses_torch()
             self.ended.append({"name": process.title(), "uses_torch": uses_torch})
         self._signalled.add(pid)
@@ -191,7 +192,7 @@ class Stopper:
         torchruns = self._torchruns() | _idle_torchruns(tree)
         ranks = {one.pid for one in hooked if one.rank is not None}
         ranks = ranks - fed or ranks
-        wrappers = torchruns | {above for rank in ranks for above in ancestors(tree, rank)}
+        wrappers = torchruns | ancestors(tree, *ranks)
 
         def is_program(process: Process) -> bool:
             return not (process.pid in wrappers or process.pid in fed or process.is_shell())

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from ..protocol.status import Status, Stop
     from .survey import Workplace
 
-CTRL_C = 128 + signal.SIGINT
 RECENT_SECONDS = 3.0  # an older exception is not why the command has failed
 SETTLE_SECONDS = 1.0  # for what the command has left to end, or to turn into a torchrun
 
@@ -174,7 +173,7 @@ class Work:
         while self._stopper is None:
             tree = processes.descendants()
             launchers = [pid for pid, process in tree.items() if process.is_launcher()]
-            above = (pid for launcher in launchers for pid in processes.ancestors(tree, launcher))
+            above = processes.ancestors(tree, *launchers)
             wrappers = wrappers & tree.keys() | {pid for pid in above if tree[pid].is_shell()}
             if tree and time.monotonic() < settled:
                 yield 0.02
@@ -206,8 +205,7 @@ class Work:
         self.stop({"reason": "failure", "at": time.monotonic()})
 
     def _wind_up(self) -> None:
-        stop = self.status["stop"]
-        self._stopper = Stopper(self.ranks, self._roots, bool(stop and stop.get("code") == CTRL_C))
+        self._stopper = Stopper(self.ranks, self._roots, self.status["stop"])
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         if self.status["stop"]:
             self.status["phase"] = "stopping"
@@ -220,7 +218,7 @@ class Work:
         stop = self.status["stop"]
         asked = self._neighbours if stop and stop["reason"] in ("failure", "peer", "lost") else []
         self._loop.drive(try_neighbours(asked, reaches))
-        yield from stopper.steps(self._grace, has_ended_well=not stop)
+        yield from stopper.steps(self._grace)
         yield 0  # hear the last words of the hooks
         self._reap()
         self.capture.drain()

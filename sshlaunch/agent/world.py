@@ -98,7 +98,7 @@ def _may_more_come(waiting: dict[int, Meeting]) -> bool:
     tree = processes.descendants()
     if not waiting.keys() <= tree.keys():
         return True
-    above = {pid for waiter in waiting for pid in processes.ancestors(tree, waiter)}
+    above = processes.ancestors(tree, *waiting)
     others = [
         process
         for pid, process in tree.items()

@@ -72,7 +72,7 @@ def all_were_waiting(nodes: Sequence[NodeState], suspects: Sequence[Suspect]) ->
     """Whether a collective timed out, though no rank was missing from it."""
     timed_out = {one.rank for one in suspects if _has_timed_out(one)}
     places = _places_of_timeouts(nodes)
-    records = [(node, record) for node in nodes for record in node.status.get("ranks", [])]
+    records = _records(nodes)
     return (
         len(records) > 1
         and _has_timed_out(suspects[0])
@@ -90,11 +90,13 @@ def _stack_of(node: NodeState, record: Rank) -> tuple[Frame, ...]:
     return read_frames({"rank": record["rank"], "frames": frames}, node.plan.workdir)
 
 
+def _records(nodes: Sequence[NodeState]) -> list[tuple[NodeState, Rank]]:
+    return [(node, record) for node in nodes for record in node.status.get("ranks", [])]
+
+
 def _places_of_timeouts(nodes: Sequence[NodeState]) -> set[tuple[Frame, ...]]:
-    records = [(node, record) for node in nodes for record in node.status.get("ranks", [])]
-    return {_stack_of(node, one) for node, one in records if is_timeout(one.get("alarm", ""))} - {
-        ()
-    }
+    timed_out = [(node, one) for node, one in _records(nodes) if is_timeout(one.get("alarm", ""))]
+    return {_stack_of(node, one) for node, one in timed_out} - {()}
 
 
 def _is_waiting(node: NodeState, record: Rank, places: set[tuple[Frame, ...]]) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from sshlaunch.diagnose.advice import advise
 from sshlaunch.diagnose.model import NodeState
 from sshlaunch.diagnose.world import Finding
-from sshlaunch.notice import Notice, count, fold_by_text
+from sshlaunch.notice import Notice, count, first_lines, fold_by_text
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.status import Meeting
 from sshlaunch.spec.model import JobSpec
@@ -24,7 +24,6 @@ SURE_SECONDS = 1.5
 # An address that we do not know may still lead to rank 0, and a script may start more processes.
 UNSURE_SECONDS = 7.0
 LONGEST_REDIAL = 90.0  # torch redials ever more rarely, the longer that it has waited
-LINES_SHOWN = 8
 
 
 class Waiter(NamedTuple):
@@ -136,9 +135,8 @@ def _explain(
 
 def _describe(pairs: list[tuple[NodeState, Meeting]], why: str, hint: str) -> Notice:
     lines = fold_by_text((node.plan.host, _settings(meeting)) for node, meeting in pairs)
-    more = [f"and {len(lines) - LINES_SHOWN} more"] if len(lines) > LINES_SHOWN else []
     lead = f"the workers are not in one world, and can never meet: {why}"
-    return Notice("error", "\n  ".join([lead, *lines[:LINES_SHOWN], *more]), hint)
+    return Notice("error", "\n  ".join([lead, *first_lines(lines)]), hint)
 
 
 def _settings(meeting: Meeting) -> str:

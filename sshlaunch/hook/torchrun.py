@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import subprocess
     from typing import Any
 
-_holding = _is_watching = False
+_holding = False
 
 
 def watch(launcher: Any) -> None:
@@ -26,15 +26,13 @@ def watch(launcher: Any) -> None:
 
 
 def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) -> None:
-    global _is_watching
     claim("")  # its workers are ranks, whatever it was taken for
     reporter.orders.update(hold=_hold, leave=lambda: os._exit(1))
     typed = os.environ.pop("_SSHLAUNCH_TYPED", " ".join(wiring.typed))
     reporter.tell("torchrun", flags=typed)
     quietly(wiring.fit_c10d, config)
-    if not _is_watching:
-        _is_watching = True
-        handler = sys.modules["torch.distributed.elastic.multiprocessing.api"].SubprocessHandler
+    handler = sys.modules["torch.distributed.elastic.multiprocessing.api"].SubprocessHandler
+    if not hasattr(handler._popen, "__wrapped__"):
         started: dict[str, str] = {}
         surround(
             handler,

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from sshlaunch.coordinator.agents.node import Node, on_all
 from sshlaunch.errors import Refused
-from sshlaunch.notice import Notice, fold_by_text
+from sshlaunch.notice import Notice, first_lines, fold_by_text
 from sshlaunch.plan import network
 from sshlaunch.plan.model import Facts, Interface
 from sshlaunch.plan.network import Route
@@ -22,7 +22,6 @@ from sshlaunch.spec.model import JobSpec
 PROBE_SECONDS = 4.0  # three tries of a SYN
 LINGER_SECONDS = 0.3
 ROUTES_TO_TRY = 3
-LINES_SHOWN = 8
 HINT = (
     "training needs TCP between all nodes on any port: open the firewall between them, or name"
     " the right network with --network"
@@ -55,13 +54,13 @@ class NetworkSearch:
                 text = f"gloo and NCCL will use {used.address}, not {chosen.address}"
                 moved.append((node.name, f"{text}, since it is the first address of {used.name}"))
         if moved:
-            yield Notice("warning", "\n  ".join(_first_lines(fold_by_text(moved))), OWN_INTERFACE)
+            yield Notice("warning", "\n  ".join(first_lines(fold_by_text(moved))), OWN_INTERFACE)
 
     def _is_chosen_by_user(self, node: Node) -> bool:
         return bool(self._spec.network or node.host.addr)
 
     def _refusal(self, lead: str, lines: list[str]) -> Refused:
-        text = "\n  ".join([f"{lead}:", *_first_lines(lines)])
+        text = "\n  ".join([f"{lead}:", *first_lines(lines)])
         for node, facts in self._facts.items():
             for other in (one for one in facts.interfaces if ":" not in one.address):
                 used = network.listening_address(facts, other)
@@ -167,8 +166,3 @@ async def hold_port(master: Node, port: int | None) -> int:
         [master], lambda node: node.agent.call({"op": "hold_port", "port": port})
     )
     return held["port"]
-
-
-def _first_lines(lines: list[str]) -> list[str]:
-    more = [f"and {len(lines) - LINES_SHOWN} more"] if len(lines) > LINES_SHOWN else []
-    return [*lines[:LINES_SHOWN], *more]

@@ -378,14 +378,10 @@ def _once_it_lasts(state: State, topic: str, finding: Finding | None) -> Notice 
 def _end_leftovers(state: State) -> Actions:
     """A daemon that one node's command has left may serve the others, until they have all ended."""
     nodes = state.attempt.nodes
-    lingering = [node.report.status.get("is_lingering") and not node.is_finished for node in nodes]
-    if state.attempt.cause or not all(
-        one or node.is_finished for one, node in zip(lingering, nodes, strict=True)
-    ):
-        return
-    order: Order = {"op": "stop", "cause": {"reason": "done"}, "cancel": False, "hurry": False}
-    for rank, is_lingering in enumerate(lingering):
-        if is_lingering:
+    busy = [rank for rank, node in enumerate(nodes) if not node.is_finished]
+    if not state.attempt.cause and all(nodes[r].report.status.get("is_lingering") for r in busy):
+        order: Order = {"op": "stop", "cause": {"reason": "done"}, "cancel": False, "hurry": False}
+        for rank in busy:
             yield from _tell(state, rank, order)
 
 
