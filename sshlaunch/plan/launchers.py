@@ -31,9 +31,8 @@ def refuse_deepspeed(command: Command, nnodes: int, gpus: str) -> None:
         name, equals, value = rest.pop(0).partition("=")
         flags[name] = value if equals or name in _SWITCHES or not rest else rest.pop(0)
     number = flags.get("--num_gpus", flags.get("--num_accelerators"))
-    takes_ours = (
-        number and number.isdigit() and gpus.split()[:1] in (["0"], [f"0-{int(number) - 1}"])
-    )
+    taken = f"0-{int(number) - 1}" if number and number.isdigit() else None
+    takes_ours = gpus.split()[:1] == ["0" if taken == "0-0" else taken]
     if not rest or "--no_ssh" in flags:
         return
     if nnodes > 1:

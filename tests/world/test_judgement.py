@@ -6,7 +6,10 @@ from sshlaunch.diagnose.model import NodeState
 from sshlaunch.diagnose.rendezvous import find_deadlock
 from sshlaunch.diagnose.symptoms import hint_for, is_communication_error
 from sshlaunch.diagnose.world import review_world
+from sshlaunch.errors import Refused
+from sshlaunch.plan.launchers import refuse_deepspeed
 from sshlaunch.spec.build import build_spec
+from sshlaunch.spec.model import Command
 from tests.unit.test_diagnose import plan_of
 
 BUSY, ENDED = {}, {"ended": True}
@@ -114,3 +117,11 @@ NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, "
 )
 def test_an_error_is_told_by_its_last_cause(text, is_of_others, hint):
     assert (is_communication_error(text), hint in hint_for(text)) == (is_of_others, True)
+
+
+@pytest.mark.parametrize(("number", "ours", "others"), [("1", "0", "1"), ("2", "0-1", "0")])
+def test_deepspeed_on_one_node_runs_only_if_it_would_take_our_gpus(number, ours, others):
+    command = Command("program", ("deepspeed", "--num_gpus", number, "ds.py"))
+    refuse_deepspeed(command, 1, ours)
+    with pytest.raises(Refused, match="would choose GPUs by itself"):
+        refuse_deepspeed(command, 1, others)
