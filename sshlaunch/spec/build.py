@@ -41,6 +41,8 @@ def build_spec(options: Mapping[str, object]) -> JobSpec:
         fields["python"] = python
     if "local" in given:
         fields.setdefault("gpu", "none")
+    if os.environ.get("SSHLAUNCH_WARM"):
+        fields.setdefault("warm", Given(os.environ["SSHLAUNCH_WARM"], "$SSHLAUNCH_WARM").flag())
     hosts = _hosts(given)
     environment, doubts = build_environment(_all(given, "env_file"), _all(given, "env"))
     doubts += [*warnings.about_hosts(hosts), *warnings.about_command(command, given.get("command"))]
@@ -49,6 +51,7 @@ def build_spec(options: Mapping[str, object]) -> JobSpec:
         hosts=hosts,
         origin=origin,
         local="local" in given,
+        keeps_order="rank_order" not in given,
         environment=environment,
         warnings=tuple(doubts),
         ssh=SshOptions(**_read_fields(given, SSH_OPTIONS)),

@@ -117,6 +117,7 @@ class JobSpec:
     nproc_per_node: int | None = None
 
     rank_order: Literal["connect", "hostfile"] = "connect"
+    keeps_order: bool = True  # no --rank-order was given, so a relaunch may keep an earlier one
     master_addr: str | None = None
     master_port: int | None = None
     network: str | None = None
@@ -140,6 +141,10 @@ class JobSpec:
     timeout: float | None = None
     max_restarts: int = 0
     wait: bool = False
+
+    warm: bool = False
+    warm_for: float = 1800.0
+    preload: tuple[str, ...] = ()
 
     gpu: GpuRequest | Literal["auto", "none"] = "auto"
     cpus_per_gpu: int | None = None

@@ -166,6 +166,12 @@ _LIFE = _group(
     ),
     _option("--wait", "Queue until enough GPUs are free."),
 )
+_WARM = _group(
+    "Relaunching",
+    _option("--warm", "Keep connections and imports for the next launch."),
+    _option("--warm-for TIME", "How long they stay unused. Default: 30m.", values.time_limit),
+    _option("--preload MODULE...", "Keep this module imported too.", values.modules, adds=True),
+)
 _GPU, *_OTHER_RESOURCES = _group(
     "Resources",
     _option(
@@ -203,6 +209,6 @@ _COMMAND = Option(
 
 CHECK_OPTIONS = (*_WHERE, *_WIRING, *_ENVIRONMENT, *SSH_OPTIONS, _GPU)
 RUN_OPTIONS = (
-    *(_WHERE + _WIRING + _WHAT + _ENVIRONMENT + SSH_OPTIONS + _LIFE),
+    *(_WHERE + _WIRING + _WHAT + _ENVIRONMENT + SSH_OPTIONS + _LIFE + _WARM),
     *(_GPU, *_OTHER_RESOURCES, *_OUTPUT, _COMMAND),
 )

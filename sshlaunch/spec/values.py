@@ -139,6 +139,15 @@ def job_name(given: Given) -> str:
     return name
 
 
+def modules(given: Given) -> tuple[str, ...]:
+    names = [name.strip() for item in given.items() for name in item.text().split(",")]
+    for name in names:
+        if name.endswith(".py") or not all(map(str.isidentifier, name.split("."))):
+            hint = "name it as you would after `import`, such as transformers"
+            raise given.error(f"{name!r} is not a module's name", hint)
+    return tuple(dict.fromkeys(names))
+
+
 def memory(given: Given) -> int:
     text = given.text()
     with given.blamed():
