@@ -56,6 +56,58 @@ def mark_in_use(folder: str) -> int | None:
     return _lock(path, fcntl.LOCK_SH) if os.path.exists(path) else None
 
 
+def copy_around(folder: str) -> str | None:
+    """The synced copy that `folder` is, or lies inside."""
+    root = os.path.expanduser(ROOT)
+    name = os.path.relpath(os.path.realpath(folder), os.path.realpath(root)).partition("/")[0]
+    copy = os.path.join(root, name)
+    is_copy = name not in (".", "..") and os.path.exists(_own_file(copy, ".json"))
+    return copy if is_copy else None
+
+
+def sent_files(folder: str) -> set[str] | None:
+    """The files below `folder` that we sent and that are unchanged since, relative to `folder`.
+
+    None if the folder is not a synced copy, and does not lie inside one.
+    """
+    copy = copy_around(folder)
+    if copy is None:
+        return None
+    inside = os.path.relpath(os.path.realpath(folder), os.path.realpath(copy))
+    prefix = "" if inside == "." else inside + "/"
+    ledger = _read_ledger(copy)
+    below = (name for name in ledger if name.startswith(prefix))
+    return {name[len(prefix) :] for name in below if _ours(copy, ledger, name)}
+
+
+def _read_ledger(copy: str) -> Ledger:
+    try:
+        with open(_own_file(copy, ".json")) as file:
+            ledger: Ledger = json.load(file)["files"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):  # then no file counts as ours
+        return {}
+    return ledger
+
+
+def _ours(copy: str, ledger: Ledger, name: str) -> str | None:
+    """The digest of the file, if it is one that we put there and nobody has changed."""
+    path = os.path.join(copy, name)
+    if name not in ledger or not _is_inside(copy, name) or not os.path.lexists(path):
+        return None
+    stamp = _stamp(path)
+    known = [str(version[0]) for version in ledger[name] if version[1:] == stamp]
+    if known or _is_folder(path):
+        return known[0] if known else None
+    digest = digest_of(path)  # it may only have been touched
+    return digest if any(version[0] == digest for version in ledger[name]) else None
+
+
+def _is_inside(copy: str, name: str) -> bool:
+    """False if the way to it leads through a link."""
+    parent = os.path.join(os.path.realpath(copy), os.path.dirname(name)).rstrip("/")
+    return os.path.realpath(parent) == parent
+
+
 def _copies(first: str) -> Iterator[str]:
     """The latest first, since its outputs are those to resume from; then a new one."""
     names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))
@@ -142,11 +194,7 @@ class Copy:
         return self._use is not None
 
     def _compare(self) -> None:
-        try:
-            with open(_own_file(self._folder, ".json")) as file:
-                self._ledger = json.load(file)["files"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):  # then no file counts as ours
-            self._ledger = {}
+        self._ledger = _read_ledger(self._folder)
         self._wanted, self._kept = [], []
         self._obsolete = [n for n in self._ledger if n not in self._offered and self._ours(n)]
         for name, digest in self._offered.items():
@@ -159,21 +207,10 @@ class Copy:
                 self._kept.append(name)
 
     def _ours(self, name: str) -> str | None:
-        """The digest of the file, if it is one that we put there and nobody has changed."""
-        path = os.path.join(self._folder, name)
-        if name not in self._ledger or not self._is_inside(name) or not os.path.lexists(path):
-            return None
-        stamp = _stamp(path)
-        known = [str(version[0]) for version in self._ledger[name] if version[1:] == stamp]
-        if known or _is_folder(path):
-            return known[0] if known else None
-        digest = digest_of(path)  # it may only have been touched
-        return digest if any(version[0] == digest for version in self._ledger[name]) else None
+        return _ours(self._folder, self._ledger, name)
 
     def _is_inside(self, name: str) -> bool:
-        """False if the way to it leads through a link."""
-        parent = os.path.join(os.path.realpath(self._folder), os.path.dirname(name)).rstrip("/")
-        return os.path.realpath(parent) == parent
+        return _is_inside(self._folder, name)
 
     def _has_room(self, name: str) -> bool:
         path = os.path.join(self._folder, name)
