@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from sshlaunch.spec.ranges import fold_names, fold_numbers
@@ -34,6 +34,10 @@ def fold_by_text(findings: Iterable[tuple[str, str]]) -> list[str]:
 def first_lines(lines: list[str]) -> list[str]:
     more = [f"and {len(lines) - LINES_SHOWN} more"] if len(lines) > LINES_SHOWN else []
     return [*lines[:LINES_SHOWN], *more]
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
 
 
 def count(number: int, noun: str) -> str:

@@ -25,7 +25,7 @@ SURVEY_PATIENCE = 2.0
 
 class Preparation:
     def __init__(self, loop: Loop, work: Work, folder: JobFolder) -> None:
-        self.place = Workplace()
+        self.place = Workplace(folder)
         self._loop = loop
         self._work = work
         self._folder = folder
@@ -35,11 +35,15 @@ class Preparation:
         work.on_start.append(self._prober.close)
         work.on_start.append(self._pass_on_limits)
         self._is_surveying = False
-        work.on_finish += [self._end_survey, self.place.release]
+        work.on_finish += [self._end_survey, self._end_use_of_copy]
 
     def requests(self) -> dict[str, Callable[[Any, Reply[Any]], object]]:
         in_thread = self._loop.in_thread
         return {
+            "list_copies": lambda request, reply: in_thread(
+                lambda: self._list_copies(request), reply
+            ),
+            "leave_copy": self._leave_copy,
             "offer_files": lambda request, reply: in_thread(
                 lambda: self._sync().offer(request), reply
             ),
@@ -69,8 +73,28 @@ class Preparation:
 
         if self._copy is None:
             self._copy = Copy()
+            self._work.on_start.append(self._copy.note_start)
             self._work.on_finish.append(self._copy.release)
         return self._copy
+
+    def _list_copies(self, request: messages.ListCopies) -> messages.Copies:
+        from .sync import list_copies
+
+        return list_copies(request)
+
+    def _leave_copy(self, request: messages.LeaveCopy, reply: Reply[messages.Done]) -> None:
+        self._sync().release()
+        reply({})
+
+    def _end_use_of_copy(self) -> None:
+        status, copy = self._work.status, self.place.copy
+        if copy is None:
+            return
+        if status["stop"] and status["stop"]["reason"] in ("failure", "peer"):
+            from .ignored import last_words
+
+            status["ignored"] = self.place.find_ignored(last_words(self._work.snapshot()))
+        self._loop.drive(copy.hold_until_verdict(status))
 
     def _gpus(self) -> Resources:
         from .resources import Resources

@@ -24,13 +24,13 @@ HOOK = r"^eval |^(function )?(conda|mamba|micromamba|module|spack)$"
 
 def review(
     request: messages.Survey,
+    scripts: Scripts,
     env: dict[str, str],
     workdir: str,
     shell: Shell | None,
 ) -> list[tuple[str, str]]:
     """Refuse what cannot work. Return each warning's text and hint, which hold no values."""
     kind, argv = request["kind"], request["argv"]
-    scripts = _read_scripts(kind, argv, workdir)
     # Other scripts are started on a line that may never be reached.
     is_shell = kind == "program" and os.path.basename(argv[0]) in SHELLS
     sure = [TEXT, *(argv if is_shell else argv[:1])]
@@ -55,14 +55,15 @@ def review(
     return warnings
 
 
-def _read_scripts(kind: str, argv: list[str], workdir: str) -> Scripts:
+def read_scripts(kind: str, argv: list[str], workdir: str) -> Scripts:
     scripts = Scripts(workdir)
     if kind == "text":
         scripts.add_shell(TEXT, argv[0])
     elif kind == "script":
         scripts.add_file(argv[0], language="python")
+        scripts.commands.append((COMMAND, ["python", *argv]))
     elif kind == "module":
-        scripts.add_command(COMMAND, ["python", "-m", argv[0]])
+        scripts.add_command(COMMAND, ["python", "-m", *argv])
     else:
         if kind == "bash" or "/" in argv[0]:
             scripts.add_file(argv[0])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 
+from .checksums import MOST_BYTES
 from .settings import read_settings
 
 MAX_FILES = 20
@@ -42,6 +43,7 @@ class Scripts:
         self.sets: set[str] = set()
         self.commands: list[tuple[str, list[str]]] = []  # a script's name, and a command
         self.windows_line_ends: list[str] = []  # the names of such shell scripts
+        self.contents: dict[str, bytes] = {}  # of each file that was read, by its path
         self.runs_torch = False
         self.reads_profile = False  # some shell is a login shell, or interactive
         self._workdir = workdir
@@ -63,10 +65,12 @@ class Scripts:
         self._seen.add(path)
         try:
             with open(path, "rb") as file:
-                data = file.read(MAX_BYTES)
+                data = self.contents[path] = file.read(MOST_BYTES)
         except OSError:
             return
-        text = os.fsdecode(data.partition(b"\0")[0])  # an installer may end in an archive
+        text = os.fsdecode(
+            data[:MAX_BYTES].partition(b"\0")[0]
+        )  # an installer may end in an archive
         first = text.partition("\n")[0] if text.startswith("#!") else ""
         if language == "python" or (not language and ("python" in first or name.endswith(".py"))):
             self._add_python(name, text)

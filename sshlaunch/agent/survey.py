@@ -6,15 +6,18 @@ import os
 import socket
 import zlib
 
-from ..protocol import Refusal
+from ..protocol import Refusal, ignored_hint
 from . import programs, rejections
+from .checksums import checksums
+from .folders import JobFolder
 from .interfaces import list_interfaces
-from .review import review
+from .review import read_scripts, review
 from .settings import logind_hazards, read_settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..protocol import messages
+    from .frozen import FrozenCopy
     from .login import Shell
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -24,26 +27,31 @@ WSL_TOOLS = "/usr/lib/wsl/lib"  # it has nvidia-smi, and is not on an ssh sessio
 class Workplace:
     """The job's folder and environment. The values of its variables never leave the node."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: JobFolder | None = None) -> None:
         self.workdir = ""
         self.env = _login_environment()
         self.site_path = self.env.get("PATH", os.defpath)  # without the job's Python in front
         self.shell: Shell | None = None  # as --setup left it
-        self._copy_in_use: int | None = None
+        self.copy: FrozenCopy | None = None  # if the job's folder lies in a synced one
+        self._folder = folder
+        self._login_env: dict[str, str] = {}
 
     def find_tool(self, name: str) -> str | None:
         return programs.which(name, {"PATH": f"{self.site_path}:{WSL_TOOLS}"}, self.workdir)
 
-    def release(self) -> None:
-        if self._copy_in_use is not None:
-            os.close(self._copy_in_use)
+    def find_ignored(self, texts: list[str]) -> dict[str, str]:
+        """The words in `texts` that mean something which --sync left out, and its path."""
+        if self.copy is None:
+            return {}
+        from .ignored import find_ignored
+
+        return find_ignored(self.copy.ledger, self.workdir, texts)
 
     def survey(self, request: messages.Survey, probe_port: int, nonce: str) -> messages.SurveyFacts:
         self.workdir = start = _find_workdir(request["workdirs"])
-        if programs.SYNC_MARK in start:  # also when a restart runs there
-            from .sync import mark_in_use
-
-            self._copy_in_use = mark_in_use(start)
+        self._login_env = self._login_env or self.env
+        self.env, self.shell = dict(self._login_env), None  # a survey may be repeated
+        self._freeze_copy(request["may_restart"])
         variables, lacking = self._usable(request["forwarded"], request["paths"])
         machine = machine_id()
         if machine == request["launcher_machine"]:
@@ -63,7 +71,13 @@ class Workplace:
             if not request["lenient"]:  # a dry run skips what would have brought it here
                 raise
             launcher, checksum = [entry if request["kind"] == "program" else "bash"], None
-        warnings += review(request, self.env, self.workdir, self.shell)
+        scripts = read_scripts(request["kind"], request["argv"], self.workdir)
+        warnings += review(request, scripts, self.env, self.workdir, self.shell)
+        warnings += self._dead_links(request["links"])
+        code = {}
+        if request["compares_code"]:
+            commands = [words for _, words in scripts.commands]
+            code = checksums(scripts.contents, commands, self.workdir, start)
         return {
             "workdir": start,  # a restart begins here again, and runs the setup's cd again
             "warnings": warnings,
@@ -74,16 +88,44 @@ class Workplace:
             "has_nvidia_smi": self.find_tool("nvidia-smi") is not None,
             "launcher": launcher,
             "checksum": checksum,
+            "checksums": code,
             "probe_port": probe_port,
             "nonce": nonce,
             "machine": machine,
-            "folder_identity": _folder_identity(start),
+            "folder_identity": folder_identity(start),
             "interfaces": list_interfaces(),
             "preset_interfaces": self._preset_interfaces(),
             "master_addresses": _resolve(request["master_addr"]),
             "own_addresses": _resolve(request["addr"]),
             "logind": logind_hazards() if request["logind"] else [],
         }
+
+    def _freeze_copy(self, may_restart: bool) -> None:
+        """Also for a restart, and for a job that names the copy as its workdir."""
+        if self.copy:
+            self.copy.release()
+        self.copy = None
+        if programs.SYNC_MARK in f"{self.workdir} {os.path.realpath(self.workdir)}":
+            from .frozen import FrozenCopy
+            from .ledger import copy_around
+
+            copy = copy_around(self.workdir)
+            self.copy = FrozenCopy(copy, may_restart) if copy else None
+        if self.copy and self._folder:
+            self.copy.compare_with_earlier_attempts(self._folder)
+
+    def _dead_links(self, names: list[str]) -> list[tuple[str, str]]:
+        """This comes after the setup, which may make what they lead to."""
+        paths = {name: f"{self.copy.ledger.copy}/{name}" for name in names if self.copy}
+        dead = [
+            f"{name} -> {os.readlink(path)}"
+            for name, path in paths.items()
+            if os.path.islink(path) and not os.path.exists(path)
+        ]
+        listed = ", ".join(dead[:5]) + (f" and {len(dead) - 5} more" if dead[5:] else "")
+        text = f"--sync does not follow links, and {listed} would lead nowhere there"
+        hint = "make the target there too, or put a real file or folder in the link's place"
+        return [(text, hint)] if dead else []
 
     def _set_up(self, request: messages.Survey, variables: dict[str, str]) -> list[tuple[str, str]]:
         """Settle the environment and the folder, and return any warning."""
@@ -92,7 +134,12 @@ class Workplace:
             return []
         from .login import run_setup
 
-        self.shell = run_setup(request["setup"], self.env, variables, self.workdir)
+        try:
+            self.shell = run_setup(request["setup"], self.env, variables, self.workdir)
+        except Refusal as refusal:
+            for name in self.find_ignored([refusal.message]).values():
+                refusal.hint = ignored_hint(name)
+            raise
         self.env, folder = self.shell.env, self.shell.folder
         for word in _script_names(request["kind"], request["argv"]):
             is_here = os.path.isfile(os.path.join(self.workdir, word))
@@ -217,7 +264,7 @@ def machine_id() -> str:
         return os.uname().nodename
 
 
-def _folder_identity(path: str) -> list[int]:
+def folder_identity(path: str) -> list[int]:
     """Equal on nodes that see the very same folder, as over NFS."""
     info = os.stat(path)
     return [info.st_ino, info.st_ctime_ns]

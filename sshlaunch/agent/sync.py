@@ -1,68 +1,27 @@
 """The node's side of --sync: a copy of the launcher's folder, which also holds the job's outputs.
 
-A ledger lists each file that we put there, with its size and time. A file that no longer matches,
-or that was never listed, is somebody's work and is left alone. A copy that a job is running in is
-never changed: the new job gets the next numbered copy.
+A folder may have several numbered copies, since one that a job is running in is never changed. The
+node only says how they stand. The launcher picks one number for all nodes of the job.
+
+Each copy has a `.use` lock, which a job shares and a change holds alone. All copies of a folder
+have one `.turn` lock, by which nodes that share a home take turns.
 """
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
-import hashlib
-import itertools
-import json
 import os
-import stat
+import re
 
 from . import folders
+from .ledger import ROOT, Ledger, copy_around, digest_of, is_folder, lock, own_file, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Dict, Iterator, List
-
     from ..protocol import messages
 
-    # Path -> [digest, size, mtime] of each version that may be there.
-    Ledger = Dict[str, List[List[Any]]]
-
-ROOT = "~/.local/share/sshlaunch/sync"
-
-
-def digest_of(path: str) -> str:
-    """Covers the content, and whether it is a link (l), a program (x) or a plain file (f)."""
-    mode = os.lstat(path).st_mode
-    if stat.S_ISLNK(mode):
-        return "l" + hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()[:32]
-    if not stat.S_ISREG(mode):
-        return ""
-    content = hashlib.sha256()
-    with open(path, "rb") as file:
-        for block in iter(lambda: file.read(1 << 20), b""):
-            content.update(block)
-    return ("x" if mode & stat.S_IXUSR else "f") + content.hexdigest()[:32]
-
-
-def _own_file(folder: str, suffix: str) -> str:
-    return os.path.join(os.path.dirname(folder), ".sshlaunch", os.path.basename(folder) + suffix)
-
-
-def _lock(path: str, how: int) -> int | None:
-    return folders.lock_or_close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), how)
-
-
-def mark_in_use(folder: str) -> int | None:
-    """Keep later syncs out of `folder`, if it is a copy of ours, until the descriptor is closed."""
-    path = _own_file(folder, ".use")
-    return _lock(path, fcntl.LOCK_SH) if os.path.exists(path) else None
-
-
-def copy_around(folder: str) -> str | None:
-    """The synced copy that `folder` is, or lies inside."""
-    root = os.path.expanduser(ROOT)
-    name = os.path.relpath(os.path.realpath(folder), os.path.realpath(root)).partition("/")[0]
-    copy = os.path.join(root, name)
-    is_copy = name not in (".", "..") and os.path.exists(_own_file(copy, ".json"))
-    return copy if is_copy else None
+MOST_OUTPUTS = 2000  # that are looked at, to find the newest
 
 
 def sent_files(folder: str) -> set[str] | None:
@@ -75,79 +34,119 @@ def sent_files(folder: str) -> set[str] | None:
         return None
     inside = os.path.relpath(os.path.realpath(folder), os.path.realpath(copy))
     prefix = "" if inside == "." else inside + "/"
-    ledger = _read_ledger(copy)
-    below = (name for name in ledger if name.startswith(prefix))
-    return {name[len(prefix) :] for name in below if _ours(copy, ledger, name)}
+    ledger = Ledger(copy)
+    below = (name for name in ledger.files if name.startswith(prefix))
+    return {name[len(prefix) :] for name in below if ledger.ours(name)}
 
 
-def _read_ledger(copy: str) -> Ledger:
-    try:
-        with open(_own_file(copy, ".json")) as file:
-            ledger: Ledger = json.load(file)["files"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):  # then no file counts as ours
-        return {}
-    return ledger
+def list_copies(request: messages.ListCopies) -> messages.Copies:
+    """This changes none of them."""
+    first = _copy_named(request["name"], 1)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, _wait_for_turn(first))
+        pattern = re.escape(request["name"]) + r"(?:-([1-9][0-9]*))?"
+        found = (re.fullmatch(pattern, name) for name in os.listdir(os.path.dirname(first)))
+        numbers = sorted({int(one[1] or 1) for one in found if one})
+        copies: list[messages.CopyState] = []
+        for number in numbers:
+            ledger = Ledger(_copy_named(request["name"], number))
+            used, is_busy = ledger.last_used(), _is_busy(ledger, request["files"])
+            is_in_question = used and (is_busy or len(numbers) > 1)
+            copies.append(
+                {
+                    "number": number,
+                    "folder": ledger.copy,
+                    "used": used,
+                    "outputs": _newest_output(ledger) if is_in_question else 0,
+                    "busy": is_busy,
+                }
+            )
+    return {"copies": copies}
 
 
-def _ours(copy: str, ledger: Ledger, name: str) -> str | None:
-    """The digest of the file, if it is one that we put there and nobody has changed."""
-    path = os.path.join(copy, name)
-    if name not in ledger or not _is_inside(copy, name) or not os.path.lexists(path):
-        return None
-    stamp = _stamp(path)
-    known = [str(version[0]) for version in ledger[name] if version[1:] == stamp]
-    if known or _is_folder(path):
-        return known[0] if known else None
-    digest = digest_of(path)  # it may only have been touched
-    return digest if any(version[0] == digest for version in ledger[name]) else None
+def _copy_named(name: str, number: int) -> str:
+    return os.path.join(os.path.expanduser(ROOT), name if number == 1 else f"{name}-{number}")
 
 
-def _is_inside(copy: str, name: str) -> bool:
-    """False if the way to it leads through a link."""
-    parent = os.path.join(os.path.realpath(copy), os.path.dirname(name)).rstrip("/")
-    return os.path.realpath(parent) == parent
+def _wait_for_turn(first: str) -> int:
+    os.makedirs(os.path.dirname(own_file(first, "")), 0o700, exist_ok=True)
+    turn = lock(first, ".turn", fcntl.LOCK_EX)
+    assert turn is not None
+    return turn
 
 
-def _copies(first: str) -> Iterator[str]:
-    """The latest first, since its outputs are those to resume from; then a new one."""
-    names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))
-    used = []
-    for name in names:
-        if not os.path.exists(_own_file(name, ".json")):
-            break
-        used.append(name)
-    yield from sorted(used, key=lambda one: -os.stat(_own_file(one, ".json")).st_mtime_ns)
-    yield name
-    yield from names
+def _is_busy(ledger: Ledger, files: dict[str, str]) -> bool:
+    """Whether a job has the copy, which would have to change to hold these files."""
+    use = lock(ledger.copy, ".use", fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if use is not None:
+        os.close(use)
+    return use is None and _Difference(ledger, files).changes_copy
+
+
+def _newest_output(ledger: Ledger) -> int:
+    """The time of the newest file that a job made or changed, or 0 if there is none."""
+    times: list[int] = []
+    for folder, subfolders, names in os.walk(ledger.copy):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+        for path in (os.path.join(folder, name) for name in names):
+            with contextlib.suppress(OSError):  # a running job may have just removed it
+                if not ledger.ours(path[len(ledger.copy) + 1 :]):
+                    times.append(max(1, os.lstat(path).st_mtime_ns))
+            if len(times) >= MOST_OUTPUTS:
+                return max(times)
+    return max(times, default=0)
+
+
+class _Difference:
+    """Between a copy and the launcher's files."""
+
+    def __init__(self, ledger: Ledger, files: dict[str, str]) -> None:
+        self.obsolete = [name for name in ledger.files if name not in files and ledger.ours(name)]
+        self.wanted: list[str] = []
+        self.kept: list[str] = []  # a job's work, which stays in the place of the launcher's file
+        for name, digest in files.items():
+            path, ours = os.path.join(ledger.copy, name), ledger.ours(name)
+            if ours == digest:
+                continue
+            if ours or not ledger.is_inside(name) or not os.path.lexists(path) or is_folder(path):
+                self.wanted.append(name)
+            elif digest_of(path) != digest:
+                self.kept.append(name)
+        is_in_vain = all(ledger.blocked.get(name) == files[name] for name in self.wanted)
+        self.changes_copy = bool(self.obsolete) or not is_in_vain
 
 
 class Copy:
-    """One update: offer, any number of puts, commit. Nodes that share a home take turns."""
+    """One update: offer, any number of puts, commit. The copy is then in use until `release`."""
 
     def __init__(self) -> None:
-        self._folder = self._staging = ""
         self._turn: int | None = None
         self._use: int | None = None
-        self._offered: dict[str, str] = {}
-        self._ledger: Ledger = {}
-        self._wanted: list[str] = []
-        self._obsolete: list[str] = []
-        self._kept: list[str] = []
+        self._is_for_a_job = False
 
     def offer(self, request: messages.OfferFiles) -> messages.FilesWanted:
-        self._offered = request["files"]
-        first = os.path.join(os.path.expanduser(ROOT), request["name"])
-        os.makedirs(os.path.dirname(_own_file(first, "")), 0o700, exist_ok=True)
-        self._turn = _lock(_own_file(first, ".turn"), fcntl.LOCK_EX)
-        copies = _copies(first)
-        usual = self._folder = next(copies)
-        while not self._claim():
-            self._folder = next(copies)
-        self._staging = _own_file(first, ".staging")
+        self.release()
+        first = _copy_named(request["name"], 1)
+        self._turn = _wait_for_turn(first)
+        self._folder = _copy_named(request["name"], request["number"])
+        self._offered, self._ledger = request["files"], Ledger(self._folder)
+        self._difference = difference = _Difference(self._ledger, self._offered)
+        self._use = lock(self._folder, ".use", fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if self._use is None and not difference.changes_copy:
+            self._use = lock(self._folder, ".use", fcntl.LOCK_SH | fcntl.LOCK_NB)
+            difference.kept, difference.wanted = difference.kept + difference.wanted, []
+        elif self._use is not None:
+            self._ledger.blocked = {}
+        if self._use is None:
+            self.release()
+            return {"folder": self._folder, "wanted": [], "diverted": True}
+        self._staging = own_file(first, ".staging")
         folders.remove_tree(self._staging)
         os.mkdir(self._staging)
-        os.makedirs(self._folder, 0o700, exist_ok=True)
-        return {"folder": self._folder, "wanted": self._wanted, "diverted": self._folder != usual}
+        if not os.path.isdir(self._folder):
+            self._ledger.save()  # first, or the folder would count as one that a job has used
+            os.mkdir(self._folder, 0o700)
+        return {"folder": self._folder, "wanted": difference.wanted, "diverted": False}
 
     def put(self, request: messages.PutFiles) -> messages.Done:
         """Append pieces to wanted files, which are named by their place in that list."""
@@ -159,68 +158,62 @@ class Copy:
         return {}
 
     def commit(self, request: messages.CommitFiles) -> messages.FilesKept:
-        staged = {name: self._finish(number, name) for number, name in enumerate(self._wanted)}
+        ledger, difference = self._ledger, self._difference
+        staged = {name: self._finish(number, name) for number, name in enumerate(difference.wanted)}
         # Both versions are listed first, so that a crash leaves no file of ours unaccounted for.
         for name, path in staged.items():
-            self._ledger.setdefault(name, []).append([self._offered[name], *_stamp(path)])
-        self._save()
-        for name in self._obsolete:
+            ledger.files.setdefault(name, []).append([self._offered[name], *stamp(path)])
+        ledger.save()
+        for name in difference.obsolete:
             os.unlink(os.path.join(self._folder, name))
-            del self._ledger[name]
+            del ledger.files[name]
             self._remove_empty_parents(name)
         for name, path in staged.items():
             if self._has_room(name):
                 os.replace(path, os.path.join(self._folder, name))
-                del self._ledger[name][:-1]
+                del ledger.files[name][:-1]
             else:
-                self._kept.append(name)
+                ledger.blocked[name] = self._offered[name]
+                difference.kept.append(name)
+                del ledger.files[name][-1]
+        ledger.files = {name: versions for name, versions in ledger.files.items() if versions}
         for name in request["folders"]:
             self._has_room(name + "/")
-        self._save()
+        ledger.ignored = request["ignored"]
+        ledger.save()
         folders.remove_tree(self._staging)
-        if self._use is not None and self._turn is not None:
+        if self._use is not None:
             fcntl.flock(self._use, fcntl.LOCK_SH)
-            os.close(self._turn)
-        return {"kept": self._kept}
+        self._end_turn()
+        self._is_for_a_job = request["is_for_a_job"]
+        return {"kept": difference.kept}
+
+    def note_start(self) -> None:
+        """Only a job that starts makes later launches prefer its copy."""
+        if self._is_for_a_job:
+            with contextlib.suppress(OSError):
+                self._ledger.note_use()
 
     def release(self) -> None:
-        if self._use is not None:
-            os.close(self._use)
+        use, self._use, self._is_for_a_job = self._use, None, False
+        if use is not None:
+            os.close(use)
+        self._end_turn()
 
-    def _claim(self) -> bool:
-        self._compare()
-        how = fcntl.LOCK_EX if self._wanted or self._obsolete else fcntl.LOCK_SH
-        self._use = _lock(_own_file(self._folder, ".use"), how | fcntl.LOCK_NB)
-        return self._use is not None
-
-    def _compare(self) -> None:
-        self._ledger = _read_ledger(self._folder)
-        self._wanted, self._kept = [], []
-        self._obsolete = [n for n in self._ledger if n not in self._offered and self._ours(n)]
-        for name, digest in self._offered.items():
-            path, ours = os.path.join(self._folder, name), self._ours(name)
-            if ours == digest:
-                continue
-            if ours or not self._is_inside(name) or not os.path.lexists(path) or _is_folder(path):
-                self._wanted.append(name)
-            elif digest_of(path) != digest:
-                self._kept.append(name)
-
-    def _ours(self, name: str) -> str | None:
-        return _ours(self._folder, self._ledger, name)
-
-    def _is_inside(self, name: str) -> bool:
-        return _is_inside(self._folder, name)
+    def _end_turn(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            os.close(turn)
 
     def _has_room(self, name: str) -> bool:
         path = os.path.join(self._folder, name)
-        if not self._is_inside(name):
+        if not self._ledger.is_inside(name):
             return False
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
         except (FileExistsError, NotADirectoryError):
             return False
-        return not os.path.lexists(path) or self._ours(name) is not None
+        return not os.path.lexists(path) or self._ledger.ours(name) is not None
 
     def _finish(self, number: int, name: str) -> str:
         path, kind = os.path.join(self._staging, str(number)), self._offered[name][0]
@@ -230,7 +223,7 @@ class Copy:
             return path + ".link"
         os.chmod(path, 0o755 if kind == "x" else 0o644)
         # Python tells a stale .pyc by its source's time in whole seconds.
-        earlier = max((version[2] for version in self._ledger.get(name, [])), default=0)
+        earlier = max((version[2] for version in self._ledger.files.get(name, [])), default=0)
         time = max(os.stat(path).st_mtime_ns, earlier + 10**9)
         os.utime(path, ns=(time, time))
         return path
@@ -242,16 +235,3 @@ class Copy:
                 os.rmdir(os.path.join(self._folder, name))
             except OSError:
                 return
-
-    def _save(self) -> None:
-        content = json.dumps({"format": 1, "files": self._ledger}).encode()
-        folders.write_atomically(_own_file(self._folder, ".json"), content)
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
-
-
-def _stamp(path: str) -> list[int]:
-    info = os.lstat(path)
-    return [info.st_size, info.st_mtime_ns]

@@ -86,7 +86,7 @@ def _names(hosts: Sequence[Host]) -> list[str]:
 
 
 async def _look_around(spec: JobSpec, cluster: Cluster, limit: float, say: Say) -> dict[Node, Seen]:
-    sync = Sync(spec.origin.folder, say) if spec.sync else None
+    sync = Sync(spec.origin.folder, say, is_for_a_job=False) if spec.sync else None
     if sync:
         await sync.scan()
     context = Context(spec, make_job_dialer(spec, own=True), epoch=[0, ""])
@@ -96,7 +96,10 @@ async def _look_around(spec: JobSpec, cluster: Cluster, limit: float, say: Say) 
         connected = await pool.take_the_rest()
         for node in nodes.keys() - connected:
             nodes[node].errors["login"] = node.problem or Unreachable("the login failed")
-        await asyncio.gather(*(visit(spec, node, nodes[node], sync, limit) for node in connected))
+        copies, links = (await sync.send_to(connected), sync.links) if sync else ({}, [])
+        await asyncio.gather(
+            *(visit(spec, node, nodes[node], copies.get(node), links, limit) for node in connected)
+        )
         nodes = _master_first(spec, nodes)
         await _try_network(spec, nodes, cluster)
     finally:

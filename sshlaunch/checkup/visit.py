@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from sshlaunch.coordinator.agents.node import Node
 from sshlaunch.coordinator.launch.reserve import look
 from sshlaunch.coordinator.launch.survey import survey
-from sshlaunch.coordinator.launch.sync import Sync
 from sshlaunch.diagnose.cluster.model import Clock, Details, Seen
 from sshlaunch.errors import LaunchError, Refused
 from sshlaunch.spec.model import JobSpec
@@ -18,10 +18,22 @@ from sshlaunch.spec.units import format_duration
 CLOCK_READINGS = 3
 
 
-async def visit(spec: JobSpec, node: Node, seen: Seen, sync: Sync | None, limit: float) -> None:
+async def visit(
+    spec: JobSpec,
+    node: Node,
+    seen: Seen,
+    copy: str | LaunchError | None,
+    links: Sequence[str],
+    limit: float,
+) -> None:
+    """`copy` is the folder that --sync has filled there, or why it could not."""
+    if isinstance(copy, Refused):
+        seen.errors["folder"], copy = copy, None
+        node.host = replace(node.host, workdir="~")
     try:
-        copy = await _send_folder(node, seen, sync) if sync else None
-        await asyncio.wait_for(_ask(spec, node, seen, copy), limit)
+        if isinstance(copy, LaunchError):
+            raise copy
+        await asyncio.wait_for(_ask(spec, node, seen, copy, links), limit)
     except asyncio.TimeoutError:
         setting_up = node.host.setup and seen.facts is None
         suspect = "--setup waits for something" if setting_up else "a file system or the GPU hangs"
@@ -33,19 +45,12 @@ async def visit(spec: JobSpec, node: Node, seen: Seen, sync: Sync | None, limit:
         seen.errors["login"] = error
 
 
-async def _send_folder(node: Node, seen: Seen, sync: Sync) -> str | None:
-    try:
-        return await sync.send_to(node)
-    except Refused as error:
-        seen.errors["folder"] = error
-        node.host = replace(node.host, workdir="~")
-        return None
-
-
-async def _ask(spec: JobSpec, node: Node, seen: Seen, copy: str | None) -> None:
+async def _ask(
+    spec: JobSpec, node: Node, seen: Seen, copy: str | None, links: Sequence[str]
+) -> None:
     while seen.facts is None:
         try:
-            seen.facts = await survey(spec, node, copy)
+            seen.facts = await survey(spec, node, copy, links=links)
         except Refused as error:
             topic, simpler = _do_without(spec, node, error)
             seen.errors.setdefault(topic, error)

@@ -13,6 +13,7 @@ from sshlaunch.diagnose.symptoms import hint_for, lacks_rank
 from sshlaunch.notice import Notice, name_ranks
 from sshlaunch.plan.build import starts_ranks
 from sshlaunch.plan.model import Plan
+from sshlaunch.protocol import ignored_hint
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 
@@ -60,6 +61,11 @@ def blame(
 def _hint(plan: Plan, culprit: Suspect, words: str, spec: JobSpec | None) -> str | None:
     if culprit.out_of_memory:
         return "the node ran out of memory: use fewer DataLoader workers, or fewer ranks on it"
+    # Only its very last words count, since a job may well do without some other file.
+    last = culprit.error["message"] if culprit.error else "\n".join(words.split("\n")[-4:])
+    ignored = culprit.node.status.get("ignored", {})
+    if named := [word for word in ignored if word in last]:
+        return ignored_hint(ignored[max(named, key=len)])
     if re.search(r"torchrun: error: argument --node.rank|\bRANK: unbound variable", words):
         return "a script gets its node's rank in $node_rank; RANK is set only in the workers"
     if impossible := culprit.node.world["impossible"]:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from sshlaunch.agent.folders import lock_or_close, private_root, write_atomically
 from sshlaunch.coordinator.manifest import Manifest, NewerFormat
+from sshlaunch.coordinator.state import state_folder as state_folder
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
 from sshlaunch.output.entries import Chunk
@@ -31,11 +32,6 @@ _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
 
 class Damaged(InputError):
     """A stored file cannot be read."""
-
-
-def state_folder() -> Path:
-    base = os.environ.get("XDG_STATE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "sshlaunch")
 
 
 def new_job_id() -> str:

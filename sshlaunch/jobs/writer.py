@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from sshlaunch.coordinator.launch.order import Order, remember_order
 from sshlaunch.coordinator.lifecycle.run import Recorder
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.jobs.record import Record, Stored, cannot_store, swap_rank_zero
@@ -26,6 +27,7 @@ from sshlaunch.output.logfiles import LogFiles
 from sshlaunch.plan import describe
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.status import JobState
+from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import settle
 
 T = TypeVar("T")
@@ -39,7 +41,6 @@ class RecordWriter(Recorder):
         super().__init__(stored.manifest)
         self.record = record
         self.stored = stored
-        self.remembers_rank_zero = True
         self.on_backlog: list[Callable[[bool], None]] = []
         self.fell_behind = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -103,11 +104,12 @@ class RecordWriter(Recorder):
         if error := await self._call(lambda: self._unsaved):
             raise cannot_store(error)
 
-    async def note_rank_zero(self, host: str) -> str | None:
-        folder = self.manifest.spec["origin"]["folder"]
-        return await self._call(
-            lambda: swap_rank_zero(folder, host) if self.remembers_rank_zero else None
-        )
+    async def note_order(self, spec: JobSpec, order: Order, master: str) -> str | None:
+        def note() -> str | None:
+            remember_order(spec, order)
+            return swap_rank_zero(spec.origin.folder, master)
+
+        return await self._call(note) if self.remembers_rank_zero else None
 
     async def kept(self, plan: Plan) -> list[int] | None:
         """How much of each node's output the journal has. None if it never had this attempt."""

@@ -41,6 +41,7 @@ class Facts:
     logind: list[str]
     ssh_port: str = ""  # as its sshd sees it
     warnings: Sequence[tuple[str, str]] = ()  # about the job's input, each with its hint
+    checksums: Mapping[str, int] = field(default_factory=dict)  # of its code, by path from workdir
 
     @property
     def has_torch(self) -> bool:

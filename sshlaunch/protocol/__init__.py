@@ -24,3 +24,11 @@ class Refusal(Exception):
         self.message = message
         self.hint = hint
         self.temporary = temporary  # the same request may work later
+
+
+def ignored_hint(name: str) -> str:
+    """For a setup or a job that fails on a file or folder which --sync left out."""
+    return (
+        f"--sync left out {name}, since .gitignore or .sshlaunchignore names it. It travels if git"
+        " tracks it (`git add -f`) and .sshlaunchignore does not name it"
+    )

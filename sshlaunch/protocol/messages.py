@@ -88,16 +88,41 @@ Report = Hello | StatusReport | MarksReport | Pong | Answer
 # Requests before the start. They go only to an agent of our own release.
 
 
+class ListCopies(TypedDict):
+    op: Literal["list_copies"]
+    name: str
+    files: dict[str, str]  # path -> digest
+
+
+class CopyState(TypedDict):
+    """Times are the node's, in nanoseconds."""
+
+    number: int
+    folder: str
+    used: int  # when a job last started in it; 0 if none has
+    outputs: int  # when a job last wrote in it; 0 if none has, or if there is no choice of copies
+    busy: bool  # a job has it, and it does not hold these files
+
+
+class Copies(TypedDict):
+    copies: list[CopyState]
+
+
+class LeaveCopy(TypedDict):
+    op: Literal["leave_copy"]
+
+
 class OfferFiles(TypedDict):
     op: Literal["offer_files"]
     name: str
-    files: dict[str, str]  # path -> digest
+    number: int  # of the copy
+    files: dict[str, str]
 
 
 class FilesWanted(TypedDict):
     folder: str
     wanted: list[str]
-    diverted: bool
+    diverted: bool  # the copy has become busy, so the job needs another
 
 
 class PutFiles(TypedDict):
@@ -109,6 +134,8 @@ class PutFiles(TypedDict):
 class CommitFiles(TypedDict):
     op: Literal["commit_files"]
     folders: list[str]
+    ignored: list[str]
+    is_for_a_job: bool  # and not for a check, whose start must not count as a use of the copy
 
 
 class FilesKept(TypedDict):
@@ -142,6 +169,9 @@ class Survey(TypedDict):
     addr: str | None
     loopback_only: bool
     logind: bool
+    may_restart: bool
+    links: list[str]  # in the copy; on the launcher, these lead somewhere
+    compares_code: bool
 
 
 class Address(TypedDict):
@@ -160,6 +190,7 @@ class SurveyFacts(TypedDict):
     torch_version: str | None
     launcher: list[str]
     checksum: int | None
+    checksums: dict[str, int]
     lacking: list[str]
     has_nvidia_smi: bool
     machine: str

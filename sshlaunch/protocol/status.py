@@ -145,6 +145,7 @@ class Status(TypedDict, total=False):
     error: Error  # of a torchrun, or of a Python that is no rank
     tail: str
     alarm: str
+    ignored: dict[str, str]  # a word in its errors -> the file that --sync left out
     is_lingering: bool  # the command has ended well, and what it left may serve other nodes
     leftovers: list[Leftover]  # what we ended of that
     survivors: list[Survivor]  # processes that could not be killed

@@ -37,6 +37,7 @@ def survey(tmp_path, monkeypatch):
             "kind": command.kind,
             "argv": list(command.argv),
             "unsent": ["A", "ON_NODE"],
+            "links": [],
         }
         return [text for text, _ in run.place.survey(request | changes, 0, "")["warnings"]]
 

@@ -116,3 +116,52 @@ def test_a_dry_run_copies_nothing_and_names_no_folder(project):
     assert job.stdout.count("# in the copy that --sync makes\n") == 2
     assert "\ncd " not in job.stdout
     assert not project.lab.cluster.path("node1", ".local/share").exists()
+
+
+def test_tracked_files_travel_and_a_failure_on_an_ignored_one_gets_a_hint(project):
+    rules = {".gitignore": "*.json\ndata/\n", ".sshlaunchignore": "big.json"}
+    tracked = ["zero2.json", "data/small.txt", "big.json"]
+    project.write({**rules, **dict.fromkeys([*tracked, "new.json", "data/a/1", "data/a/2"], "")})
+    for words in (["init", "-q"], ["add", "-f", *tracked]):
+        project.lab.cluster.run("head", ["git", *words], cwd="/tmp/proj", check=True)
+    job = project.run("cat zero2.json data/small.txt new.json", status=1)
+    assert listing(project.copy_on("node1", job)) == sorted([*rules, *tracked[:2]])
+    assert "ignored 4 files: big.json, data/a, new.json" in job.stderr
+    assert "hint: --sync left out new.json" in job.stderr
+    assert "left out data/a/2" in project.run("true", "--setup", "cat data/a/2", status=125).stderr
+    assert "left out" not in project.run("cat other.json", status=1).stderr
+
+
+def test_an_absolute_link_that_a_node_cannot_follow_is_named(project):
+    project.write({"lib/a": "1"})
+    project.lab.cluster.path("head", "/tmp/results").mkdir()
+    project.lab.cluster.path("node1", "/tmp/results").mkdir()
+    links = {"results": "/tmp/results", "usr": "/usr", "dead": "/tmp/none", "own": "/tmp/proj/lib"}
+    for name, target in links.items():
+        (project.folder / name).symlink_to(target)
+    job = project.run("cat own/a")
+    assert job.lines == ["1", "1"]
+    (warning,) = re.findall("warning: (.*)", job.stderr)
+    assert warning.startswith("node2: ")
+    assert "links, and results -> /tmp/results would" in warning
+
+
+def test_a_forgotten_sync_is_noticed(project):
+    files = {
+        "job.sh": "true || python train.py --config a.yaml --out a.json",
+        "train.py": "import os, same\nfrom net import model",
+        "net/model.py": "from .layers import x",
+        **dict.fromkeys(["net/layers.py", "same.py", "unused.py", "a.yaml", "a.json"], ""),
+    }
+    project.write(files)
+    for name, text in files.items():
+        for node in ("node1", "node2"):
+            path = project.lab.cluster.path(node, f"/tmp/proj/{name}")
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text)
+    assert "warning" not in project.lab.run("job.sh", cwd="/tmp/proj").stderr
+    edited = ["job.sh", "net/layers.py", "unused.py", "a.yaml", "a.json"]
+    project.write({name: files[name] + "\n# edited" for name in edited})
+    said = project.lab.run("job.sh", cwd="/tmp/proj").stderr
+    assert "node[1-2]: has another version of job.sh, a.yaml, net/layers.py than" in said
+    assert "add --sync" in said

@@ -19,6 +19,7 @@ from tests.jobs.test_faults import (
     let_count,
 )
 from tests.jobs.test_two_faults import FAILING
+from tests.launch.test_sync import Project
 from tests.support import ROOT
 
 RELEASE = "ec95216"
@@ -97,3 +98,18 @@ def test_its_job_is_stopped_between_attempts(lab, old):
     watching.finish(143)
     assert (lab.folder / "attempts").read_text() == attempts
     lab.until_nothing_left()
+
+
+def test_its_synced_copy_is_honoured_while_in_use_and_then_taken_up(lab, old):
+    project = Project(lab)
+    project.write({"version": "1\n"})
+    job = project.run("pwd > ckpt; echo holding; sleep 600", "-d", **old).stdout.strip()
+    lab.until_logged(job, "] holding", 2)
+    project.write({"version": "2\n"})
+    assert "a job is running in the usual copy" in project.run("! cat ckpt").stderr
+    lab.call("stop", job)
+    lab.until_nothing_left()
+    again = project.run("test $(cat ckpt) = $PWD && cat version")
+    assert again.lines == ["2", "2"]
+    assert "synced 1 file " in again.stderr
+    assert project.run("test -e ckpt && cat version", **old).lines == ["2", "2"]

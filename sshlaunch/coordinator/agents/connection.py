@@ -90,10 +90,12 @@ class Connection:
         self._write(order)
 
     @overload
+    async def call(self, request: messages.ListCopies) -> messages.Copies: ...
+    @overload
     async def call(self, request: messages.OfferFiles) -> messages.FilesWanted: ...
     @overload
     async def call(
-        self, request: messages.PutFiles | messages.GiveBack | messages.Input
+        self, request: messages.PutFiles | messages.LeaveCopy | messages.GiveBack | messages.Input
     ) -> messages.Done: ...
     @overload
     async def call(self, request: messages.CommitFiles) -> messages.FilesKept: ...

@@ -27,7 +27,8 @@ class Pool:
         for listed, node in enumerate(self.nodes):
             node.listed, node.attempt = listed, attempt
         # A restart keeps the ranks. A successor's also shuts older coordinators out, first of all.
-        self._in_file_order = attempt > 0 or context.spec.rank_order == "hostfile"
+        in_file_order = attempt > 0 or context.spec.rank_order == "hostfile"
+        self.preferred = self.nodes if in_file_order else []  # waited for, and taken in this order
         self._marks: Marks = {"epoch": context.epoch} if context.epoch and context.epoch[0] else {}
         self._say = context.dialer.say = say
         self._connected: list[Node] = []
@@ -40,7 +41,7 @@ class Pool:
             task.add_done_callback(lambda _: self._progress.set())
 
     async def take(self, number: int) -> list[Node]:
-        """The next that connect; with --rank-order hostfile, the next in the file that work."""
+        """The next preferred nodes that work, and after those the next that connect."""
         remark = asyncio.get_running_loop().call_later(REMARK_AFTER, self._name_the_slow)
         try:
             while True:
@@ -83,15 +84,15 @@ class Pool:
             self._say(Notice("info", f"still connecting to {fold_names(slow)}"))
 
     def _ready(self) -> list[Node]:
-        order = self._connected
-        if self._in_file_order:
-            order, connected = [], set(self._connected)
-            for node in self.nodes:
-                if node in connected:
-                    order.append(node)
-                elif node not in self._failed:
-                    break
-        return [node for node in order if node not in self._taken]
+        order, connected = [], set(self._connected)
+        for node in self.preferred:
+            if node in connected:
+                order.append(node)
+            elif node not in self._failed:
+                break
+        else:
+            order += self._connected
+        return [node for node in dict.fromkeys(order) if node not in self._taken]
 
     def _shortage(self) -> LaunchError:
         failures = [(node.name, self._failed[node]) for node in self.nodes if node in self._failed]

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import subprocess
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from sshlaunch.agent.sync import digest_of
+from sshlaunch.agent.ledger import digest_of, digest_of_link
 from sshlaunch.errors import InputError
+from sshlaunch.notice import Notice, some_of
 from sshlaunch.spec.textfile import decode
 from sshlaunch.spec.units import format_size, parse_size
 
 MAX_FILES = 50_000
+MOST_IGNORED = 5000  # that are counted, and that nodes are told of
 DEFAULT_LIMIT = "256M"
 NEVER = (".git", "__pycache__")
+OWN_RULES = ".sshlaunchignore"
 TRIM_HINT = "list what the job does not need in .sshlaunchignore"
 
 
@@ -25,37 +31,66 @@ class _Rules(NamedTuple):
     patterns: GitIgnoreSpec
 
 
-class Tree(NamedTuple):
+class _Scope(NamedTuple):
+    """What holds in one folder."""
+
+    rules: list[_Rules]  # git's and ours
+    own_rules: list[_Rules]  # only ours, which also leave out what git tracks
+    repository: Path | None
+    is_ignored: bool = False  # we are only here for the files that git tracks
+
+
+@dataclass
+class Tree:
     """Paths are relative."""
 
-    files: dict[str, str]  # path -> digest
-    folders: list[str]  # a job may count on one that is empty
-    outward_links: list[str]
+    files: dict[str, str] = field(default_factory=dict)  # path -> digest
+    folders: list[str] = field(default_factory=list)  # a job may count on one that is empty
+    targets: dict[str, str] = field(default_factory=dict)  # what each link says in the copy
+    absolute_links: list[str] = field(default_factory=list)  # that lead somewhere on the launcher
+    ignored: list[str] = field(default_factory=list)  # files and whole folders
+    ignored_below: list[str] = field(default_factory=list)  # the first files in those folders
+    ignored_files: int = 0
+    warnings: list[Notice] = field(default_factory=list)
 
 
 def scan(root: Path) -> Tree:
-    root = root.resolve()
+    root, tree = root.resolve(), Tree()
     try:
         sizes: dict[Path, int] = {}
-        folders = []
-        for path in _walk(root, _inherited_rules(root)):
+        for path in _Walk(root, tree).through(root, _inherited_scope(root)):
             if path.is_dir() and not path.is_symlink():
-                folders.append(str(path.relative_to(root)))
+                tree.folders.append(str(path.relative_to(root)))
             else:
                 sizes[path] = path.lstat().st_size
-            if len(sizes) + len(folders) > MAX_FILES:
+            if len(sizes) + len(tree.folders) > MAX_FILES:
                 raise InputError(f"--sync: {root} has more than {MAX_FILES:,} files", TRIM_HINT)
         _refuse_if_large(root, sizes)
-        files = {str(path.relative_to(root)): digest_of(str(path)) for path in sizes}
-        return Tree(files, folders, [name for name in files if _leads_out(root, name)])
+        tree.files = {str(path.relative_to(root)): digest_of(str(path)) for path in sizes}
+        _settle_links(root, tree)
+        return tree
     except OSError as error:
         raise InputError(f"--sync: {error.filename}: {error.strerror}", TRIM_HINT) from None
 
 
-def _leads_out(root: Path, name: str) -> bool:
-    """An absolute link may mean a disk that nodes have; a relative one cannot work in the copy."""
-    target = os.readlink(root / name) if (root / name).is_symlink() else ""
-    return os.path.normpath(os.path.join(os.path.dirname(name), target)).split("/")[0] == ".."
+def _settle_links(root: Path, tree: Tree) -> None:
+    """An absolute link may mean a disk that nodes have; a relative one cannot leave the copy."""
+    outward, travelling = [], {".", *tree.files, *tree.folders}
+    for name in [name for name, digest in tree.files.items() if digest.startswith("l")]:
+        target, folder = os.readlink(root / name), os.path.dirname(name)
+        if os.path.isabs(target):
+            inside = os.path.relpath(os.path.realpath(target), root)
+            if inside in travelling and inside != name:  # the job must not run the original
+                target = os.path.relpath(root / inside, root / folder)
+            elif os.path.exists(target):
+                tree.absolute_links.append(name)
+        elif os.path.normpath(os.path.join(folder, target)).split("/")[0] == "..":
+            outward.append(name)
+        tree.files[name], tree.targets[name] = digest_of_link(target), target
+    if outward:
+        text = f"--sync does not follow links, and {some_of(outward)} would lead nowhere"
+        hint = "launch from a folder that holds the targets too"
+        tree.warnings.append(Notice("warning", text, hint))
 
 
 def _refuse_if_large(root: Path, sizes: dict[Path, int]) -> None:
@@ -86,18 +121,21 @@ def _read_rules(folder: Path, *names: str) -> list[_Rules]:
         raise InputError(f"--sync: an ignore file in {folder}: {error}") from None
 
 
-def _inherited_rules(root: Path) -> list[_Rules]:
-    """Those of the repository that the folder lies in."""
+def _inherited_scope(root: Path) -> _Scope:
+    """The rules of the repository that the folder lies in."""
     top = next((one for one in (root, *root.parents) if (one / ".git").exists()), None)
     if top is None:
-        return []
-    rules = _read_rules(top, ".git/info/exclude")
+        return _Scope([], [], None)
+    rules, own_rules = _read_rules(top, ".git/info/exclude"), []
     for folder in reversed(root.parents):
         if folder.is_relative_to(top):
-            rules += _read_rules(folder, ".gitignore", ".sshlaunchignore")
+            rules += _read_rules(folder, ".gitignore", OWN_RULES)
+            own_rules += _read_rules(folder, OWN_RULES)
     # Somebody who launches from inside an ignored folder still means its files.
     inside = (folder for folder in (root, *root.parents) if folder != top and top in folder.parents)
-    return [] if any(_is_ignored(folder, True, rules) for folder in inside) else rules
+    if any(_is_ignored(folder, True, rules) for folder in inside):
+        return _Scope([], [], root)
+    return _Scope(rules, own_rules, root)
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: list[_Rules]) -> bool:
@@ -109,14 +147,79 @@ def _is_ignored(path: Path, is_folder: bool, rules: list[_Rules]) -> bool:
     return False
 
 
-def _walk(folder: Path, inherited: list[_Rules]) -> Iterator[Path]:
-    rules = inherited + _read_rules(folder, ".gitignore", ".sshlaunchignore")
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
-        if entry.name in NEVER or _is_ignored(path, is_folder, rules):
-            continue
-        if entry.is_symlink() or entry.is_file():
+class _Walk:
+    """Yields what travels, and notes in the tree what does not."""
+
+    def __init__(self, root: Path, tree: Tree) -> None:
+        self._root = root
+        self._tree = tree
+        self._tracked: dict[Path, set[Path]] = {}  # by repository
+
+    def through(self, folder: Path, scope: _Scope) -> Iterator[Path]:
+        scope = scope._replace(
+            rules=scope.rules + _read_rules(folder, ".gitignore", OWN_RULES),
+            own_rules=scope.own_rules + _read_rules(folder, OWN_RULES),
+            repository=folder if (folder / ".git").exists() else scope.repository,
+        )
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
+            is_usable = is_folder or entry.is_symlink() or entry.is_file()
+            if entry.name in NEVER or not is_usable or (is_folder and _is_environment(path)):
+                continue
+            is_ignored = scope.is_ignored or _is_ignored(path, is_folder, scope.rules)
+            if _is_ignored(path, is_folder, scope.own_rules) or (
+                is_ignored and not self._is_tracked(path, scope.repository)
+            ):
+                self._note_ignored(path, is_folder)
+                continue
             yield path
-        elif is_folder and not (path / "pyvenv.cfg").exists():  # a moved venv does not work
-            yield path
-            yield from _walk(path, rules)
+            if is_folder:
+                yield from self.through(path, scope._replace(is_ignored=is_ignored))
+
+    def _is_tracked(self, path: Path, repository: Path | None) -> bool:
+        """For a folder, whether anything in it is."""
+        if repository is None:
+            return False
+        if repository not in self._tracked:
+            tracked = self._tracked[repository] = set()
+            for name in self._ask_git(repository):
+                while name and repository / name not in tracked:
+                    tracked.add(repository / name)
+                    name = os.path.dirname(name)
+        return path in self._tracked[repository]
+
+    def _ask_git(self, folder: Path) -> list[str]:
+        # Inside a hook of git, these would name another repository.
+        foreign = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
+        env = {name: value for name, value in os.environ.items() if name not in foreign}
+        try:
+            argv = ["git", "-c", "core.fsmonitor=", "ls-files", "-z"]
+            done = subprocess.run(
+                argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
+            )
+            if done.returncode == 0:
+                return os.fsdecode(done.stdout).split("\0")
+            why = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        except OSError as error:
+            why = f"git: {error.strerror}"
+        if (folder / ".git/index").exists() or not (folder / ".git").is_dir():
+            text = f"--sync cannot tell which ignored files in {folder} git tracks ({why})"
+            hint = f"to send such a file anyway, add the line !NAME to {OWN_RULES}"
+            self._tree.warnings.append(Notice("warning", text, hint))
+        return []
+
+    def _note_ignored(self, path: Path, is_folder: bool) -> None:
+        tree = self._tree
+        tree.ignored.append(str(path.relative_to(self._root)))
+        if not is_folder:
+            tree.ignored_files += 1
+            return
+        files = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
+        for file in itertools.islice(files, max(0, MOST_IGNORED - tree.ignored_files)):
+            tree.ignored_below.append(file[len(str(self._root)) :].lstrip("/"))
+            tree.ignored_files += 1
+
+
+def _is_environment(folder: Path) -> bool:
+    """A virtual environment does not work once it has been moved."""
+    return os.path.exists(folder / "pyvenv.cfg")

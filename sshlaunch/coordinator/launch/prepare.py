@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sshlaunch.coordinator.agents.connection import make_job_dialer
-from sshlaunch.coordinator.agents.node import Context, Node, try_on_all
+from sshlaunch.coordinator.agents.node import Context, Node, combine, try_on_all
 from sshlaunch.coordinator.agents.pool import Pool
 from sshlaunch.coordinator.launch.network import NetworkSearch, hold_port
-from sshlaunch.coordinator.launch.survey import remarks, survey
+from sshlaunch.coordinator.launch.order import Order, arrange, earlier_order, login_of
+from sshlaunch.coordinator.launch.survey import identity_here, remarks, stale_code, survey
 from sshlaunch.errors import LaunchError
 from sshlaunch.notice import Notice, Say
 from sshlaunch.plan import describe
@@ -23,6 +24,7 @@ from sshlaunch.plan.network import master_among
 from sshlaunch.protocol.messages import PeerLink
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
+from sshlaunch.tasks import in_thread
 
 if TYPE_CHECKING:
     from sshlaunch.coordinator.launch.sync import Sync
@@ -33,6 +35,7 @@ class Prepared:
     plan: Plan
     nodes: list[Node]  # in rank order
     members: list[Member]
+    is_shared: bool  # the nodes have the very same folder
     link: PeerLink | None = None
 
 
@@ -44,6 +47,7 @@ async def prepare(
     say: Say,
     placement: Placement | None = None,
     on_waiting: Callable[[], None] = lambda: None,
+    is_trial: bool = False,
 ) -> AsyncIterator[Prepared]:
     """Unless the body ends well, all that was reserved is given back and the agents are gone."""
     spec, sync = context.spec, None
@@ -53,7 +57,7 @@ async def prepare(
     if spec.sync and not (spec.dry_run or placement):
         from sshlaunch.coordinator.launch.sync import Sync
 
-        sync = Sync(spec.origin.folder, say)
+        sync = Sync(spec.origin.folder, say, is_for_a_job=not is_trial)
         await sync.scan()
     pool = Pool(context, placement.hosts if placement else spec.hosts, job_id, attempt, say)
     try:
@@ -80,6 +84,11 @@ async def dry_run(spec: JobSpec, job_id: str, say: Say) -> str:
     return describe.dry_run(plan, variables, synced=spec.sync)
 
 
+def _arranged(nodes: list[Node], earlier: Order) -> list[Node]:
+    places = arrange([login_of(node.host) for node in nodes], earlier.logins)
+    return [nodes[place] for place in places]
+
+
 class _Preparation:
     def __init__(
         self, spec: JobSpec, pool: Pool, sync: Sync | None, placement: Placement | None, say: Say
@@ -96,13 +105,15 @@ class _Preparation:
         wanted = spec.nnodes or len(self._pool.nodes)
         if not spec.dry_run and spec.has_setup:
             self._say(Notice("info", "each node runs the setup first"))
+        earlier = await self._prefer_earlier_hosts(wanted)
         ready: list[Node] = []
         while len(ready) < wanted:
             ready += await self._survey(await self._pool.take(wanted - len(ready)))
         if spec.master_addr and self._master_among(ready) is None:
             ready = self._master_first([*ready, *await self._spares()])[:wanted]
         shares = await self._reserve(job_id, ready, on_waiting)
-        nodes = self._master_first(list(shares))
+        is_shared = await self._share_folder(list(shares))
+        nodes = self._in_rank_order(list(shares), None if is_shared else earlier)
         await self._pool.keep_only(nodes)
         for rank, node in enumerate(nodes):
             node.rank = rank
@@ -110,7 +121,7 @@ class _Preparation:
         if self._sync:
             self._sync.report(nodes)
         if attempt == 0:
-            for notice in remarks(spec, members):
+            for notice in [*remarks(spec, members), *await stale_code(spec, members)]:
                 self._say(notice)
         port = await hold_port(nodes[0], spec.master_port)
         search = NetworkSearch(spec, nodes, [member.facts for member in members])
@@ -119,7 +130,7 @@ class _Preparation:
             for notice in search.remarks(route):
                 self._say(notice)
         plan = build_plan(spec, job_id, attempt, members, route, port)
-        return Prepared(plan, nodes, members)
+        return Prepared(plan, nodes, members, is_shared)
 
     async def _reserve(
         self, job_id: str, nodes: list[Node], on_waiting: Callable[[], None]
@@ -144,6 +155,41 @@ class _Preparation:
         reservation = Reservation(spec, job_id, facts, self._say, on_waiting if may_wait else None)
         return await reservation.make(nodes, spares if len(nodes) < len(self._pool.nodes) else None)
 
+    async def _prefer_earlier_hosts(self, wanted: int) -> Order | None:
+        """The order that a relaunch may keep. With spares, its hosts are waited for."""
+        spec, nodes = self._spec, self._pool.nodes
+        is_free = spec.keeps_order and spec.rank_order == "connect" and not self._placement
+        if not is_free or spec.local or len(nodes) == 1:
+            return None
+        earlier = await in_thread(lambda: earlier_order(spec, wanted))
+        if earlier and not earlier.is_shared and wanted < len(nodes):
+            self._pool.preferred = _arranged(nodes, earlier)
+        return earlier
+
+    async def _share_folder(self, nodes: list[Node]) -> bool:
+        """A job on one node of several can only be compared with the launcher."""
+        identities = {tuple(self._facts[node].folder_identity) for node in nodes}
+        if len(nodes) == 1 < len(self._pool.nodes):
+            identities.add(await in_thread(lambda: identity_here(self._facts[nodes[0]].workdir)))
+        return len(identities) == 1
+
+    def _in_rank_order(self, nodes: list[Node], earlier: Order | None) -> list[Node]:
+        nodes = self._master_first(_arranged(nodes, earlier) if earlier else nodes)
+        if earlier is None:
+            return nodes
+        pairs = enumerate(zip(nodes, earlier.logins, strict=True))
+        moved = [(rank, node.name) for rank, (node, was) in pairs if login_of(node.host) != was]
+        if not moved:
+            text = "keeping the last launch's order of hosts, since they do not share this folder"
+            self._say(Notice("info", f"{text}; --rank-order connect lets it change"))
+        elif later := [name for rank, name in moved if rank or len(nodes) == 1]:
+            text = (
+                "another host had its rank last time, and this folder is not shared, so what that"
+                " rank saved is not here"
+            )
+            self._say(Notice("warning", f"{fold_names(later)}: {text}"))
+        return nodes
+
     def _master_among(self, nodes: list[Node]) -> Node | None:
         index = master_among([self._facts[node] for node in nodes])
         return None if index is None else nodes[index]
@@ -159,15 +205,24 @@ class _Preparation:
 
     async def _survey(self, nodes: list[Node]) -> list[Node]:
         """Those that can run the job. The pool refuses it when too few are left."""
+        copies = await self._sync.send_to(nodes) if self._sync else {}
 
         async def ask(node: Node) -> Facts:
-            copy = await self._sync.send_to(node) if self._sync else None
+            copy = copies.get(node)
+            if isinstance(copy, LaunchError):
+                raise copy
             workdir = self._placement.workdirs[node.listed] if self._placement else None
-            return await survey(self._spec, node, copy, workdir)
+            links = self._sync.links if self._sync else ()
+            return await survey(self._spec, node, copy, workdir, links)
 
-        for node, result in zip(nodes, await try_on_all(nodes, ask), strict=True):
-            if isinstance(result, LaunchError):
-                self._pool.pass_over(node, result)
-            else:
+        asked = list(copies or nodes)  # also earlier nodes, if a spare has moved the job's copy
+        for node, result in zip(asked, await try_on_all(asked, ask), strict=True):
+            if not isinstance(result, LaunchError):
                 self._facts[node] = result
+            elif node in self._facts:
+                raise combine([(node.name, result)])
+            else:
+                self._pool.pass_over(node, result)
+                if self._sync:
+                    self._sync.forget(node)
         return [node for node in nodes if node in self._facts]

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
+from sshlaunch.agent.checksums import read_start
 from sshlaunch.coordinator.agents.node import Node
 from sshlaunch.diagnose.symptoms import LOGIND, NO_TORCH_HINT
 from sshlaunch.errors import Refused
-from sshlaunch.notice import Notice, fold_by_text
+from sshlaunch.notice import Notice, fold_by_text, some_of
 from sshlaunch.plan.build import Member, is_python
 from sshlaunch.plan.model import Facts
 from sshlaunch.protocol.messages import PathNeeds
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.ranges import fold_names
+from sshlaunch.tasks import in_thread
 
 
 async def survey(
-    spec: JobSpec, node: Node, copy: str | None = None, workdir: str | None = None
+    spec: JobSpec,
+    node: Node,
+    copy: str | None = None,
+    workdir: str | None = None,
+    links: Sequence[str] = (),
 ) -> Facts:
-    """`copy` is the folder that --sync has filled, and `workdir` that of an earlier attempt."""
+    """`copy` is the folder that --sync has filled, and `workdir` that of an earlier attempt.
+
+    `links` are those in the copy whose targets the node should have.
+    """
     host, command = node.host, spec.command
     if spec.sync and spec.dry_run:  # there is no copy to look in
         workdir = "~"
@@ -46,6 +56,9 @@ async def survey(
             "addr": host.addr,
             "loopback_only": spec.local,
             "logind": spec.detach,
+            "may_restart": spec.max_restarts > 0,
+            "links": list(links),
+            "compares_code": not (spec.sync or spec.local or workdir),
         }
     )
     facts = Facts.from_json(answer)
@@ -92,6 +105,40 @@ def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
     hosts = [member.host.host for member in members if not member.facts.has_torch]
     if hosts and _needs_torch(spec):
         yield Notice("warning", f"{fold_names(hosts)}: its Python has no torch", NO_TORCH_HINT)
+
+
+async def stale_code(spec: JobSpec, members: Sequence[Member]) -> list[Notice]:
+    """Where nodes have another version of the code than the launcher has in the same folder."""
+
+    def compare() -> Iterator[tuple[str, str]]:
+        ours: dict[str, int | None] = {}
+        for host, _, facts, _ in members:
+            named = os.path.expanduser(host.workdir or spec.workdir or ".")
+            odd = []
+            for name, checksum in facts.checksums.items():
+                path = os.path.join(spec.origin.folder, named, name)
+                if path not in ours:
+                    content = read_start(path)
+                    ours[path] = None if content is None else zlib.crc32(content)
+                if ours[path] not in (None, checksum):
+                    odd.append(name)
+            if odd:
+                yield host.host, f"has another version of {some_of(odd)} than you have here"
+
+    if not any(member.facts.checksums for member in members):
+        return []
+    lines = await in_thread(lambda: fold_by_text(compare()))
+    return [Notice("warning", line, "to run the code that you have, add --sync") for line in lines]
+
+
+def identity_here(path: str) -> tuple[int, ...]:
+    """To compare with a node's `folder_identity`."""
+    from sshlaunch.agent.survey import folder_identity
+
+    try:
+        return tuple(folder_identity(path))
+    except OSError:
+        return ()
 
 
 def input_warnings(spec: JobSpec, nodes: Sequence[tuple[Host, Facts]]) -> Iterator[Notice]:

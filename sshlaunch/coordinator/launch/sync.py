@@ -2,47 +2,135 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import os
+import random
 import re
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from sshlaunch.coordinator.agents.node import Node
-from sshlaunch.coordinator.launch.filetree import scan
-from sshlaunch.errors import Refused
-from sshlaunch.notice import Notice, Say, count, fold_by_text
+from sshlaunch.coordinator.agents.node import Node, try_on_all
+from sshlaunch.coordinator.launch.filetree import MOST_IGNORED, Tree, scan
+from sshlaunch.errors import LaunchError, Refused
+from sshlaunch.notice import Notice, Say, count, fold_by_text, some_of
+from sshlaunch.plan.copies import choose_copy, left_behind
+from sshlaunch.protocol.messages import CopyState
 from sshlaunch.spec.units import format_size
 from sshlaunch.tasks import in_thread
 
 BATCH_BYTES = 1 << 20
 PROGRESS_SECONDS = 2.0
+RACES_FOR_ONE_COPY, MOST_RACES = 3, 30
 
 
 class Sync:
-    def __init__(self, folder: str, say: Say) -> None:
+    def __init__(self, folder: str, say: Say, *, is_for_a_job: bool) -> None:
+        """Unless it `is_for_a_job`, the copy that it fills does not become the usual one."""
         self._root = Path(folder)
         plain = re.sub(r"[^\w.-]", "_", self._root.name, flags=re.ASCII)[:40]
         self._name = f"{plain}-{zlib.crc32(os.fsencode(folder)):08x}"
         self._say = say
-        self._files: dict[str, str] = {}
-        self._folders: list[str] = []
+        self._is_for_a_job = is_for_a_job
+        self._tree = Tree()
         self._sent = self._total = 0
         self._reported = 0.0
+        self._number = 0  # of the job's copy
+        self._copies: dict[Node, list[CopyState]] = {}  # as each node had them before this sync
         self._findings: dict[Node, list[Notice]] = {}
 
-    async def scan(self) -> None:
-        self._files, self._folders, outward = await in_thread(lambda: scan(self._root))
-        if outward:
-            text = f"--sync does not follow links, and {', '.join(outward[:5])} would lead nowhere"
-            self._say(Notice("warning", text, "launch from a folder that holds the targets too"))
+    @property
+    def links(self) -> list[str]:
+        return self._tree.absolute_links
 
-    async def send_to(self, node: Node) -> str:
-        """Returns the copy's folder on the node."""
-        offer = await node.agent.call(
-            {"op": "offer_files", "name": self._name, "files": self._files}
+    async def scan(self) -> None:
+        self._tree = tree = await in_thread(lambda: scan(self._root))
+        for warning in tree.warnings:
+            self._say(warning)
+        if tree.ignored_files:
+            more = " or more" * (tree.ignored_files >= MOST_IGNORED)
+            names = some_of(tree.ignored)
+            text = f"--sync ignored {count(tree.ignored_files, 'file')}{more}: {names}"
+            self._say(Notice("info", text))
+
+    async def send_to(self, nodes: Sequence[Node]) -> dict[Node, str | LaunchError]:
+        """Fill the same copy on all of them, and return its folder on each.
+
+        If one of them cannot use the copy that the nodes of an earlier call have, those move with
+        it to another, and are in the answer too.
+        """
+        failed: dict[Node, str | LaunchError] = {}
+        lost_races: list[int] = []
+        while len(lost_races) < MOST_RACES:
+            asked = [node for node in nodes if node not in failed]
+            for node, answer in zip(asked, await try_on_all(asked, self._list), strict=True):
+                if isinstance(answer, LaunchError):
+                    failed[node] = answer
+                    self.forget(node)
+            if self._settle_number(lost_races):
+                nodes = list(dict.fromkeys([*nodes, *self._copies]))
+            asked = [node for node in nodes if node not in failed]
+            results = dict(zip(asked, await try_on_all(asked, self._fill), strict=True))
+            filled = {node: one for node, one in results.items() if one is not None}
+            if len(filled) == len(asked):
+                return {**filled, **failed}
+            # Another launch took the copy on some node. Let go everywhere, or both would lose.
+            nodes = list(dict.fromkeys([*nodes, *self._copies]))
+            await try_on_all(nodes, lambda node: node.agent.call({"op": "leave_copy"}))
+            lost_races.append(self._number)
+            self._number = 0
+            await asyncio.sleep(random.uniform(0, 0.2 * len(lost_races)))
+        raise Refused("--sync: other launches keep taking this folder's copies", "launch again")
+
+    def forget(self, node: Node) -> None:
+        """It will be no part of the job, so it has no say in the choice of a copy."""
+        self._copies.pop(node, None)
+
+    def report(self, nodes: Sequence[Node]) -> None:
+        found: dict[tuple[bool, str | None], list[tuple[str, str]]] = {}
+        for node in nodes:
+            for one in (*self._findings[node], *left_behind(self._copies[node], self._number)):
+                found.setdefault((one.level == "warning", one.hint), []).append(
+                    (node.name, one.text)
+                )
+        for (is_warning, hint), texts in found.items():
+            for line in fold_by_text(texts):
+                self._say(Notice("warning" if is_warning else "info", line, hint))
+
+    async def _list(self, node: Node) -> None:
+        answer = await node.agent.call(
+            {"op": "list_copies", "name": self._name, "files": self._tree.files}
         )
+        self._copies[node] = answer["copies"]
+
+    def _settle_number(self, lost_races: list[int]) -> bool:
+        """True if the job's copy has changed. One that it has is kept unless it is busy."""
+        nodes = list(self._copies.values())
+        busy = {copy["number"] for copies in nodes for copy in copies if copy["busy"]}
+        if self._number and self._number not in busy:
+            return False
+        shunned = [one for one in lost_races if lost_races.count(one) >= RACES_FOR_ONE_COPY]
+        self._number = choose_copy(nodes, shunned)
+        return True
+
+    async def _fill(self, node: Node) -> str | None:
+        """The copy's folder on the node, or None if the copy has just become busy."""
+        try:
+            return await self._update(node)
+        except Refused:  # nodes that share its home are waiting for their turn
+            with contextlib.suppress(LaunchError):
+                await node.agent.call({"op": "leave_copy"})
+            raise
+
+    async def _update(self, node: Node) -> str | None:
+        tree = self._tree
+        offer = await node.agent.call(
+            {"op": "offer_files", "name": self._name, "number": self._number, "files": tree.files}
+        )
+        if offer["diverted"]:
+            return None
         self._reported = self._reported or time.monotonic()
         try:
             paths = [self._root / name for name in offer["wanted"]]
@@ -55,30 +143,21 @@ class Sync:
                 self._progress(len(data))
         except OSError as error:
             raise Refused(f"--sync: {error.filename}: {error.strerror}") from None
-        kept = (await node.agent.call({"op": "commit_files", "folders": self._folders}))["kept"]
+        committed = await node.agent.call(
+            {
+                "op": "commit_files",
+                "folders": tree.folders,
+                "ignored": [*tree.ignored, *tree.ignored_below][:MOST_IGNORED],
+                "is_for_a_job": self._is_for_a_job,
+            }
+        )
         sent = f"synced {count(len(offer['wanted']), 'file')} ({format_size(size)})"
         findings = [Notice("info", f"{sent}; the job's outputs stay in {offer['folder']}")]
-        if offer["diverted"]:
-            text = (
-                "a job is running in the usual copy, so this one has another, without its outputs"
-            )
-            findings.append(Notice("warning", text))
-        if kept:
-            names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if kept[5:] else "")
-            text = (
-                f"not overwriting {names}: made or changed on the node; remove it there to sync it"
-            )
-            findings.append(Notice("warning", text))
+        if kept := committed["kept"]:
+            why = "made or changed on the node; remove it there to sync it"
+            findings.append(Notice("warning", f"not overwriting {some_of(kept)}: {why}"))
         self._findings[node] = findings
         return offer["folder"]
-
-    def report(self, nodes: Sequence[Node]) -> None:
-        for level in ("info", "warning"):
-            found = (
-                (n.name, one) for n in nodes for one in self._findings[n] if one.level == level
-            )
-            for line in fold_by_text((name, notice.text) for name, notice in found):
-                self._say(Notice(level, line))
 
     def _progress(self, size: int) -> None:
         self._sent += size
@@ -101,8 +180,8 @@ class Sync:
 
     def _read(self, name: str) -> Iterator[bytes]:
         """At least one block, so that an empty file is made too."""
-        if self._files[name].startswith("l"):
-            yield os.fsencode(os.readlink(self._root / name))
+        if name in self._tree.targets:
+            yield os.fsencode(self._tree.targets[name])
             return
         with (self._root / name).open("rb") as file:
             yield file.read(BATCH_BYTES)

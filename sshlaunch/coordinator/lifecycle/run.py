@@ -12,6 +12,7 @@ from dataclasses import replace
 from sshlaunch.coordinator.agents.discovery import discover
 from sshlaunch.coordinator.agents.node import Context, Node, collect_stacks, nodes_of
 from sshlaunch.coordinator.launch import start
+from sshlaunch.coordinator.launch.order import Order, login_of
 from sshlaunch.coordinator.launch.prepare import Prepared, prepare
 from sshlaunch.coordinator.lifecycle import model
 from sshlaunch.coordinator.lifecycle.decide import begin, decide
@@ -24,6 +25,7 @@ from sshlaunch.plan import describe
 from sshlaunch.plan.build import input_node, place_again
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.status import JobState, Result
+from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
 from sshlaunch.tasks import TaskOwner
 
@@ -36,6 +38,7 @@ class Recorder:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
+        self.remembers_rank_zero = True  # false for a check, which must not affect later launches
 
     def emit(self, entry: Entry) -> None:
         """Add to the job's journal. Like all that is not async here, it never waits or raises."""
@@ -63,8 +66,8 @@ class Recorder:
     async def require_record(self) -> None:
         """Wait for the disk, and refuse the job if its record lacks the plan."""
 
-    async def note_rank_zero(self, host: str) -> str | None:
-        """Remember rank 0's host for the job's folder, and return that of the last run there."""
+    async def note_order(self, spec: JobSpec, order: Order, master: str) -> str | None:
+        """Remember the ranks for the job's folder, and return rank 0's host in its last run."""
         return None
 
 
@@ -224,8 +227,9 @@ class Coordinator:
             self._post(model.LaunchWaits(launch))
 
         try:
+            is_trial = not self._recorder.remembers_rank_zero
             async with prepare(
-                context, self._manifest.id, attempt, self._say, placement, waits
+                context, self._manifest.id, attempt, self._say, placement, waits, is_trial
             ) as prepared:
                 await start.open_hub(context.spec, prepared)
                 if attempt == 0:
@@ -242,11 +246,12 @@ class Coordinator:
         self._recorder.begin_attempt(plan)
         self._say(Notice("info", describe.overview(plan)))
         self._say(Notice("info", f"rank 0 is on {master.host}, in {master.workdir}"))
-        is_shared = len({tuple(member.facts.folder_identity) for member in prepared.members}) == 1
+        spec, is_shared = self._context.spec, prepared.is_shared
+        order = Order([login_of(node.host) for node in prepared.nodes], is_shared)
 
         async def warn_if_moved() -> None:
-            earlier = await self._recorder.note_rank_zero(master.host)
-            if earlier not in (None, master.host) and not is_shared:
+            earlier = await self._recorder.note_order(spec, order, master.host)
+            if earlier not in (None, master.host) and not is_shared and plan.nodes[1:]:
                 text = (
                     f"rank 0 was on {earlier} last time and this folder is not shared, so a"
                     f" checkpoint may be there, not on {master.host}"

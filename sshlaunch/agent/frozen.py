@@ -1,0 +1,62 @@
+"""Keeps the code in a job's synced copy as it is, for all the job's attempts.
+
+A lock keeps later syncs out. An agent holds it on through the pause before a restart, until the job
+has a verdict. A reboot takes the lock away, so a restart also checks that the copy has not changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+
+from ..protocol import Refusal
+from ..protocol.rules import is_final
+from . import folders
+from .folders import JobFolder
+from .ledger import Ledger, lock
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterator
+
+    from ..protocol.status import Status
+
+FINGERPRINT = "copy"  # a file in the attempt's folder
+
+
+class FrozenCopy:
+    def __init__(self, copy: str, may_restart: bool) -> None:
+        self._use = lock(copy, ".use", fcntl.LOCK_SH)
+        self._may_restart = may_restart
+        self.ledger = Ledger(copy)
+
+    def compare_with_earlier_attempts(self, folder: JobFolder) -> None:
+        """Refuse a copy that has changed, and leave what later attempts will compare."""
+        if not self._may_restart:
+            return
+        copy, now = os.fsencode(self.ledger.copy), self.ledger.fingerprint().encode()
+        for other in folders.job_folders():
+            if other.job != folder.job or not os.path.exists(other.manifest):
+                continue
+            with contextlib.suppress(OSError), open(f"{other.path}/{FINGERPRINT}", "rb") as file:
+                earlier, _, place = file.read().partition(b" ")
+                if place == copy and earlier != now:
+                    raise Refusal(
+                        f"a later launch has changed the code in {self.ledger.copy}, so a restart"
+                        " would not be the same job",
+                        "launch it again, to go on with the code that you have now",
+                    )
+        with contextlib.suppress(OSError):  # it is written once there is room
+            folder.keep(FINGERPRINT, now + b" " + copy)
+
+    def hold_until_verdict(self, status: Status) -> Iterator[float]:
+        """Steps for the loop, once the attempt has ended here."""
+        while self._may_restart and status.get("started") and not is_final(status.get("result")):
+            yield 0.05
+        self.release()
+
+    def release(self) -> None:
+        use, self._use = self._use, None
+        if use is not None:
+            os.close(use)

@@ -1,0 +1,120 @@
+"""What we know about a synced copy. It is kept beside the copy, so the job never sees it.
+
+The ledger lists each file that we put there, with its size and time. A file that no longer matches,
+or that was never listed, is somebody's work. The ledger's own time says when a job last started in
+the copy, and is 0 if none has. The first release reads that time too.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import stat
+
+from . import folders
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+ROOT = "~/.local/share/sshlaunch/sync"
+
+
+def digest_of(path: str) -> str:
+    """Covers the content, and whether it is a link (l), a program (x) or a plain file (f)."""
+    mode = os.lstat(path).st_mode
+    if stat.S_ISLNK(mode):
+        return digest_of_link(os.readlink(path))
+    if not stat.S_ISREG(mode):
+        return ""
+    content = hashlib.sha256()
+    with open(path, "rb") as file:
+        for block in iter(lambda: file.read(1 << 20), b""):
+            content.update(block)
+    return ("x" if mode & stat.S_IXUSR else "f") + content.hexdigest()[:32]
+
+
+def digest_of_link(target: str) -> str:
+    return "l" + hashlib.sha256(os.fsencode(target)).hexdigest()[:32]
+
+
+def own_file(copy: str, suffix: str) -> str:
+    return os.path.join(os.path.dirname(copy), ".sshlaunch", os.path.basename(copy) + suffix)
+
+
+def lock(copy: str, suffix: str, how: int) -> int | None:
+    path = own_file(copy, suffix)
+    return folders.lock_or_close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), how)
+
+
+def copy_around(folder: str) -> str | None:
+    """The synced copy that `folder` is, or lies inside."""
+    root = os.path.expanduser(ROOT)
+    name = os.path.relpath(os.path.realpath(folder), os.path.realpath(root)).partition("/")[0]
+    copy = os.path.join(root, name)
+    is_copy = name not in (".", "..") and os.path.exists(own_file(copy, ".json"))
+    return copy if is_copy else None
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def stamp(path: str) -> list[int]:
+    info = os.lstat(path)
+    return [info.st_size, info.st_mtime_ns]
+
+
+class Ledger:
+    def __init__(self, copy: str) -> None:
+        self.copy = copy
+        self._path = own_file(copy, ".json")
+        try:
+            with open(self._path) as file:
+                stored = json.load(file)
+            stored["files"].keys()
+        except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+            stored = {"files": {}}  # then no file counts as ours
+        # Path -> [digest, size, mtime] of each version that may be there.
+        self.files: dict[str, list[list[Any]]] = stored["files"]
+        # Path -> digest of what was sent last time, but found a job's folder or link in its way.
+        self.blocked: dict[str, str] = stored.get("blocked", {})
+        self.ignored: list[str] = stored.get("ignored", [])  # what the launcher left out
+
+    def last_used(self) -> int:
+        try:
+            return os.stat(self._path).st_mtime_ns
+        except FileNotFoundError:  # a folder that has lost its ledger may still hold outputs
+            return int(os.path.isdir(self.copy))
+
+    def note_use(self) -> None:
+        os.utime(self._path)
+
+    def save(self) -> None:
+        stored = {"files": self.files, "blocked": self.blocked, "ignored": self.ignored}
+        used = self.last_used()
+        folders.write_atomically(self._path, json.dumps({"format": 1, **stored}).encode())
+        os.utime(self._path, ns=(used, used))
+
+    def fingerprint(self) -> str:
+        """Changes when a sync changes the copy, but not when a job does."""
+        digests = sorted((name, [one[0] for one in known]) for name, known in self.files.items())
+        return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+
+    def ours(self, name: str) -> str | None:
+        """The digest of the file, if it is one that we put there and nobody has changed."""
+        path = os.path.join(self.copy, name)
+        if name not in self.files or not self.is_inside(name) or not os.path.lexists(path):
+            return None
+        now = stamp(path)
+        known = [str(version[0]) for version in self.files[name] if version[1:] == now]
+        if known or is_folder(path):
+            return known[0] if known else None
+        digest = digest_of(path)  # it may only have been touched
+        return digest if any(version[0] == digest for version in self.files[name]) else None
+
+    def is_inside(self, name: str) -> bool:
+        """False if the way to it leads through a link."""
+        parent = os.path.join(os.path.realpath(self.copy), os.path.dirname(name)).rstrip("/")
+        return os.path.realpath(parent) == parent
