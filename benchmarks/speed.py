@@ -49,6 +49,13 @@ def fan_outs(nodes: int, command: str) -> dict[str, str]:
     }
 
 
+def tuned_pdsh(pdsh: str) -> dict[str, str]:
+    """The round that warms up leaves the connections which ControlMaster keeps."""
+    kept = "-oControlMaster=auto -oControlPersist=1h -oControlPath=/tmp/master-%C"
+    options = {"curve25519": "-oKexAlgorithms=curve25519-sha256", "ControlMaster": kept}
+    return {f"pdsh, {name}": f"PDSH_SSH_ARGS_APPEND='{one}' {pdsh}" for name, one in options.items()}
+
+
 def names_all(cluster: Cluster):
     return lambda output: all(f"{name}\n" in output for name in cluster.names)
 
@@ -56,18 +63,19 @@ def names_all(cluster: Cluster):
 def start_64(rounds: int) -> None:
     """hostname on 64 nodes"""
     scripts = fan_outs(64, "hostname")
-    classical = "PDSH_SSH_ARGS_APPEND=-oKexAlgorithms=curve25519-sha256"
-    scripts["pdsh, curve25519"] = f"{classical} {scripts['pdsh']}"
+    scripts |= tuned_pdsh(scripts["pdsh"])
     with Cluster(64) as cluster:
         took = race(cluster, scripts, names_all(cluster), rounds)
-    fastest = min((took[name] for name in ("mpirun", "pdsh", "clush")), key=median)
-    compare("ratio to the fastest peer", took["sshlaunch"], fastest, 0.85)
+    fastest = min((took[name] for name in ("pdsh", "clush")), key=median)
+    compare("ratio to the faster of pdsh and clush", took["sshlaunch"], fastest, 0.75)
 
 
 def start_2(rounds: int) -> None:
     """hostname on 2 nodes"""
+    scripts = fan_outs(2, "hostname")
+    scripts |= tuned_pdsh(scripts["pdsh"])
     with Cluster(2) as cluster:
-        took = race(cluster, fan_outs(2, "hostname"), names_all(cluster), CLOSE_RACE * rounds)
+        took = race(cluster, scripts, names_all(cluster), CLOSE_RACE * rounds)
     compare("ratio to mpirun", took["sshlaunch"], took["mpirun"], 1.5)
 
 
