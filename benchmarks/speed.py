@@ -53,7 +53,9 @@ def tuned_pdsh(pdsh: str) -> dict[str, str]:
     """The round that warms up leaves the connections which ControlMaster keeps."""
     kept = "-oControlMaster=auto -oControlPersist=1h -oControlPath=/tmp/master-%C"
     options = {"curve25519": "-oKexAlgorithms=curve25519-sha256", "ControlMaster": kept}
-    return {f"pdsh, {name}": f"PDSH_SSH_ARGS_APPEND='{one}' {pdsh}" for name, one in options.items()}
+    return {
+        f"pdsh, {name}": f"PDSH_SSH_ARGS_APPEND='{one}' {pdsh}" for name, one in options.items()
+    }
 
 
 def names_all(cluster: Cluster):

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import sys
-from importlib.machinery import ModuleSpec
+import zlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
     from types import ModuleType
+else:
+    ModuleSpec = type(sys.__spec__)  # the same class, without the cost of importing importlib
 
 PACKAGE = "sshlaunch_agent"
 
@@ -16,27 +20,29 @@ PACKAGE = "sshlaunch_agent"
 class BundleImporter:
     """Each module is source text, or marshalled code if both sides run the same Python."""
 
-    def __init__(self, modules: dict[str, str | bytes]) -> None:
+    def __init__(self, modules: dict[str, bytes]) -> None:
         self._modules = modules
+        self._packages = {name.rpartition(".")[0] for name in modules}
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name not in self._modules:
             return None
-        is_package = any(other.startswith(name + ".") for other in self._modules)
-        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=name in self._packages)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        body = self._modules[module.__name__]
+        body = marshal.loads(zlib.decompress(self._modules[module.__name__]))
         if isinstance(body, str):
             exec(compile(body, module.__name__, "exec"), module.__dict__)
         else:
             exec(marshal.loads(body), module.__dict__)
 
 
-def boot(modules: dict[str, str | bytes], hook_files: dict[str, str]) -> None:
+def boot(modules: dict[str, bytes], hook_files: bytes) -> None:
+    # Imports make many objects and no garbage, and a collection after a fork copies pages.
+    gc.set_threshold(50_000)
     sys.meta_path.insert(0, BundleImporter(modules))
     __import__(PACKAGE + ".agent.session")
-    sys.modules[PACKAGE + ".agent.session"].main(hook_files)
+    sys.modules[PACKAGE + ".agent.session"].main(marshal.loads(zlib.decompress(hook_files)))

@@ -32,7 +32,7 @@ class Preparation:
         self._prober = Prober(loop)
         self._resources: Resources | None = None
         self._copy: Copy | None = None
-        work.on_start.append(self._prober.close)
+        work.on_start.append(lambda: self._prober.close(is_master=work.spool.node == 0))
         work.on_start.append(self._pass_on_limits)
         self._is_surveying = False
         work.on_finish += [self._end_survey, self._end_use_of_copy]
@@ -105,13 +105,14 @@ class Preparation:
 
     def _survey(self, request: messages.Survey, reply: Reply[messages.SurveyFacts]) -> None:
         port, nonce = self._prober.listen(request["loopback_only"])
+        held = self._prober.hold_master_port(None) if request["holds_port"] else None
 
         def done(outcome: messages.SurveyFacts | Exception) -> None:
             self._is_surveying = False
             reply(outcome)
 
         self._is_surveying = True
-        self._loop.in_thread(lambda: self.place.survey(request, port, nonce), done)
+        self._loop.in_thread(lambda: self.place.survey(request, port, nonce, held), done)
 
     def _end_survey(self) -> Iterator[float]:
         """Its thread may start the setup just after a stop has found nothing to end."""

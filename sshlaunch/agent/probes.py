@@ -84,7 +84,9 @@ class Prober:
                 problem = "is taken" if error.errno == errno.EADDRINUSE else f"fails: {error}"
         raise Refusal(f"port {port} {problem}", "leave out --master-port, and a free one is chosen")
 
-    def close(self) -> None:
+    def close(self, is_master: bool) -> None:
+        if self._port_claim and not is_master:
+            self._port_claim.close()
         for listener in self._listeners:
             self._loop.on_readable(listener.fileno(), None)
             listener.close()

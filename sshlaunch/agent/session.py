@@ -29,7 +29,7 @@ SOCKET_PATIENCE = 15.0  # a guardian may take this long to clean up
 
 def main(hook_files: dict[str, str]) -> None:
     try:
-        # Buffered reading is safe: the coordinator sends no more until it has had a hello.
+        # This stdin never reads ahead, so any request that follows is left for the agent.
         size, _ = frames.HEADER.unpack(sys.stdin.buffer.read(frames.HEADER.size))
         request: messages.ListJobs | messages.Join = frames.decode(sys.stdin.buffer.read(size))
         if request["op"] == "list":

@@ -47,7 +47,9 @@ class Workplace:
 
         return find_ignored(self.copy.ledger, self.workdir, texts)
 
-    def survey(self, request: messages.Survey, probe_port: int, nonce: str) -> messages.SurveyFacts:
+    def survey(
+        self, request: messages.Survey, probe_port: int, nonce: str, held_port: int | None = None
+    ) -> messages.SurveyFacts:
         self.workdir = start = _find_workdir(request["workdirs"])
         self._login_env = self._login_env or self.env
         self.env, self.shell = dict(self._login_env), None  # a survey may be repeated
@@ -90,6 +92,7 @@ class Workplace:
             "checksum": checksum,
             "checksums": code,
             "probe_port": probe_port,
+            "held_port": held_port,
             "nonce": nonce,
             "machine": machine,
             "folder_identity": folder_identity(start),

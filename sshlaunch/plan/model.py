@@ -42,6 +42,7 @@ class Facts:
     ssh_port: str = ""  # as its sshd sees it
     warnings: Sequence[tuple[str, str]] = ()  # about the job's input, each with its hint
     checksums: Mapping[str, int] = field(default_factory=dict)  # of its code, by path from workdir
+    held_port: int | None = None  # to be the master port, if the node becomes rank 0
 
     @property
     def has_torch(self) -> bool:

@@ -110,6 +110,13 @@ def route_through(
     return Route(master_addr, list(map(_best_of_its_interface, usable, [first, *others])))
 
 
+def likely_interfaces(usable: Sequence[Sequence[Interface]]) -> list[Interface]:
+    """Those of the route that usually wins: rank 0's best, and what the others have beside it."""
+    first = usable[0][0]
+    others = [_closest(own, "", first) for own in usable[1:]]
+    return list(map(_best_of_its_interface, usable, [first, *others]))
+
+
 def best_first(routes: Sequence[Route]) -> list[Route]:
     """Real links come first. Then a route is as fast as its slowest link."""
 

@@ -172,6 +172,7 @@ class Survey(TypedDict):
     may_restart: bool
     links: list[str]  # in the copy; on the launcher, these lead somewhere
     compares_code: bool
+    holds_port: bool  # any node may turn out to be rank 0, so each holds a master port
 
 
 class Address(TypedDict):
@@ -200,6 +201,7 @@ class SurveyFacts(TypedDict):
     master_addresses: list[str]
     own_addresses: list[str]
     probe_port: int
+    held_port: int | None
     nonce: str
     logind: list[str]
     ssh_port: str

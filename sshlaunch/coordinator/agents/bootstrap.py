@@ -1,44 +1,64 @@
 """Gets the agent running at the far end of a pipe, with nothing installed there.
 
-1. The login shell runs COMMAND, which means the same in bash, zsh, fish and tcsh.
-2. sh reads a script of ours, and a list of Pythons, and tries each.
+1. The login shell runs COMMAND, which means the same in bash, zsh, fish and tcsh. It tries the
+   usual Pythons at once, since waiting for our first bytes would cost a round trip.
+2. Failing that, sh reads the opening: a script of ours, and a list of more Pythons to try.
 3. The first that is new enough prints MARKER and its bytecode version, after any banner.
 4. It reads the bundle, and from then on both sides speak frames.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import hashlib
 import importlib.util
 import marshal
+import os
+import sys
 import zlib
 from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
+from sshlaunch.agent.folders import write_atomically
 from sshlaunch.agent.loader import PACKAGE
 
-COMMAND = """sh -c 'read -r _sl_script && eval "$_sl_script"'"""
 MARKER = b"sshlaunch-agent-ready:"
 NO_PYTHON = b"none"
 OWN_MAGIC = importlib.util.MAGIC_NUMBER.hex().encode()
 
+# This has no quotes, backslashes or dollars, so that it passes through any login shell. Its
+# arguments are the marker less its colon, and one more if sh has left the opening unread.
 _BOOT = (
-    "import sys,os,marshal,zlib,_ctypes,_frozen_importlib_external as e;"
+    "import sys,os,io,marshal,zlib,_ctypes,_frozen_importlib_external as e;"
     "sys.version_info<(3,8) and sys.exit(1);"
-    f'os.write(1,b"{MARKER.decode()}%s\\n"%e.MAGIC_NUMBER.hex().encode());'
-    "b=marshal.loads(zlib.decompress(marshal.load(sys.stdin.buffer)));"
+    # From the marker on, no failure may make sh go on, and take our bytes for its script.
+    "sys.excepthook=lambda *a:(sys.__excepthook__(*a),os._exit(0));"
+    "os.write(1,(sys.argv[1]+chr(58)+e.MAGIC_NUMBER.hex()+os.linesep).encode());"
+    # Nothing is read ahead, since what follows the first frame is for another process.
+    "f=io.BufferedReader(io.FileIO(0,closefd=False),1);sys.stdin=io.TextIOWrapper(f);"
+    "sys.argv[2:] and sum(1 for _ in iter(lambda:len(f.readline())>1,False));"
+    "b=marshal.loads(marshal.load(f));"
     "exec(b[0] if isinstance(b[0],str) else marshal.loads(b[0]));boot(*b[1:])"
 )
+_TRY = (
+    '_sl_try() { command -v "$1" >/dev/null 2>&1 || return;'
+    f' "$1" -I -S -X utf8 -c "$_sl_boot" {MARKER.decode()[:-1]} $2; _sl_status=$?;'
+    " if [ $_sl_status = 0 ] || [ $_sl_status -gt 128 ]; then exit; fi; };"
+)
 # The system's own Python comes first: it is on a local disk, and is no slow shim.
+COMMAND = (
+    f"""sh -c '_sl_boot="{_BOOT}"; {_TRY} _sl_try /usr/bin/python3 unread;"""
+    """ _sl_try python3 unread; read -r _sl_script && eval "$_sl_script"'"""
+)
+# It needs nothing of COMMAND, which is lost where a start-up file ends in `exec bash`.
 _SCRIPT = (
     "read -r _sl_boot; set -- /usr/bin/python3 python3;"
     ' while IFS= read -r _sl_python && [ -n "$_sl_python" ]; do'
     ' case $_sl_python in "~/"*) _sl_python=$HOME/${_sl_python#"~/"};; esac;'
     ' set -- "$@" "$_sl_python"; done;'
-    ' _sl_try() { command -v "$1" >/dev/null 2>&1 || return;'
-    ' "$1" -I -S -X utf8 -c "$_sl_boot"; _sl_status=$?;'
-    " if [ $_sl_status = 0 ] || [ $_sl_status -gt 128 ]; then exit; fi; };"
+    f" {_TRY}"
     ' for _sl_python in "$@" python /opt/conda/bin/python /usr/local/bin/python3'
     ' "$HOME"/miniforge3/bin/python "$HOME"/miniconda3/bin/python "$HOME"/anaconda3/bin/python'
     ' /usr/bin/python3.[89] /usr/bin/python3.[1-9][0-9]; do _sl_try "$_sl_python"; done;'
@@ -61,21 +81,52 @@ def bundle_for(magic: bytes) -> bytes:
 
 @functools.cache
 def _bundle(compiled: bool) -> bytes:
-    modules: dict[str, str | bytes] = {PACKAGE: ""}
+    """Packing takes as long as a login, so the result is kept beside our own bytecode."""
     shared = (_TREE / f"protocol/{name}.py" for name in ("__init__", "frames", "rules"))
-    for path in (*(_TREE / "agent").rglob("*.py"), *shared):
+    agent = [*sorted((_TREE / "agent").rglob("*.py")), *shared]
+    hook = sorted((_TREE / "hook").glob("*.py"))
+    sources = [(str(path), _version(path)) for path in (*agent, *hook, Path(__file__))]
+    key = hashlib.sha256(repr((sources, sys.flags.optimize)).encode()).digest()
+    form = OWN_MAGIC.decode() if compiled else "source"
+    cache = Path(importlib.util.cache_from_source(__file__)).with_name(f"bundle.{form}.pyc")
+    with contextlib.suppress(OSError):
+        stored = cache.read_bytes()
+        if stored[:36] == key + zlib.crc32(stored[36:]).to_bytes(4, "big"):
+            return stored[36:]
+    is_kept = os.access(cache.parent, os.W_OK) and not sys.dont_write_bytecode
+    bundle = _pack(agent, hook, compiled, level=6 if is_kept else 1)
+    if is_kept:
+        with contextlib.suppress(OSError):
+            write_atomically(str(cache), key + zlib.crc32(bundle).to_bytes(4, "big") + bundle)
+            cache.chmod(0o644)
+    return bundle
+
+
+def _version(path: Path) -> tuple[int, int, int]:
+    info = path.stat()
+    return info.st_size, info.st_mtime_ns, info.st_ctime_ns
+
+
+def _pack(agent: list[Path], hook: list[Path], compiled: bool, level: int) -> bytes:
+    """Each module is compressed by itself, since most launches import only half of them."""
+
+    def compress(content: str | bytes | dict[str, str]) -> bytes:
+        return zlib.compress(marshal.dumps(content, 2), level)  # every Python 3 reads version 2
+
+    modules: dict[str, str | bytes] = {PACKAGE: ""}
+    for path in agent:
         parts = path.relative_to(_TREE).with_suffix("").parts
         name = ".".join([PACKAGE, *parts]).removesuffix(".__init__")
         if compiled:
             modules[name] = marshal.dumps(SourceFileLoader(name, str(path)).get_code(name))
         else:
             modules[name] = path.read_text("utf-8")
-    hook = {
+    hook_files = {
         ("" if path.stem == "sitecustomize" else "sshlaunch_hook/") + path.name: path.read_text(
             "utf-8"
         )
-        for path in (_TREE / "hook").glob("*.py")
+        for path in hook
     }
-    # Version 2 of marshal is read alike by every Python 3.
-    content = marshal.dumps((modules.pop(f"{PACKAGE}.agent.loader"), modules, hook), 2)
-    return marshal.dumps(zlib.compress(content, 1), 2)
+    loader = modules.pop(f"{PACKAGE}.agent.loader")
+    packed = {name: compress(body) for name, body in modules.items()}
+    return marshal.dumps(marshal.dumps((loader, packed, compress(hook_files)), 2), 2)

@@ -56,6 +56,7 @@ class Connection:
         self._hello: asyncio.Future[messages.Hello] = self._loop.create_future()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
+        self._ahead: tuple[Mapping[str, object], int] | None = None  # a request, and its id
         self._timer: asyncio.TimerHandle | None = None
 
     async def open(
@@ -85,6 +86,10 @@ class Connection:
             raise
         self._timer = self._loop.call_later(self._beat, self._heartbeat)
         return hello
+
+    def ask_ahead(self, request: messages.Survey) -> None:
+        """Before `open`: send this with the bundle. An equal `call` then takes no round trip."""
+        self._ahead = request, self._expect_reply()
 
     def send(self, order: messages.Order) -> None:
         self._write(order)
@@ -122,10 +127,12 @@ class Connection:
     async def call(self, request: Mapping[str, object]) -> object:
         if self.ended.is_set():
             raise Unreachable("the connection closed")
-        number = next(self._numbers)
-        self._calls[number] = self._loop.create_future()
-        try:
+        if self._ahead and self._ahead[0] == request:
+            number, self._ahead = self._ahead[1], None
+        else:
+            number = self._expect_reply()
             self._write({**request, "id": number})
+        try:
             reply = await self._calls[number]
         finally:
             del self._calls[number]
@@ -183,7 +190,13 @@ class Connection:
             hint = "name one with --python, as the node sees it"
             self._fail(Refused("found no Python 3.8 or later", hint))
         else:
-            self._pipe.write(bootstrap.bundle_for(magic) + frames.encode(self._request))
+            ahead = frames.encode({**self._ahead[0], "id": self._ahead[1]}) if self._ahead else b""
+            self._pipe.write(bootstrap.bundle_for(magic) + frames.encode(self._request) + ahead)
+
+    def _expect_reply(self) -> int:
+        number = next(self._numbers)
+        self._calls[number] = self._loop.create_future()
+        return number
 
     def _write(self, message: Mapping[str, object]) -> None:
         if self._pipe and not self.ended.is_set():

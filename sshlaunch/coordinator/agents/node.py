@@ -140,7 +140,9 @@ class Node:
             log=self.log,
         )
 
-    async def connect(self, op: Literal["create", "attach"], marks: Marks) -> None:
+    async def connect(
+        self, op: Literal["create", "attach"], marks: Marks, ahead: messages.Survey | None = None
+    ) -> None:
         """The old connection is kept until the new one works, since it may come back to life."""
         context, spec = self._context, self._context.spec
         connection = Connection(
@@ -153,6 +155,8 @@ class Node:
                 "marks": marks,
             }
         )
+        if ahead:
+            connection.ask_ahead(ahead)
         connection.on_report, connection.on_output = self._on_report, self._on_output
         connection.on_close, connection.collected = self._on_close, lambda: self._offset
         pythons = agent_pythons(spec, self.host)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sshlaunch.coordinator.agents.node import Context, Node, combine
 from sshlaunch.errors import LaunchError
 from sshlaunch.notice import Notice, Say, count, fold_by_text
+from sshlaunch.protocol.messages import Survey
 from sshlaunch.protocol.status import Marks
 from sshlaunch.spec.model import Host
 from sshlaunch.spec.ranges import fold_names
@@ -19,8 +20,16 @@ REMARK_AFTER = 5.0
 
 class Pool:
     def __init__(
-        self, context: Context, hosts: Sequence[Host], job_id: str, attempt: int, say: Say
+        self,
+        context: Context,
+        hosts: Sequence[Host],
+        job_id: str,
+        attempt: int,
+        say: Say,
+        ahead: Callable[[Host], Survey | None] = lambda host: None,
     ) -> None:
+        """`ahead` gives a request that a host gets without waiting for its hello."""
+        self._ahead = ahead
         self.nodes = [
             Node(context, host, f"{job_id}.{attempt}.{os.urandom(4).hex()}") for host in hosts
         ]
@@ -101,7 +110,7 @@ class Pool:
 
     async def _connect(self, node: Node) -> None:
         try:
-            await node.connect("create", self._marks)
+            await node.connect("create", self._marks, self._ahead(node.host))
             self._connected.append(node)
         except LaunchError as error:
             self._failed[node] = error

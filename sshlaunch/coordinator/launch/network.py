@@ -2,6 +2,7 @@
 
 First every node dials each of rank 0's interfaces at the master port. Then, on the best network
 that all could use, nodes dial each other at ports of the kernel's choice, as gloo and NCCL will.
+To save a round trip, the second step is tried on the likeliest network during the first.
 """
 
 from __future__ import annotations
@@ -11,13 +12,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sshlaunch.coordinator.agents.node import Node, on_all
-from sshlaunch.errors import Refused
+from sshlaunch.errors import LaunchError, Refused
 from sshlaunch.notice import Notice, first_lines, fold_by_text
 from sshlaunch.plan import network
 from sshlaunch.plan.model import Facts, Interface
 from sshlaunch.plan.network import Route
 from sshlaunch.protocol.messages import Probe
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.tasks import TaskOwner
 
 PROBE_SECONDS = 4.0  # three tries of a SYN
 LINGER_SECONDS = 0.3
@@ -37,12 +39,17 @@ class NetworkSearch:
 
     async def find_route(self, master_port: int, *, every_pair: bool = False) -> Route:
         usable = [self._usable(node) for node in self._nodes]
-        routes = await self._reach_master(usable, master_port)
-        failures = []
-        for route in network.best_first(routes)[:ROUTES_TO_TRY]:
-            failures.append(await self._try_route(route, every_pair))
-            if not failures[-1]:
-                return route
+        likely, tasks, failures = network.likely_interfaces(usable), TaskOwner(), []
+        early = tasks.start(self._try_route(Route("", likely), every_pair), LaunchError)
+        try:
+            routes = await self._reach_master(usable, master_port)
+            for route in network.best_first(routes)[:ROUTES_TO_TRY]:
+                trial = early if route.interfaces == likely else self._try_route(route, every_pair)
+                failures.append(await trial)
+                if not failures[-1]:
+                    return route
+        finally:
+            await tasks.close()
         raise self._refusal("the nodes cannot all reach each other", failures[0])
 
     def remarks(self, route: Route) -> Iterator[Notice]:
@@ -151,6 +158,8 @@ class NetworkSearch:
     async def _probe(
         self, node: Node, targets: Sequence[tuple[Node, str, int]], linger: float
     ) -> list[dict[str, str]]:
+        if not targets:
+            return []
         dialled = [(address, port, self._facts[peer].nonce) for peer, address, port in targets]
         request: Probe = {
             "op": "probe",

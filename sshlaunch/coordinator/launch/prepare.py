@@ -13,7 +13,13 @@ from sshlaunch.coordinator.agents.node import Context, Node, combine, try_on_all
 from sshlaunch.coordinator.agents.pool import Pool
 from sshlaunch.coordinator.launch.network import NetworkSearch, hold_port
 from sshlaunch.coordinator.launch.order import Order, arrange, earlier_order, login_of
-from sshlaunch.coordinator.launch.survey import identity_here, remarks, stale_code, survey
+from sshlaunch.coordinator.launch.survey import (
+    identity_here,
+    remarks,
+    stale_code,
+    survey,
+    survey_request,
+)
 from sshlaunch.errors import LaunchError
 from sshlaunch.notice import Notice, Say
 from sshlaunch.plan import describe
@@ -21,8 +27,8 @@ from sshlaunch.plan.build import Member, Placement, build_plan
 from sshlaunch.plan.environment import variables_for
 from sshlaunch.plan.model import Facts, Plan, Share
 from sshlaunch.plan.network import master_among
-from sshlaunch.protocol.messages import PeerLink
-from sshlaunch.spec.model import JobSpec
+from sshlaunch.protocol.messages import PeerLink, Survey
+from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import in_thread
 
@@ -59,7 +65,14 @@ async def prepare(
 
         sync = Sync(spec.origin.folder, say, is_for_a_job=not is_trial)
         await sync.scan()
-    pool = Pool(context, placement.hosts if placement else spec.hosts, job_id, attempt, say)
+
+    def survey_ahead(host: Host) -> Survey | None:
+        """A setup runs only once all hosts are there, and a spare may never be needed."""
+        must_wait = spec.has_setup or spec.nnodes or sync or placement
+        return None if must_wait else survey_request(spec, host)
+
+    hosts = placement.hosts if placement else spec.hosts
+    pool = Pool(context, hosts, job_id, attempt, say, survey_ahead)
     try:
         yield await _Preparation(spec, pool, sync, placement, say).run(job_id, attempt, on_waiting)
     except BaseException:
@@ -123,7 +136,7 @@ class _Preparation:
         if attempt == 0:
             for notice in [*remarks(spec, members), *await stale_code(spec, members)]:
                 self._say(notice)
-        port = await hold_port(nodes[0], spec.master_port)
+        port = members[0].facts.held_port or await hold_port(nodes[0], spec.master_port)
         search = NetworkSearch(spec, nodes, [member.facts for member in members])
         route = await search.find_route(port)
         if attempt == 0:

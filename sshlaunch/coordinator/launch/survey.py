@@ -14,7 +14,7 @@ from sshlaunch.errors import Refused
 from sshlaunch.notice import Notice, fold_by_text, some_of
 from sshlaunch.plan.build import Member, is_python
 from sshlaunch.plan.model import Facts
-from sshlaunch.protocol.messages import PathNeeds
+from sshlaunch.protocol.messages import PathNeeds, Survey
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import in_thread
@@ -31,44 +31,54 @@ async def survey(
 
     `links` are those in the copy whose targets the node should have.
     """
-    host, command = node.host, spec.command
-    if spec.sync and spec.dry_run:  # there is no copy to look in
-        workdir = "~"
-    answer = await node.agent.call(
-        {
-            "op": "survey",
-            "workdirs": [workdir] if workdir else _workdirs(spec, host, copy),
-            "forwarded": dict(spec.environment.forwarded),
-            "paths": _paths(spec),
-            "explicit": {**spec.environment.explicit, **host.env},
-            "setup": None if spec.dry_run else host.setup or spec.setup,
-            "python": host.python or spec.python,
-            "pythons": [path for one in spec.origin.pythons for path in _places_of(spec, one)],
-            "kind": command.kind,
-            "argv": list(command.argv),
-            "torchrun": _needs_torch(spec),
-            "unsent": list(spec.environment.unsent),
-            "launcher_machine": _launcher_machine(spec),
-            "if_launcher_machine": dict(spec.environment.this_machine),
-            "skips_setup": spec.dry_run and bool(host.setup or spec.setup),
-            "lenient": spec.dry_run and bool(spec.sync or host.setup or spec.setup),
-            "master_addr": spec.master_addr,
-            "addr": host.addr,
-            "loopback_only": spec.local,
-            "logind": spec.detach,
-            "may_restart": spec.max_restarts > 0,
-            "links": list(links),
-            "compares_code": not (spec.sync or spec.local or workdir),
-        }
-    )
+    request = survey_request(spec, node.host, copy, workdir, links)
+    answer = await node.agent.call(request)
     facts = Facts.from_json(answer)
-    if is_python(command) and facts.python is None:
+    if is_python(spec.command) and facts.python is None:
         raise Refused("found no Python for the job", "name one with --python")
     if _needs_torch(spec) and not facts.has_torch and not spec.dry_run:
         causes = [text for text, _ in facts.warnings]
         text = "\n  ".join([f"{facts.python} has no torch, so there is no torchrun", *causes])
         raise Refused(text, NO_TORCH_HINT)
     return facts
+
+
+def survey_request(
+    spec: JobSpec,
+    host: Host,
+    copy: str | None = None,
+    workdir: str | None = None,
+    links: Sequence[str] = (),
+) -> Survey:
+    command = spec.command
+    if spec.sync and spec.dry_run:  # there is no copy to look in
+        workdir = "~"
+    return {
+        "op": "survey",
+        "workdirs": [workdir] if workdir else _workdirs(spec, host, copy),
+        "forwarded": dict(spec.environment.forwarded),
+        "paths": _paths(spec),
+        "explicit": {**spec.environment.explicit, **host.env},
+        "setup": None if spec.dry_run else host.setup or spec.setup,
+        "python": host.python or spec.python,
+        "pythons": [path for one in spec.origin.pythons for path in _places_of(spec, one)],
+        "kind": command.kind,
+        "argv": list(command.argv),
+        "torchrun": _needs_torch(spec),
+        "unsent": list(spec.environment.unsent),
+        "launcher_machine": _launcher_machine(spec),
+        "if_launcher_machine": dict(spec.environment.this_machine),
+        "skips_setup": spec.dry_run and bool(host.setup or spec.setup),
+        "lenient": spec.dry_run and bool(spec.sync or host.setup or spec.setup),
+        "master_addr": spec.master_addr,
+        "addr": host.addr,
+        "loopback_only": spec.local,
+        "logind": spec.detach,
+        "may_restart": spec.max_restarts > 0,
+        "holds_port": spec.master_port is None,
+        "links": list(links),
+        "compares_code": not (spec.sync or spec.local or workdir),
+    }
 
 
 def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
