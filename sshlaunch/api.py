@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.jobs import background
-from sshlaunch.jobs.catalogue import find_job
+from sshlaunch.jobs.catalogue import find_job, find_placed
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.lines import Multiplexer
@@ -46,7 +46,7 @@ class Result:
 
 def make_spec(**options: object) -> JobSpec:
     """Takes the keys of a job file. Raises LaunchError for a mistake in them."""
-    return build_spec(options)
+    return build_spec(options, find_placed)
 
 
 class Job:

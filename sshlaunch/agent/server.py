@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ..protocol.messages import Done, Reply
     from ..protocol.status import Marks, Phase, Status
     from .peers import Peers
+    from .tunnels import Tunnels
 
 CLOSED_LINK_SECONDS = 10.0
 STEERING_SECONDS = 20.0
@@ -67,6 +68,8 @@ class Agent:
         self._orphan_timeout = request["orphan_timeout"]
         self._clients: list[Client] = []
         self._peers: Peers | None = None
+        self._tunnels: Tunnels | None = None
+        self._is_chore = False  # of `exec`, which leaves no record
         self._marks: Marks = {}
         self._handover = b""
         self._last_steered = time.monotonic()
@@ -83,6 +86,7 @@ class Agent:
             "stop": (self._stop, None),
             "stacks": (self._stacks, None),
             "input": (self._input, None),
+            "forward": (self._forward, None),
             "conclude": (self._conclude, "finished"),
             "release": (self._conclude, "finished"),
             "bye": (self._bye, None),
@@ -99,7 +103,7 @@ class Agent:
         self.loop.later(TICK_SECONDS, lambda: self.loop.drive(self._tick()))
         self.loop.run()
         self._upkeep.close()
-        if not self.status.get("started"):
+        if self._is_chore or not self.status.get("started"):
             folders.remove_tree(self.folder.path)
 
     def _accept(self, connection: socket.socket) -> None:
@@ -237,6 +241,8 @@ class Agent:
             return True
         if any(now - client.heard < self._orphan_timeout for client in self._clients):
             return True
+        if self._is_chore:  # its result goes with us, so give a closed link time to come back
+            return not self._upkeep.released and now - self._last_steered < CLOSED_LINK_SECONDS
         awaited = self.status.get("detached") or now - self._last_steered < self._orphan_timeout
         return bool(awaited and self.status.get("started") and not self._upkeep.is_stored())
 
@@ -295,10 +301,13 @@ class Agent:
                     client.send({"op": "marks", "marks": self._marks})
                     self.work.stop(objection)
                     return
-                self._store_manifest(request["data"])
+                self._is_chore = not request["data"]
+                if not self._is_chore:
+                    self._store_manifest(request["data"])
             self._handover = bytes.fromhex(request["handover"])
             self.status.update({"started": True, "detached": request["detached"]})
-            self._upkeep.show_alive()
+            if not self._is_chore:
+                self._upkeep.show_alive()
             if request["link"] and request["node"]:
                 from .peers import Spoke
 
@@ -352,6 +361,12 @@ class Agent:
 
     def _input(self, client: Client, request: messages.Input, reply: Reply[Done]) -> None:
         self.work.console.write(request, lambda: reply({}))
+
+    def _forward(self, client: Client, request: Any, reply: Reply[Any]) -> None:
+        from .tunnels import Tunnels
+
+        self._tunnels = self._tunnels or Tunnels(self.loop)
+        self._tunnels.serve(request, reply, lambda: client.heard)
 
     def _conclude(self, client: Client, request: messages.Conclude, reply: Reply[Done]) -> None:
         result, everyone = request["result"], request["everyone"]

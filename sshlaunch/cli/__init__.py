@@ -58,6 +58,10 @@ def _dispatch(words: list[str]) -> None:
             from sshlaunch.cli.run import run_job
 
             run_job(options)
+    elif words[:1] == ["exec"]:
+        from sshlaunch.cli.execute import execute_words
+
+        execute_words(words[1:])
     from sshlaunch.cli.app import app
 
     app(prog_name="sshlaunch")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sshlaunch.cli import jobs
+from sshlaunch.cli import chores, jobs
 from sshlaunch.cli.check import check
 from sshlaunch.cli.fsdp_plan import fsdp_plan
 from sshlaunch.cli.gpus import gpus
@@ -54,4 +54,5 @@ app.command()(check)
 app.command()(gpus)
 for _command in (jobs.ps, jobs.logs, jobs.attach, jobs.wait, jobs.stop, jobs.stacks):
     app.command(rich_help_panel="Jobs")(_command)
+app.command("exec", rich_help_panel="Chores", **chores.EXEC_SETTINGS)(chores.execute)
 app.command("fsdp-plan")(fsdp_plan)

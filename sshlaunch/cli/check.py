@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import signal
 from collections import Counter
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,9 +16,7 @@ if TYPE_CHECKING:
     from rich.padding import Padding
     from rich.text import Text
 
-    from sshlaunch.diagnose.cluster.model import Cluster
     from sshlaunch.diagnose.cluster.report import Report
-    from sshlaunch.spec.model import JobSpec
 
 _TIMEOUT = Option(
     "timeout", ("--timeout",), "value", "TIME", "The limit of each step. Default: 2m."
@@ -37,12 +34,15 @@ def check(
     """Test the cluster, and say what would go wrong and how to mend it."""
     import asyncio
 
-    from sshlaunch.cli.screen import leave
+    from sshlaunch.checkup.examination import examine
+    from sshlaunch.cli.screen import leave, until_signal
     from sshlaunch.diagnose.cluster.report import build_report
+    from sshlaunch.output.terminal import Outlet
     from sshlaunch.spec.build import build_spec
 
     # Any node has sh, so the survey reports a missing Python or torch instead of refusing.
-    seen = asyncio.run(_examine(build_spec({"command": ["/bin/sh"], **options})))
+    spec = build_spec({"command": ["/bin/sh"], **options})
+    seen = asyncio.run(until_signal(examine(spec, Outlet(2).tell)))
     if isinstance(seen, int):
         leave(128 + seen)
     report = build_report(seen)
@@ -51,28 +51,6 @@ def check(
     else:
         print_report(report)
     leave(report.exit_code)
-
-
-async def _examine(spec: JobSpec) -> Cluster | int:
-    """The number of the signal, if one cut it short. The nodes are clean by then."""
-    import asyncio
-
-    from sshlaunch.checkup.examination import examine
-    from sshlaunch.output.terminal import Outlet
-
-    task = asyncio.create_task(examine(spec, Outlet(2).tell))
-    received: list[int] = []
-
-    def interrupt(number: int) -> None:
-        if not received:
-            task.cancel()
-        received.append(number)
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
-    await asyncio.wait([task])
-    return received[0] if received else task.result()
 
 
 def print_report(report: Report) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from sshlaunch.cli.options import HOST_OPTIONS, SSH_OPTIONS, with_options
+from sshlaunch.spec.options import FORWARD
 
 
 def _complete(incomplete: str) -> list[str]:
@@ -51,12 +52,15 @@ def logs(
     jobviews.act(options, job, lambda it: jobviews.logs(it, follow, node, tail, timestamps))
 
 
-@on_any_machine
+@with_options(*HOST_OPTIONS, *SSH_OPTIONS, FORWARD)
 def attach(options: dict[str, object], job: JobName, timestamps: Timestamps = False) -> None:
     """Watch a job as `run` would show it. Ctrl-C leaves it running."""
     from sshlaunch.cli import jobviews
+    from sshlaunch.spec.given import Given
+    from sshlaunch.spec.values import forwarded_ports
 
-    jobviews.act(options, job, lambda it: jobviews.attach(it, timestamps))
+    ports = forwarded_ports(Given(options.pop("forward", []), "--forward"))
+    jobviews.act(options, job, lambda it: jobviews.attach(it, timestamps, ports))
 
 
 @on_any_machine

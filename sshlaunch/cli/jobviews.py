@@ -57,7 +57,7 @@ async def logs(
     return 0
 
 
-async def attach(handle: Handle, timestamps: bool) -> int:
+async def attach(handle: Handle, timestamps: bool, ports: Sequence[tuple[int, int]]) -> int:
     # A foreground job's own terminal answers its debuggers.
     stored = await handle.load()
     detached = stored.manifest.spec["detach"]
@@ -66,10 +66,16 @@ async def attach(handle: Handle, timestamps: bool) -> int:
     screen = Screen(View(timestamps=timestamps, interactive=detached))
     screen.on_closed = lambda: leave(128 + signal.SIGPIPE)
     waiting = asyncio.ensure_future(handle.wait(for_output=True))
+    forwarding = TaskOwner(waiting.cancel)
+    if ports and not stored.outcome:
+        from sshlaunch.jobs.forward import Ports, follow_first_node
+
+        forwarding.start(follow_first_node(Ports(ports), handle, screen.tell))
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, waiting.cancel)
     Keyboard(handle, screen.printer)
     screen.follow(*await handle.read_output())
     await asyncio.wait([waiting])
+    await forwarding.close()
     if waiting.cancelled():
         text = f"the job is still running; `sshlaunch stop {handle.id}` stops it"
         await screen.abandon(Notice("info", text))

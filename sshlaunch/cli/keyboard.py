@@ -12,9 +12,8 @@ import os
 import select
 import termios
 import threading
-from typing import Any
+from typing import Any, Protocol
 
-from sshlaunch.jobs.handle import Handle
 from sshlaunch.output.printer import Printer
 
 READ_SIZE = 1 << 16
@@ -29,8 +28,12 @@ def restore_terminal() -> None:
         os.write(1, b"\n")
 
 
+class TakesInput(Protocol):
+    async def send_input(self, data: bytes, debugger: tuple[int, int] | None) -> None: ...
+
+
 class Keyboard:
-    def __init__(self, handle: Handle, printer: Printer) -> None:
+    def __init__(self, handle: TakesInput, printer: Printer) -> None:
         self._handle = handle
         self._printer = printer
         self._loop = asyncio.get_running_loop()

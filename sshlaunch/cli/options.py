@@ -26,6 +26,7 @@ __all__ = [
     "RUN_OPTIONS",
     "RUN_SETTINGS",
     "SSH_OPTIONS",
+    "ending_at_command",
     "with_options",
 ]
 
@@ -86,12 +87,14 @@ def _parameters(option: Option) -> list[inspect.Parameter]:
     return [parameter(prefix, _TYPES[option.kind], one) for prefix, one in declared.items()]
 
 
-class _RunCommand(TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, normalise_run_words(args))
+def ending_at_command(table: tuple[Option, ...]) -> dict[str, Any]:
+    """The settings of a command whose options end where the user's own command begins."""
+
+    class Command(TyperCommand):
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            return super().parse_args(ctx, normalise_run_words(args, table))
+
+    return {"cls": Command, "context_settings": {"allow_interspersed_args": False}}
 
 
-RUN_SETTINGS: dict[str, Any] = {
-    "cls": _RunCommand,
-    "context_settings": {"allow_interspersed_args": False},
-}
+RUN_SETTINGS = ending_at_command(RUN_OPTIONS)

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from sshlaunch.api import make_spec
 from sshlaunch.cli.keyboard import Keyboard
-from sshlaunch.cli.screen import Screen, leave
+from sshlaunch.cli.screen import Screen, leave, on_stop_signals
 from sshlaunch.cli.unsent_input import warn_of_unsent_input
 from sshlaunch.diagnose.symptoms import is_communication_error
 from sshlaunch.jobs.handle import Handle
@@ -40,10 +40,7 @@ class _Stopper:
         self._screen = screen
         self.stopping = False
         self.tasks = TaskOwner()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # nohup ignores SIGHUP for us, and means it.
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, self.stop, number)
+        on_stop_signals(self.stop)
 
     def stop(self, number: int) -> None:
         hurry = self.stopping and number == signal.SIGINT

@@ -1,4 +1,4 @@
-"""Split the words of `sshlaunch run` into the launcher's options and the job's command.
+"""Split the words of `run` or `exec` into the launcher's options and the job's command.
 
 As with python, what follows `-m MODULE` or `-c TEXT` belongs to the job. But shell text that never
 reads its arguments has no use for them, so in `-c hostname -H hosts` the options go on.
@@ -7,25 +7,25 @@ reads its arguments has no use for them, so in `-c hostname -H hosts` the option
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sshlaunch.errors import InputError
 from sshlaunch.spec.options import RUN_OPTIONS, Option
 
-_BY_FLAG = {flag: option for option in RUN_OPTIONS for flag in option.flags + option.spellings}
 _ALL_ARGUMENTS = r"\$[@*#]|\$\{[@*#][:}]|\bgetopts\b"
 _ONE_ARGUMENT = r"\$\{?[1-9]"
 
 _Found = list[tuple[Option, str]]
+_Table = Sequence[Option]
 
 
-def read_run_words(words: list[str]) -> dict[str, object] | None:
+def read_run_words(words: list[str], table: _Table = RUN_OPTIONS) -> dict[str, object] | None:
     """Return the options as `with_options` would, or None for --help and for usage errors.
 
     A launch can so start without loading typer, which takes longer than logging in to a node.
     """
-    found, rest, complete = _split(words)
+    found, rest, complete = _split(words, table)
     if not complete:
         return None
     options: dict[str, Any] = {"command": rest} if rest else {}
@@ -37,9 +37,9 @@ def read_run_words(words: list[str]) -> dict[str, object] | None:
     return options
 
 
-def normalise_run_words(words: list[str]) -> list[str]:
+def normalise_run_words(words: list[str], table: _Table) -> list[str]:
     """Return the same request for typer: each option by its own name, then `--` and the command."""
-    found, rest, complete = _split(words)
+    found, rest, complete = _split(words, table)
     options = [
         option.flags[-1] + ("" if option.kind == "switch" else f"={value}")
         for option, value in found
@@ -47,14 +47,15 @@ def normalise_run_words(words: list[str]) -> list[str]:
     return [*options, "--", *rest] if complete else [*options, *rest]
 
 
-def _split(words: list[str]) -> tuple[_Found, list[str], bool]:
+def _split(words: list[str], table: _Table) -> tuple[_Found, list[str], bool]:
     """Return the options, the words left over, and whether those are the job's."""
     found: _Found = []
     end = 0
-    for options, end in _leading_options(words):
+    for options, end in _leading_options(words, table):
         found += options
         option, value = options[-1]
-        if option.key == "module" or (option.key == "shell" and _text_takes(value, words[end:])):
+        is_text = option.key == "shell"
+        if option.key == "module" or (is_text and _text_takes(value, words[end:], table)):
             return found, words[end:], True
     rest = words[end:]
     if rest[:1] == ["--"]:
@@ -62,14 +63,14 @@ def _split(words: list[str]) -> tuple[_Found, list[str], bool]:
     return found, rest, not rest or rest[0] == "-" or not rest[0].startswith("-")
 
 
-def _text_takes(text: str, rest: list[str]) -> bool:
+def _text_takes(text: str, rest: list[str], table: _Table) -> bool:
     if not rest or rest[0] == "--":
         return False
     if re.search(_ALL_ARGUMENTS, text):
         return True
     if not re.search(_ONE_ARGUMENT, text):
         return False
-    if any(end == len(rest) for _, end in _leading_options(rest)):
+    if any(end == len(rest) for _, end in _leading_options(rest, table)):
         # The $1 may well be awk's.
         raise InputError(
             f"{rest[0].partition('=')[0]} after -c may be meant for sshlaunch or for the text's $1",
@@ -78,8 +79,9 @@ def _text_takes(text: str, rest: list[str]) -> bool:
     return True
 
 
-def _leading_options(words: list[str]) -> Iterator[tuple[_Found, int]]:
+def _leading_options(words: list[str], table: _Table) -> Iterator[tuple[_Found, int]]:
     """Yield each word's options and the index after them, up to a word that is not understood."""
+    by_flag = {flag: option for option in table for flag in option.flags + option.spellings}
     index = 0
     while index < len(words):
         word = words[index]
@@ -88,11 +90,11 @@ def _leading_options(words: list[str]) -> Iterator[tuple[_Found, int]]:
         if word.startswith("--"):
             flag, attached, value = word.partition("=")
         else:
-            while word[2:] and word[:2] in _BY_FLAG and _BY_FLAG[word[:2]].kind == "switch":
-                found.append((_BY_FLAG[word[:2]], ""))  # -qc TEXT
+            while word[2:] and word[:2] in by_flag and by_flag[word[:2]].kind == "switch":
+                found.append((by_flag[word[:2]], ""))  # -qc TEXT
                 word = "-" + word[2:]
             flag, attached, value = word[:2], word[2:], word[2:]
-        option = _BY_FLAG.get(flag)
+        option = by_flag.get(flag)
         if option is None or (option.kind == "switch" and attached):
             return
         if option.kind != "switch" and not attached:

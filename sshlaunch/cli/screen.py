@@ -5,18 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from sshlaunch.cli.keyboard import restore_terminal
 from sshlaunch.notice import Notice
 from sshlaunch.output.entries import Entry
 from sshlaunch.output.journal import JournalReader
 from sshlaunch.output.printer import Printer, View
+
+T = TypeVar("T")
 
 POLL_SECONDS = 0.05
 STALL_SECONDS = 2.0
@@ -28,6 +31,28 @@ def leave(status: int) -> NoReturn:
         sys.stdout.flush()
     restore_terminal()
     os._exit(status)
+
+
+def on_stop_signals(stop: Callable[[int], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # nohup ignores SIGHUP for us, and means it.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+
+
+async def until_signal(work: Coroutine[Any, Any, T]) -> T | signal.Signals:
+    """The signal, if one cut the work short. The work has cleaned up by then."""
+    task = asyncio.create_task(work)
+    received: list[int] = []
+
+    def interrupt(number: int) -> None:
+        if not received:
+            task.cancel()
+        received.append(number)
+
+    on_stop_signals(interrupt)
+    await asyncio.wait([task])
+    return signal.Signals(received[0]) if received else task.result()
 
 
 class Screen:

@@ -18,7 +18,7 @@ from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import Damaged, Record, Stored, state_folder
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.spec.build import build_hosts, build_ssh
-from sshlaunch.spec.model import Host, SshOptions
+from sshlaunch.spec.model import Host, JobSpec, SshOptions
 from sshlaunch.tasks import in_thread
 
 
@@ -73,6 +73,12 @@ class Catalogue:
 
     def handle(self, job_id: str) -> Handle:
         return Handle(Record(job_id), self.ssh, self.jobs.get(job_id))
+
+    def manifest(self, wanted: str) -> Manifest:
+        job_id = self._identify(wanted)
+        if job_id not in self.jobs:
+            raise self.unreadable[job_id]
+        return self.jobs[job_id].manifest
 
     async def open(self, wanted: str) -> Handle:
         """`wanted` is an id, a unique prefix of one, or a name. A job from a node gets a record."""
@@ -143,6 +149,39 @@ async def find_job(wanted: str, options: Mapping[str, object]) -> Handle:
     handle = await (await read_catalogue(options, wanted)).open(wanted)
     await handle.revisit()
     return handle
+
+
+def find_placed(wanted: str) -> JobSpec:
+    """For --in, which reads only this machine's records."""
+    catalogue = Catalogue.of_this_machine()
+    if not (catalogue.knows(wanted) or any(one.startswith(wanted) for one in catalogue.unreadable)):
+        raise InputError(
+            f"there is no job {wanted}",
+            "see `sshlaunch ps --all`; a job launched elsewhere is known here after"
+            " `sshlaunch logs JOB -H HOSTFILE`",
+        )
+    return as_placed(catalogue.manifest(wanted))
+
+
+def as_placed(manifest: Manifest) -> JobSpec:
+    """The job's spec with the hosts that it ran on, in rank order, each with its own folder."""
+    spec, plan = manifest.read_spec(), manifest.plan
+    if plan is None or plan.attempt < 0:
+        raise InputError(
+            f"job {manifest.id} has not started, so it has no hosts and no folder",
+            "`sshlaunch ps --all` shows how it stands",
+        )
+    unused, hosts = list(spec.hosts), []
+    for node in plan.nodes:
+        login = Host(node.host, node.user, node.port)
+        same = (one for one in unused if Host(one.host, one.user, one.port) == login)
+        host = next(same, login)
+        if host in unused:
+            unused.remove(host)
+        hosts.append(
+            replace(host, slots=node.nproc, slots_from_repeats=False, workdir=node.workdir)
+        )
+    return replace(spec, hosts=tuple(hosts), in_job=manifest.id)
 
 
 def _as_stored(job: FoundJob) -> Stored:

@@ -85,6 +85,11 @@ class Handle:
 
         A `trial` saves no checkpoint, so where its rank 0 was is not remembered.
         """
+        ports = None
+        if spec.forward:
+            from sshlaunch.jobs.forward import Ports
+
+            ports = Ports(spec.forward)
         record = Record(new_job_id())
         stored = Stored(Manifest.new(record.id, spec))
 
@@ -103,7 +108,7 @@ class Handle:
             self.feed = Feed(record.journal) if with_feed else None
             writer = RecordWriter(record, stored, self.feed)
             writer.remembers_rank_zero = not trial
-            self._own = LocalCoordinator(spec, "launcher", writer, lock)
+            self._own = LocalCoordinator(spec, "launcher", writer, lock, ports)
         elif error:
             unlock(lock)
             raise cannot_store(error)
@@ -144,7 +149,7 @@ class Handle:
             stored = await self.load()
             if not (stored.outcome and stored.outcome.unreached and stored.manifest.spec["detach"]):
                 return
-            spec = self._spec(stored.manifest)
+            spec = self.read_spec(stored.manifest)
             spec = replace(spec, ssh=replace(spec.ssh, connect_timeout=QUICK_LOOK_SECONDS))
             if (
                 self.id
@@ -249,7 +254,8 @@ class Handle:
                 return
             await asyncio.sleep(POLL_SECONDS)
 
-    def _spec(self, manifest: Manifest) -> JobSpec:
+    def read_spec(self, manifest: Manifest) -> JobSpec:
+        """With this command's ssh options laid over the job's own."""
         spec = manifest.read_spec()
         return replace(spec, ssh=replace(spec.ssh, **self._ssh))
 
@@ -296,7 +302,7 @@ class Handle:
     async def _visit(self, role: Role) -> LocalCoordinator:
         manifest = replace((await self.load()).manifest)
         if self._visitor is None:
-            spec = self._spec(manifest)
+            spec = self.read_spec(manifest)
             manifest.plan = manifest.plan or plan_before_start(spec, self.id)
             self._visitor = LocalCoordinator(spec, role, Recorder(manifest))
             if self._stop:
@@ -333,7 +339,7 @@ class Handle:
             stack.callback(unlock, lock)
             writer = RecordWriter(self.record, await self.load())
             stack.push_async_callback(writer.close)
-            spec = self._spec(writer.manifest)
+            spec = self.read_spec(writer.manifest)
             dialer = make_job_dialer(spec, own=False)
             stack.push_async_callback(dialer.close)
             try:

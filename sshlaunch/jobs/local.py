@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 import os
 import resource
+from typing import TYPE_CHECKING
 
 from sshlaunch.coordinator.agents.connection import make_job_dialer
 from sshlaunch.coordinator.agents.node import Context
+from sshlaunch.coordinator.launch.prepare import Prepared
 from sshlaunch.coordinator.launch.start import spool_limit
 from sshlaunch.coordinator.lifecycle.model import Role
 from sshlaunch.coordinator.lifecycle.run import Coordinator, Recorder
@@ -20,6 +22,9 @@ from sshlaunch.jobs.record import unlock
 from sshlaunch.jobs.writer import RecordWriter
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import TaskOwner
+
+if TYPE_CHECKING:
+    from sshlaunch.jobs.forward import Ports
 
 DESCRIPTORS_PER_HOST = 8
 BACKFILL_SECONDS = 2.0
@@ -48,8 +53,16 @@ class LocalCoordinator(Coordinator):
     """It runs as `task`. Unless its recorder writes the record, other commands cannot find it."""
 
     def __init__(
-        self, spec: JobSpec, role: Role, recorder: Recorder, lock: int | None = None
+        self,
+        spec: JobSpec,
+        role: Role,
+        recorder: Recorder,
+        lock: int | None = None,
+        ports: Ports | None = None,
     ) -> None:
+        self._ports = ports
+        if spec.in_job:  # it runs in another job's folder, and says nothing of the launch folder
+            recorder.remembers_rank_zero = False
         allow_descriptors(len(spec.hosts))
         context = Context(spec, make_job_dialer(spec, own=role == "launcher"), recorder.emit)
         super().__init__(context, role, recorder)
@@ -65,6 +78,11 @@ class LocalCoordinator(Coordinator):
             underway.cancel()
         return self.underway.is_set()
 
+    def _start(self, prepared: Prepared, started: asyncio.Event) -> None:
+        if self._ports:
+            self._ports.lead_to(prepared.nodes[0], prepared.members[0].facts.machine, self._say)
+        super()._start(prepared, started)
+
     async def _attend(self, writer: RecordWriter, lock: int | None) -> Outcome:
         writer.on_backlog.append(self._context.hold_output)
         helpers = TaskOwner()
@@ -76,6 +94,8 @@ class LocalCoordinator(Coordinator):
                 return await self.run()
         finally:
             try:
+                if self._ports:
+                    await self._ports.close()
                 await helpers.close()
                 await writer.close()
             finally:

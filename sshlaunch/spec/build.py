@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ from sshlaunch.spec.command import build_command
 from sshlaunch.spec.environment import build_environment
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.hostlist import parse_hosts, read_hostfile
+from sshlaunch.spec.injob import inherit, without_overruled
 from sshlaunch.spec.jobfile import Options, gather_options
 from sshlaunch.spec.lostvalues import refuse_lost_values
 from sshlaunch.spec.model import Host, JobSpec, Origin, SshOptions
@@ -25,27 +26,46 @@ _HOST_SOURCES = [option for option in RUN_OPTIONS if option.names == "hosts"]
 _HOST_FLAGS = [flag for option in _HOST_SOURCES for flag in option.flags]
 
 
-def build_spec(options: Mapping[str, object]) -> JobSpec:
+def _no_jobs(wanted: str) -> JobSpec:
+    raise InputError("only run, exec and push can use another job's hosts")
+
+
+def build_spec(
+    options: Mapping[str, object],
+    find_job: Callable[[str], JobSpec] = _no_jobs,
+    table: Iterable[Option] = RUN_OPTIONS,
+) -> JobSpec:
     """Build a job from the options of `run`, named with underscores. None means not given.
 
     `command` holds the words of the command, `module` stands for -m, `shell` for -c and `job`
     for -f. Values are text as typed, or numbers, lists, mappings and paths.
+
+    `find_job` gives the job that --in names, as it was placed. A job file's keys that are not in
+    `table` are passed over, so that one file can serve several commands.
     """
     origin = _origin()
-    given = gather_options(options)
+    keys = {"command", *(option.key for option in table)}
+    given = {key: value for key, value in gather_options(options).items() if key in keys}
+    earlier = None
+    if "in" in given:
+        _refuse_two_host_sources(given)
+        given, wanted = without_overruled(given), given["in"].text()
+        with given["in"].blamed():
+            earlier = find_job(wanted)
     fields = _read_fields(given, (option for option in RUN_OPTIONS if option not in SSH_OPTIONS))
     command, python = build_command(given.get("command"), given.get("module"), given.get("shell"))
     refuse_lost_values(command)
     if python:
         _refuse_two_pythons(given, python)
         fields["python"] = python
-    if "local" in given:
+    if "local" in given or (earlier and earlier.local):
         fields.setdefault("gpu", "none")
     if os.environ.get("SSHLAUNCH_WARM"):
         fields.setdefault("warm", Given(os.environ["SSHLAUNCH_WARM"], "$SSHLAUNCH_WARM").flag())
-    hosts = _hosts(given)
+    hosts = _hosts(given, earlier.hosts if earlier else ())
     environment, doubts = build_environment(_all(given, "env_file"), _all(given, "env"))
-    doubts += [*warnings.about_hosts(hosts), *warnings.about_command(command, given.get("command"))]
+    doubts += [] if earlier else warnings.about_hosts(hosts)
+    doubts += warnings.about_command(command, given.get("command"))
     spec = JobSpec(
         command=command,
         hosts=hosts,
@@ -57,6 +77,8 @@ def build_spec(options: Mapping[str, object]) -> JobSpec:
         ssh=SshOptions(**_read_fields(given, SSH_OPTIONS)),
         **fields,
     )
+    if earlier:
+        spec = inherit(spec, earlier, _read_fields(given, SSH_OPTIONS))
     _refuse_conflicts(spec, given)
     return _aim_at_copy(spec) if spec.sync else spec
 
@@ -82,8 +104,8 @@ def _read_fields(given: Options, options: Iterable[Option]) -> dict[str, Any]:
     }
 
 
-def _hosts(given: Options) -> tuple[Host, ...]:
-    hosts = listed = _listed_hosts(given)
+def _hosts(given: Options, of_job: tuple[Host, ...] = ()) -> tuple[Host, ...]:
+    hosts = listed = of_job or _listed_hosts(given)
     if "include" in given:
         hosts = selection.include(hosts, given["include"])
     if "exclude" in given:
@@ -91,13 +113,17 @@ def _hosts(given: Options) -> tuple[Host, ...]:
     return hosts
 
 
-def _listed_hosts(given: Options) -> tuple[Host, ...]:
+def _refuse_two_host_sources(given: Options) -> None:
     sources = [given[option.key] for option in _HOST_SOURCES if option.key in given]
     if len(sources) > 1:
         raise sources[1].error(
             f"cannot be used with {sources[0].label}",
             "name the hosts in one way; --include picks some from a hostfile",
         )
+
+
+def _listed_hosts(given: Options) -> tuple[Host, ...]:
+    _refuse_two_host_sources(given)
     if "hostfile" in given:
         return read_hostfile(given["hostfile"])
     if "hosts" in given:
@@ -144,6 +170,11 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
         raise given["stdin"].error(
             f"cannot be used with {given['detach'].label}",
             "a detached job has no terminal; let the job read a file",
+        )
+    if spec.forward and spec.detach:
+        raise given["forward"].error(
+            f"cannot be used with {given['detach'].label}",
+            "start the job, and then use `sshlaunch attach JOB --forward PORT`",
         )
 
 

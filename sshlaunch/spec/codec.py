@@ -40,6 +40,7 @@ def spec_from_json(data: Mapping[str, Any]) -> JobSpec:
             "ssh": _decode(SshOptions, data.get("ssh", {})),
             "gpu": gpu if isinstance(gpu, str) else _decode(GpuRequest, gpu),
             "only": None if only is None else frozenset(only),
+            "forward": [tuple(pair) for pair in data.get("forward", ())],
             "warnings": [InputWarning(*one) for one in data.get("warnings", ())],
         },
     )

@@ -12,7 +12,8 @@ Options = dict[str, Given]
 
 
 def _plain(key: str) -> str:
-    return key.lstrip("-").lower().replace("-", "_")
+    """Python callers write `in_`, since `in` is a keyword."""
+    return key.lstrip("-").lower().replace("-", "_").removesuffix("_")
 
 
 OPTION_NAMES = tuple(option.key for option in RUN_OPTIONS if option.key != "job")

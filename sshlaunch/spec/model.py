@@ -113,6 +113,7 @@ class JobSpec:
     hosts: tuple[Host, ...]  # after --include and --exclude, spares included
     origin: Origin
     local: bool = False  # the hosts are embedded servers, named local0, local1, ...
+    in_job: str | None = None  # the id of the job whose hosts and folder these are
     nnodes: int | None = None
     nproc_per_node: int | None = None
 
@@ -158,6 +159,7 @@ class JobSpec:
     idle_warning: float = 600.0  # 0 turns it off
     dry_run: bool = False
     quiet: bool = False
+    forward: tuple[tuple[int, int], ...] = ()  # the launcher's port, and the first node's
 
     warnings: tuple[InputWarning, ...] = ()
 

@@ -82,6 +82,10 @@ _WHERE = HOST_OPTIONS + _group(
         also="--nproc_per_node --num_gpus --num-gpus",
     ),
 )
+(_IN,) = _group(
+    "Where",
+    _option("--in JOB", "On that job's hosts, in its rank order, in its folder.", names="hosts"),
+)
 _WIRING = _group(
     "Wiring",
     _option("--rank-order ORDER", "connect (default) or hostfile.", choice("connect", "hostfile")),
@@ -197,6 +201,14 @@ _OUTPUT = _group(
     _option("--dry-run", "Print the plan and run nothing."),
     _option("-q/--quiet", "Print less of the launcher's own words."),
 )
+(FORWARD,) = _group(
+    "Output",
+    _option(
+        "--forward [LOCAL:]PORT...",
+        "Reach this port of the first node at localhost.",
+        values.forwarded_ports,
+    ),
+)
 _COMMAND = Option(
     "command",
     (),
@@ -209,6 +221,34 @@ _COMMAND = Option(
 
 CHECK_OPTIONS = (*_WHERE, *_WIRING, *_ENVIRONMENT, *SSH_OPTIONS, _GPU)
 RUN_OPTIONS = (
-    *(_WHERE + _WIRING + _WHAT + _ENVIRONMENT + SSH_OPTIONS + _LIFE + _WARM),
-    *(_GPU, *_OTHER_RESOURCES, *_OUTPUT, _COMMAND),
+    *(*_WHERE, _IN, *_WIRING, *_WHAT, *_ENVIRONMENT, *SSH_OPTIONS, *_LIFE, *_WARM),
+    *(_GPU, *_OTHER_RESOURCES, *_OUTPUT, FORWARD, _COMMAND),
 )
+
+
+def _of_run(keys: str, **other_help: str) -> tuple[Option, ...]:
+    by_key = {option.key: option for option in RUN_OPTIONS}
+    same = (by_key[key] for key in keys.split())
+    return (*same, *(by_key[key]._replace(help=text) for key, text in other_help.items()))
+
+
+EXEC_OPTIONS = (
+    *HOST_OPTIONS,
+    *_of_run("local in module shell job env env_file workdir python setup"),
+    *SSH_OPTIONS,
+    *_of_run(
+        "grace warm timestamps quiet forward",
+        orphan_timeout="How long a link may be silent. Default: 1m.",
+        timeout="Stop the command after this long.",
+        only="Show only these hosts' output, by number: 0,2-3.",
+        stdin="Send your input to the host with this number.",
+        command="A program or a script. Options end here.",
+    ),
+)
+PUSH_OPTIONS = (
+    *HOST_OPTIONS,
+    *_of_run("local in job", workdir="Where a relative DEST starts. Default: as for exec."),
+    *SSH_OPTIONS,
+    *_of_run("quiet", python="A Python on the nodes, if none is found."),
+)
+PULL_OPTIONS = (*HOST_OPTIONS, *SSH_OPTIONS, *_of_run("quiet"))

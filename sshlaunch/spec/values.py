@@ -157,6 +157,20 @@ def memory(given: Given) -> int:
     return size
 
 
+def forwarded_ports(given: Given) -> tuple[tuple[int, int], ...]:
+    """Pairs of the launcher's port and the node's."""
+    ports: dict[int, int] = {}
+    for item in given.items():
+        match = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", item.text())
+        if not match:
+            hint = "give the node's port, as in 6006, or first your own, as in 7007:6006"
+            raise item.error(f"{item.text()!r} is not [LOCAL:]PORT", hint)
+        local, remote = item.part(match[1] or match[2]).port(), item.part(match[2]).port()
+        if ports.setdefault(local, remote) != remote:
+            raise item.error(f"local port {local} is named twice", "give each port its own LOCAL")
+    return tuple(ports.items())
+
+
 def dcgm_address(given: Given) -> str:
     text = given.text()
     host, port = ("localhost", text) if text.isdigit() else split_suffix(text)

@@ -1,0 +1,53 @@
+"""How a chore ended on each host, and the one report and exit status for all. No I/O."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sshlaunch.errors import LaunchError, Unreachable
+from sshlaunch.notice import Notice, count, fold_by_text
+from sshlaunch.protocol.status import Status
+from sshlaunch.spec.units import format_duration
+
+TIMED_OUT = 124
+
+
+class Ending(NamedTuple):
+    code: int = 0
+    text: str = ""
+    hint: str | None = None
+
+    @classmethod
+    def from_error(cls, error: LaunchError) -> Ending:
+        return cls(error.exit_code, error.message, error.hint)
+
+
+def ending_of(status: Status, timeout: float | None) -> Ending:
+    stop, code = status.get("stop"), status.get("code", 0)
+    reason = stop["reason"] if stop else None
+    if survivors := status.get("survivors"):
+        names = ", ".join(f"{one['name']} (pid {one['pid']})" for one in survivors)
+        return Ending(max(code, 1), f"could not kill {names}")
+    if stop and reason == "user":
+        return Ending(stop["code"], "stopped")
+    if reason == "timeout":
+        return Ending(TIMED_OUT, f"timed out after {format_duration(timeout or 0)}")
+    if stop and reason != "failure":
+        return Ending(Unreachable.exit_code, f"lost: {stop.get('detail', reason)}")
+    if code < 0:
+        names_by_number = {one.value: one.name for one in signal.Signals}
+        return Ending(128 - code, f"killed by {names_by_number.get(-code, f'signal {-code}')}")
+    return Ending(code, f"exited with {code}" if code else "")
+
+
+def summarise(endings: Sequence[tuple[str, Ending]]) -> tuple[int, list[Notice]]:
+    """The highest status, which is 255 if a host was not reached, and the failures by host."""
+    failed = [(host, ending) for host, ending in endings if ending.code]
+    if not failed:
+        return 0, []
+    lines = fold_by_text((host, ending.text) for host, ending in failed)
+    hints = "; ".join(dict.fromkeys(ending.hint for _, ending in failed if ending.hint))
+    text = "\n  ".join([f"failed on {len(failed)} of {count(len(endings), 'host')}:", *lines])
+    return max(ending.code for _, ending in failed), [Notice("error", text, hints or None)]

@@ -1,0 +1,65 @@
+"""--in JOB: what a new command takes over from an earlier job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from sshlaunch.spec.jobfile import Options
+from sshlaunch.spec.model import Host, JobSpec
+
+
+def without_overruled(given: Options) -> Options:
+    """The flag wins over what a job file says of the folder and the nodes. Two flags conflict."""
+    source = given["in"]
+    placing = ("sync", "workdir", "rank_order", "nnodes", "include", "exclude", "master_addr")
+    kept = {
+        key: value
+        for key, value in given.items()
+        if source.file or not (value.file and key in placing)
+    }
+    if "sync" in kept and kept["sync"].flag():
+        raise kept["sync"].error(
+            f"cannot be used with {source.label}, which runs in that job's folder as it is",
+            "send new files there with `sshlaunch push --in JOB FILE ./`",
+        )
+    if "rank_order" in kept:
+        raise kept["rank_order"].error(
+            f"cannot be used with {source.label}", "leave it out: the order is that job's"
+        )
+    return kept
+
+
+def inherit(spec: JobSpec, earlier: JobSpec, ssh: Mapping[str, Any]) -> JobSpec:
+    """`spec` has the hosts of `earlier`, or some of them. `ssh` has the options that were given."""
+
+    def settle(host: Host) -> Host:
+        folder = host.workdir or "."
+        if spec.workdir:
+            is_at_home = spec.workdir.startswith("~")
+            folder = spec.workdir if is_at_home else os.path.join(folder, spec.workdir)
+        return replace(
+            host,
+            workdir=folder,
+            python=None if spec.python else host.python,
+            setup=None if spec.setup else host.setup,
+        )
+
+    keeps_master = spec.hosts[0].host == earlier.hosts[0].host
+    return replace(
+        spec,
+        in_job=earlier.in_job,
+        hosts=tuple(map(settle, spec.hosts)),
+        local=earlier.local,
+        rank_order="hostfile",
+        keeps_order=False,
+        workdir=None,
+        origin=replace(spec.origin, pythons=earlier.origin.pythons),
+        python=spec.python or earlier.python,
+        setup=spec.setup or earlier.setup,
+        network=spec.network or earlier.network,
+        master_addr=spec.master_addr or (earlier.master_addr if keeps_master else None),
+        ssh=replace(earlier.ssh, **ssh),
+    )
