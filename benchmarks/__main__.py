@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import sshlaunch
-from benchmarks import footprint, peers, speed
+from benchmarks import footprint, peers, speed, transfer
 from tests.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce]
 ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail, footprint.hook]
+ALL += [transfer.copy_large, transfer.copy_small, transfer.copy_memory]
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ from .marks import update_marks
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ..protocol import messages
+    from ..protocol.transfer import Transfer
 
 MENDING_SECONDS = 3.0  # a live agent mends its folder once a second
 SOCKET_PATIENCE = 15.0  # a guardian may take this long to clean up
@@ -31,9 +32,14 @@ def main(hook_files: dict[str, str]) -> None:
     try:
         # This stdin never reads ahead, so any request that follows is left for the agent.
         size, _ = frames.HEADER.unpack(sys.stdin.buffer.read(frames.HEADER.size))
-        request: messages.ListJobs | messages.Join = frames.decode(sys.stdin.buffer.read(size))
+        request: messages.ListJobs | messages.Join | Transfer
+        request = frames.decode(sys.stdin.buffer.read(size))
         if request["op"] == "list":
             _answer({"op": "hello", "version": VERSION, "jobs": _list_jobs()})
+        elif request["op"] == "transfer":
+            from .transfer.server import Server
+
+            Server().run()
         else:
             _join(JobFolder(request["folder"]), request, hook_files)
     except Refusal as refusal:

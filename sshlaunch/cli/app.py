@@ -55,4 +55,6 @@ app.command()(gpus)
 for _command in (jobs.ps, jobs.logs, jobs.attach, jobs.wait, jobs.stop, jobs.stacks):
     app.command(rich_help_panel="Jobs")(_command)
 app.command("exec", rich_help_panel="Chores", **chores.EXEC_SETTINGS)(chores.execute)
+for _chore in (chores.push, chores.pull):
+    app.command(rich_help_panel="Chores")(_chore)
 app.command("fsdp-plan")(fsdp_plan)

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+import typer
+
+from sshlaunch.cli.jobs import JobName
 from sshlaunch.cli.options import ending_at_command, with_options
-from sshlaunch.spec.options import EXEC_OPTIONS
+from sshlaunch.spec.options import EXEC_OPTIONS, PULL_OPTIONS, PUSH_OPTIONS
 
 EXEC_SETTINGS = ending_at_command(EXEC_OPTIONS)
 
@@ -14,3 +19,38 @@ def execute(options: dict[str, object]) -> None:
     from sshlaunch.cli import execute
 
     execute.execute(options)
+
+
+@with_options(*PUSH_OPTIONS)
+def push(
+    options: dict[str, object],
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE... DEST", help="A DEST that ends in / is a folder, made if missing."
+        ),
+    ],
+) -> None:
+    """Copy files and folders to each host."""
+    from sshlaunch.cli import copying
+
+    copying.push(options, paths)
+
+
+@with_options(*PULL_OPTIONS)
+def pull(
+    options: dict[str, object],
+    job: JobName,
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PATH...]", help="Only these, from the job's folder."),
+    ] = None,
+    to: Annotated[str, typer.Option(metavar="DIR", help="The folder to copy into.")] = ".",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Also replace files that were made or changed here.")
+    ] = False,
+) -> None:
+    """Bring back what a job made."""
+    from sshlaunch.cli import copying
+
+    copying.pull(options, job, paths or [], to, overwrite)

@@ -163,9 +163,9 @@ def find_placed(wanted: str) -> JobSpec:
     return as_placed(catalogue.manifest(wanted))
 
 
-def as_placed(manifest: Manifest) -> JobSpec:
+def as_placed(manifest: Manifest, spec: JobSpec | None = None) -> JobSpec:
     """The job's spec with the hosts that it ran on, in rank order, each with its own folder."""
-    spec, plan = manifest.read_spec(), manifest.plan
+    spec, plan = spec or manifest.read_spec(), manifest.plan
     if plan is None or plan.attempt < 0:
         raise InputError(
             f"job {manifest.id} has not started, so it has no hosts and no folder",

@@ -1,0 +1,127 @@
+"""push and pull, beside rsync over ssh to the same hosts at once."""
+
+import os
+import random
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+from benchmarks.footprint import megabytes
+from benchmarks.timing import compare, time_once, verdict
+from tests.cluster import Cluster
+
+LARGE = 2_000_000_000
+SMALL_FILES, SMALL_BYTES = 20_000, 4096
+MEMORY_LIMIT = 150
+HERE, THERE = "/var/tmp/here", "/var/tmp/there"  # private to each host, and on disk
+JOB = f"sshlaunch run -q -H hostfile --name job --workdir {THERE} true"
+
+
+def _write_large(path: Path, size: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    block = os.urandom(10_000_000)
+    with path.open("wb") as file:
+        for _ in range(size // len(block)):
+            file.write(block)
+
+
+def _write_small(folder: Path, number: int) -> None:
+    for index in range(number):
+        path = folder / f"{index // 200}/{index}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(os.urandom(SMALL_BYTES))
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _require(free_bytes: int) -> None:
+    if not shutil.which("rsync"):
+        sys.exit("these benchmarks need: apt-get install rsync")
+    if shutil.disk_usage("/var/tmp").free < free_bytes:
+        sys.exit(f"this benchmark needs {free_bytes / 1e9:.0f} GB in /var/tmp")
+
+
+def _race(
+    cluster: Cluster, scripts: dict[str, str], copies: list[Path], size: int, rounds: int
+) -> None:
+    """Each round starts with no copy, and with nothing left to be written to the disk."""
+    times: dict[str, list[float]] = {name: [] for name in scripts}
+    for _ in range(rounds):
+        for name in random.sample(list(scripts), len(scripts)):
+            os.sync()
+            times[name].append(time_once(cluster, scripts[name], lambda output: True))
+            for copy in copies:
+                assert _size(copy) == size, f"{name} left {_size(copy)} bytes, not {size}"
+                shutil.rmtree(copy)
+    for name, took in times.items():
+        print(f"  {name:28}{median(took):7.2f} s   ({min(took):.2f} to {max(took):.2f})")
+    compare("ratio to rsync", *times.values(), 1.25)
+
+
+def _both_ways(fill: Callable[[Path, int], None], amount: int, rounds: int) -> None:
+    """The whole amount goes to each of 2 nodes. Then each sends back its half."""
+    _require(4 * LARGE)
+    with Cluster(2) as cluster:
+        here = cluster.path("head", HERE)
+        theres = [cluster.path(name, THERE) for name in cluster.names]
+        each = "for n in node1 node2; do rsync -a {} & done; wait"
+        fill(here, amount)
+        scripts = {
+            "sshlaunch push": f"sshlaunch push -q -H hostfile {HERE}/. {THERE}/",
+            "rsync": each.format(f"{HERE}/ $n:{THERE}/"),
+        }
+        _race(cluster, scripts, theres, _size(here), rounds)
+        shutil.rmtree(here)
+        for name, there in zip(cluster.names, theres, strict=True):
+            fill(there / name, amount // 2)
+        cluster.run("head", JOB.split(), check=True)
+        scripts = {
+            "sshlaunch pull": f"sshlaunch pull -q job . --to {HERE}",
+            "rsync": f"mkdir {HERE}; " + each.format(f"$n:{THERE}/ {HERE}/"),
+        }
+        _race(cluster, scripts, [here], sum(map(_size, theres)), rounds)
+
+
+def copy_large(rounds: int) -> None:
+    """a file of 2 GB to each of 2 nodes, then 1 GB back from each"""
+    _both_ways(lambda folder, size: _write_large(folder / "large", size), LARGE, rounds)
+
+
+def copy_small(rounds: int) -> None:
+    """20,000 files of 4 KiB to each of 2 nodes, then 10,000 back from each"""
+    _both_ways(_write_small, SMALL_FILES, rounds)
+
+
+def _peaks(cluster: Cluster, words: list[str]) -> tuple[float, float]:
+    """The most MB that the launcher, and any process on the node, have held."""
+    copy, node = cluster.popen("head", ["sshlaunch", *words]), 0.0
+    while not (ended := os.wait4(copy.pid, os.WNOHANG))[0]:
+        for process in cluster.processes("node1"):
+            try:
+                node = max(node, megabytes(process.pid, "status", "VmHWM"))
+            except (OSError, TypeError):  # it has just ended
+                continue
+        time.sleep(0.2)
+    assert ended[1] == 0, f"{words} failed"
+    return ended[2].ru_maxrss / 1024, node
+
+
+def copy_memory(rounds: int) -> None:
+    """the peak memory of one file of 2 GB, and of 20 GB, to one node and back"""
+    _require(22 * LARGE)
+    for size in (LARGE, 10 * LARGE):
+        with Cluster(1) as cluster:
+            _write_large(cluster.path("head", HERE) / "large", size)
+            peaks = {"push": _peaks(cluster, f"push -q -w node1 {HERE}/large {THERE}/".split())}
+            shutil.rmtree(cluster.path("head", HERE))
+            cluster.run("head", JOB.split(), check=True)
+            peaks["pull"] = _peaks(cluster, f"pull -q job large --to {HERE}".split())
+            assert _size(cluster.path("head", HERE)) == size
+        for way, (launcher, node) in peaks.items():
+            verdict(f"{way} of {size / 1e9:.0f} GB, launcher's MB", launcher, MEMORY_LIMIT)
+            verdict(f"{way} of {size / 1e9:.0f} GB, node's MB", node, MEMORY_LIMIT)

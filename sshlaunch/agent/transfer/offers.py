@@ -1,0 +1,77 @@
+"""The node's part in `push`: where the files go, and which of them it needs."""
+
+from __future__ import annotations
+
+import os
+import stat
+from typing import TYPE_CHECKING
+
+from ...protocol import Refusal
+from .files import Entry, digest
+from .writer import Writer
+
+if TYPE_CHECKING:
+    from ...protocol import transfer
+
+
+def locate(request: transfer.Locate) -> transfer.Located:
+    path, home = request["path"], request["home"]
+    if (path + "/").startswith(home + "/") and not os.path.isdir(home):
+        path = "~" + path[len(home) :]  # the user's shell has expanded the ~ too early
+    path = os.path.expanduser(path)
+    if not os.path.isabs(path):
+        folders = [os.path.expanduser(folder) for folder in request["folders"]]
+        start = next(filter(os.path.isdir, folders), None)
+        if start is None:
+            raise Refusal(f"{folders[0]} does not exist", "give DEST as a whole path")
+        path = os.path.join(start, path)
+    is_folder = os.path.isdir(path)
+    return {"path": os.path.normpath(path), "is_folder": is_folder}
+
+
+def answer_offer(writer: Writer, request: transfer.Offer) -> transfer.Needs:
+    needs: transfer.Needs = {"wanted": [], "doubtful": [], "links": [], "problems": []}
+    for entry in map(Entry._make, request["entries"]):
+        path = f"{writer.folder}/{entry.name}"
+        try:
+            if entry.is_file:
+                _consider(writer, entry, request["digests"].get(entry.name), needs)
+            elif entry.is_folder:
+                os.makedirs(path, entry.mode & 0o777 | 0o700, exist_ok=True)
+            elif not (os.path.islink(path) and os.readlink(path) == entry.link):
+                writer.make_link(entry.name, entry.link)
+                needs["links"].append(entry.name)
+        except OSError as error:
+            needs["problems"].append(writer.problem(entry.name, error))
+    return needs
+
+
+def _consider(writer: Writer, entry: Entry, theirs: str | None, needs: transfer.Needs) -> None:
+    name, mode, size, mtime = entry[:4]
+    path = f"{writer.folder}/{name}"
+    try:
+        info = os.stat(path)
+    except FileNotFoundError:
+        info = None
+    if info and stat.S_ISDIR(info.st_mode):
+        needs["problems"].append((name, "a folder of that name is in the way", False))
+        return
+    if info and stat.S_ISREG(info.st_mode) and info.st_size == size:
+        if info.st_mtime_ns != mtime and theirs is None:
+            needs["doubtful"].append(name)
+            return
+        if info.st_mtime_ns == mtime or digest(path) == theirs:
+            _align(path, info, mode & 0o777, mtime)
+            return
+    needs["wanted"].append((name, size, mtime, writer.kept(name, size, mtime)))
+
+
+def _align(path: str, info: os.stat_result, mode: int, mtime: int) -> None:
+    """So that the next push can tell at a glance. The file may be another user's."""
+    try:
+        if info.st_mode & 0o777 != mode:
+            os.chmod(path, mode)
+        if info.st_mtime_ns != mtime:
+            os.utime(path, ns=(mtime, mtime))
+    except PermissionError:
+        return

@@ -1,0 +1,146 @@
+"""Serves `push` or `pull` on a node, one request at a time, until the link ends."""
+
+from __future__ import annotations
+
+import _thread
+import json
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NoReturn
+
+from ...protocol import VERSION, Refusal, frames
+from ..channel import enlarge_pipe
+from . import files, offers
+from .reader import read_batches
+from .writer import Writer
+
+if TYPE_CHECKING:
+    from ...protocol import transfer
+    from .outputs import Outputs
+
+BEAT_SECONDS = 1.0
+PATIENCE = 120.0  # for one message to pass
+
+
+class Server:
+    def __init__(self) -> None:
+        self._marks: list[str] = []
+        self._writer = Writer("")
+        self._outputs: Outputs | None = None
+        self._batches: list[Iterator[transfer.Batch]] = []
+        self._sending = _thread.allocate_lock()
+        self._waiting_since: float | None = None  # for the link. None while we work
+        self._requests: dict[str, Callable[[Any], Mapping[str, Any]]] = {
+            "locate": offers.locate,
+            "claim": self._claim,
+            "offer": lambda request: offers.answer_offer(self._writer_in(request), request),
+            "write": lambda request: {"problems": self._writer_in(request).write(request)},
+            "list_files": self._list_files,
+            "digest": self._digest,
+            "read": self._read,
+        }
+
+    def run(self) -> NoReturn:
+        bytes(
+            8 * files.BLOCK
+        )  # once glibc has freed a large block, it keeps smaller ones for reuse
+        enlarge_pipe(0)
+        enlarge_pipe(1)
+        try:
+            self._send({"op": "hello", "version": VERSION})
+            _thread.start_new_thread(self._beat, ())
+            while (request := _receive()) and request["op"] != "bye":
+                self._waiting_since = None
+                answer = self._answer(request) if request["op"] != "ping" else None
+                self._waiting_since = time.monotonic()
+                if answer is not None:
+                    self._send({"op": "reply", "id": request["id"], **answer})
+        finally:
+            self._leave()
+
+    def _answer(self, request: Mapping[str, Any]) -> Mapping[str, Any]:
+        try:
+            return self._requests[request["op"]](request)
+        except Refusal as refusal:
+            return {"error": refusal.message, "hint": refusal.hint}
+        except OSError as error:
+            return {"error": f"{error.filename}: {error.strerror}"}
+        except Exception as error:
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    def _send(self, message: Mapping[str, Any]) -> None:
+        data = message.get("data", b"")
+        text = json.dumps({key: message[key] for key in message if key != "data"}).encode() + b"\n"
+        head = frames.HEADER.pack(len(text) + len(data), frames.MESSAGE) + text
+        with self._sending:
+            for block in (head, data):
+                rest = memoryview(block)
+                while rest:
+                    rest = rest[os.write(1, rest) :]
+
+    def _beat(self) -> None:
+        """Shows the launcher that we live, also in long work, and ends us if the link does not."""
+        try:
+            while time.monotonic() - (self._waiting_since or time.monotonic()) < PATIENCE:
+                time.sleep(BEAT_SECONDS)
+                if not self._sending.locked():
+                    self._send({"op": "pong", "now": time.monotonic()})
+        finally:
+            self._leave()
+
+    def _leave(self) -> NoReturn:
+        for mark in self._marks:
+            files.remove(mark)
+        os._exit(0)
+
+    def _writer_in(self, request: transfer.Offer | transfer.Write) -> Writer:
+        if self._writer.folder != request["folder"]:
+            self._writer = Writer(request["folder"])
+        return self._writer
+
+    def _claim(self, request: transfer.Claim) -> transfer.Claimed:
+        folder = request["folder"]
+        if os.path.lexists(folder) and not os.path.isdir(folder):
+            raise Refusal(f"{folder} is not a folder")
+        if request["mode"] is not None:
+            os.makedirs(folder, request["mode"], exist_ok=True)
+        elif not os.path.isdir(folder):
+            raise Refusal(f"{folder} no longer exists")
+        mark = f"{folder}/{request['mark']}"
+        first = files.claim(mark, request["number"])
+        if first == request["number"]:
+            self._marks.append(mark)
+        return {"first": first}
+
+    def _list_files(self, request: transfer.ListFiles) -> transfer.Listed:
+        from .outputs import Outputs
+
+        self._outputs = self._outputs or Outputs(request)
+        return self._outputs.next_page()
+
+    def _digest(self, request: transfer.Digest) -> transfer.Digests:
+        found = {name: files.digest(f"{request['folder']}/{name}") for name in request["names"]}
+        return {"digests": {name: digest for name, digest in found.items() if digest}}
+
+    def _read(self, request: transfer.Read) -> transfer.Batch:
+        if request["wanted"]:
+            folder = request["folder"]
+            self._batches.append(read_batches(request["wanted"], lambda name: f"{folder}/{name}"))
+        while self._batches:
+            if batch := next(self._batches[0], None):
+                return batch
+            del self._batches[0]
+        return {"pieces": [], "problems": [], "data": b""}
+
+
+def _receive() -> dict[str, Any] | None:
+    """As frames.Decoder would, but without copying the data about."""
+    link = sys.stdin.buffer
+    header = link.read(frames.HEADER.size)
+    if len(header) < frames.HEADER.size:
+        return None
+    size, _ = frames.HEADER.unpack(header)
+    text = link.readline(size)
+    data = link.read(size - len(text))
+    return {**json.loads(text), "data": data} if len(text) + len(data) == size else None

@@ -1,0 +1,319 @@
+"""`pull`: brings back what a job made. It lists every node, merges, decides, and then copies."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+
+from sshlaunch.agent.transfer import files
+from sshlaunch.agent.transfer.files import Entry
+from sshlaunch.agent.transfer.writer import Writer
+from sshlaunch.chores import merge
+from sshlaunch.chores.link import BUSY_HOSTS, TRIES, Link, links_to, pages
+from sshlaunch.chores.merge import Found
+from sshlaunch.chores.tally import Tally, describe_amount, describe_failures, listing
+from sshlaunch.chores.target import Target
+from sshlaunch.errors import InputError, LaunchError, Refused
+from sshlaunch.notice import LINES_SHOWN, Notice, Say, count
+from sshlaunch.protocol import Refusal, transfer
+from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.ranges import fold_names
+from sshlaunch.tasks import in_thread
+
+HERE = -1  # the launcher's number, when it claims the target folder
+
+Places = list[tuple[str, Found]]
+
+
+class Pull:
+    def __init__(
+        self, job: JobSpec, created: float, paths: Sequence[str], to: str, overwrite: bool, say: Say
+    ) -> None:
+        """`job` is the spec as it was placed, so each host has its folder."""
+        self.tallies = [Tally() for _ in job.hosts]
+        self._job, self._created, self._say = job, created, say
+        self._folders = [host.workdir or "" for host in job.hosts]
+        self._paths = [_inside(path, self._folders) for path in paths]
+        self._target = Target(to, overwrite)
+        self._mark = files.OURS + os.urandom(8).hex()
+        self._busy = asyncio.Semaphore(BUSY_HOSTS)
+        self._links: list[Link] = []
+        self._listings: dict[int, list[Entry]] = {}
+        self._disks: dict[int, int] = {}
+        self._digests: dict[tuple[int, str], str] = {}
+        self._found: set[str] = set()
+        self._older = self._same = 0
+        self._clashes: list[str] = []
+        self._conflicts: list[str] = []
+        self._outward: list[str] = []
+        self._full: Refusal | None = None
+
+    async def run(self) -> tuple[int, list[Notice]]:
+        """The exit status and the report."""
+        async with links_to(self._job, self._say) as self._links:
+            mark = f"{self._target.folder}/{self._mark}"
+            try:
+                files.claim(mark, HERE)
+                await asyncio.gather(self._on_each(self._list), in_thread(self._target.load))
+            finally:
+                files.remove(mark)
+            due = await self._choose(await self._merge())
+            try:
+                await self._on_each(lambda link: self._fetch(link, due.get(link.number, {})))
+            finally:
+                self._target.save()
+        return self._report()
+
+    async def _on_each(self, work: Callable[[Link], Awaitable[None]]) -> None:
+        async def on_one(link: Link, tally: Tally) -> None:
+            try:
+                if not tally.error:
+                    await link.persist(lambda: work(link))
+            except LaunchError as error:
+                tally.error, tally.left = error, 0
+
+        await asyncio.gather(*map(on_one, self._links, self.tallies))
+
+    async def _list(self, link: Link) -> None:
+        number, folder = link.number, self._folders[link.number]
+        claimed: transfer.Claimed = await link.call(
+            {"op": "claim", "folder": folder, "mode": None, "mark": self._mark, "number": number}
+        )
+        entries: dict[str, Entry] = {}  # paths may overlap
+        problems = self.tallies[number].problems
+        while True:
+            page: transfer.Listed = await link.call(
+                {
+                    "op": "list_files",
+                    "folder": folder,
+                    "paths": self._paths,
+                    "age": time.time() - self._created,
+                    "mark": self._mark,
+                }
+            )
+            problems.update((name, why) for name, why, _ in page["problems"])
+            for entry in map(Entry._make, page["entries"]):
+                if objection := merge.objection(entry):
+                    problems[entry.name] = objection
+                else:
+                    entries[entry.name] = entry
+            if len(page["entries"]) < files.PAGE:
+                break
+        self._listings[number], self._disks[number] = [*entries.values()], claimed["first"]
+        self._found.update(page["found"])
+        if claimed["first"] != HERE:
+            self._older = max(self._older, page["older"])
+
+    async def _merge(self) -> Places:
+        # Of equal files the first is taken, and one that is here already is best.
+        order = sorted(self._listings, key=lambda node: (self._disks[node] != HERE, node))
+        listings = {node: self._listings.pop(node) for node in order}
+        versions = await in_thread(lambda: merge.collect(listings, self._disks))
+        await self._ask_for_digests(merge.look_alikes(versions))
+        labels = merge.label_hosts([host.host for host in self._job.hosts])
+        places, self._clashes = await in_thread(
+            lambda: merge.lay_out(versions, self._digests, labels)
+        )
+        return places
+
+    async def _ask_for_digests(self, of: Iterable[Found]) -> None:
+        names: dict[int, list[str]] = {}
+        for node, entry in of:
+            if (node, entry.name) not in self._digests:
+                names.setdefault(node, []).append(entry.name)
+
+        async def ask(link: Link) -> None:
+            for page in pages(names.get(link.number, [])):
+                answer: transfer.Digests = await link.call(
+                    {"op": "digest", "folder": self._folders[link.number], "names": page}
+                )
+                self._digests.update(((link.number, k), v) for k, v in answer["digests"].items())
+
+        await self._on_each(ask)
+
+    async def _choose(self, places: Places) -> dict[int, dict[str, tuple[str, Entry]]]:
+        """By node and by the name there: what is to be copied, and its name here."""
+        due: dict[int, dict[str, tuple[str, Entry]]] = {}
+        taken: set[str] = set()
+
+        def sort_out(places: Places, differs: bool) -> Places:
+            alike = []
+            for name, found in places:
+                if not differs and not self._is_free(name, found, taken):
+                    continue
+                try:
+                    verdict, why = self._target.judge(name, found.entry, differs)
+                except OSError as error:
+                    self.tallies[found.node].problems[name] = f"cannot write it: {error.strerror}"
+                    continue
+                if verdict == "write":
+                    due.setdefault(found.node, {})[found.entry.name] = name, found.entry
+                elif verdict == "compare":
+                    alike.append((name, found))
+                elif verdict == "conflict":
+                    self._conflicts.append(f"{name}: {why}")
+                else:
+                    self._same += not found.entry.is_folder
+            return alike
+
+        alike = await in_thread(lambda: sort_out(places, differs=False))
+        paths = [f"{self._target.folder}/{name}" for name, _ in alike]
+        ours, _ = await asyncio.gather(
+            in_thread(lambda: [files.digest(path) for path in paths]),
+            self._ask_for_digests(found for _, found in alike),
+        )
+        others = [
+            (name, found)
+            for (name, found), digest in zip(alike, ours, strict=True)
+            if digest is None or digest != self._digests.get((found.node, found.entry.name))
+        ]
+        self._same += len(alike) - len(others)
+        await in_thread(lambda: sort_out(others, differs=True))
+        for node, chosen in due.items():
+            self.tallies[node].left = sum(entry.size for _, entry in chosen.values())
+        return due
+
+    def _is_free(self, name: str, found: Found, taken: set[str]) -> bool:
+        """Whether it is for the target folder to judge. If not, it has been accounted for."""
+        node, entry = found
+        path = f"{self._target.folder}/{name}"
+        if self._disks[node] == HERE and name == entry.name and os.path.lexists(path):
+            self._same += not entry.is_folder
+        elif name in taken:
+            self._conflicts.append(f"{name}: another node's file has taken that name")
+        elif not (entry.is_file or entry.is_folder) and (
+            merge.leads_out(name, entry.link)
+            or not f"{_follow(path, entry.link)}/".startswith(self._target.folder.rstrip("/") + "/")
+        ):
+            self._outward.append(f"{entry.name} -> {entry.link}")
+        else:
+            taken.add(name)
+            return True
+        return False
+
+    async def _fetch(self, link: Link, due: dict[str, tuple[str, Entry]]) -> None:
+        """What has been dealt with leaves `due`, so that it is not fetched again after a break."""
+        tally, target, writer = self.tallies[link.number], self._target, Writer(self._target.folder)
+        theirs = {name: entry.name for name, entry in due.values()}
+
+        def placed(piece: transfer.Piece) -> None:
+            target.note_written(piece[0], piece[7], piece[3])
+            tally.problems.pop(piece[0], None)
+            del due[theirs[piece[0]]]
+
+        writer.may_place, writer.on_placed = target.is_as_judged, placed
+        try:
+            async with self._busy:
+                self._make_links(writer, tally, due)
+                for _ in range(TRIES):
+                    for name, why, may_pass in await self._read(link, writer, due) if due else ():
+                        tally.problems[name] = why
+                        if not may_pass:
+                            due.pop(theirs[name], None)
+        except Refusal as refusal:
+            self._full = refusal
+        finally:
+            writer.close()
+        tally.left = 0
+
+    def _make_links(self, writer: Writer, tally: Tally, due: dict[str, tuple[str, Entry]]) -> None:
+        for name, entry in [one for one in due.values() if not one[1].is_file]:
+            del due[entry.name]
+            try:
+                writer.make_link(name, entry.link)
+                self._target.note_written(name, 0, 0)
+                tally.files.add(name)
+            except OSError as error:
+                tally.problems[name] = writer.problem(name, error)[1]
+
+    async def _read(
+        self, link: Link, writer: Writer, due: dict[str, tuple[str, Entry]]
+    ) -> list[transfer.Problem]:
+        tally, folder = self.tallies[link.number], self._folders[link.number]
+        wanted = [
+            (entry.name, entry.size, entry.mtime, writer.kept(name, entry.size, entry.mtime))
+            for name, entry in due.values()
+        ]
+        tally.left = sum(one[1] for one in wanted)
+        problems: list[transfer.Problem] = []
+        is_over = False
+
+        def reads() -> Iterator[transfer.Read]:
+            for page in pages(wanted):
+                yield {"op": "read", "folder": folder, "wanted": page}
+            while not is_over:
+                yield {"op": "read", "folder": folder, "wanted": []}
+
+        def take(_: transfer.Read, batch: transfer.Batch) -> None:
+            nonlocal is_over
+            is_over = not (batch["pieces"] or batch["problems"])
+            if self._full:
+                raise self._full
+            try:
+                batch["pieces"] = [(due[one[0]][0], *one[1:]) for one in batch["pieces"]]
+                batch["problems"] = [(due[one[0]][0], *one[1:]) for one in batch["problems"]]
+            except KeyError:
+                raise Refused("it sent a file that was not asked for") from None
+            problems.extend([*batch["problems"], *writer.write(batch)])
+            self._target.save()
+            tally.add(batch["pieces"])
+            link.moved = tally.sent
+
+        await link.stream(reads(), take)
+        return problems
+
+    def _report(self) -> tuple[int, list[Notice]]:
+        names, report = [host.host for host in self._job.hosts], []
+        if here := [names[node] for node, disk in self._disks.items() if disk == HERE]:
+            report.append(
+                Notice("info", f"{fold_names(here)}: the job's folder is this very folder")
+            )
+        same = f"; {count(self._same, 'file')} unchanged" if self._same else ""
+        amount = describe_amount(self.tallies)
+        report.append(Notice("info", f"copied {amount} to {self._target.folder}{same}"))
+        if self._older:
+            text = f"left out {count(self._older, 'file')} that the folder had before the job"
+            report.append(Notice("info", text, "name a PATH to get all that is in it, such as ."))
+        if self._clashes:
+            lead = "the nodes have different files of one name, so each is kept as HOST/NAME:"
+            report.append(Notice("warning", listing(lead, self._clashes, LINES_SHOWN)))
+        if self._outward:
+            text = listing(
+                "left out links that lead out of the folder:", self._outward, LINES_SHOWN
+            )
+            report.append(Notice("warning", text, "name one as a PATH to get what it leads to"))
+        if error := self._target.ledger_error:
+            text = f"cannot note what was pulled ({error.strerror})"
+            report.append(
+                Notice("warning", f"{text}, so a later pull will not replace these files")
+            )
+        if self._conflicts:
+            lead = f"{count(len(self._conflicts), 'conflict')}, where what is here was kept:"
+            hint = "--overwrite replaces files, and --to DIR pulls into another folder"
+            report.append(Notice("error", listing(lead, self._conflicts, 1000), hint))
+        if self._disks and (missing := [path for path in self._paths if path not in self._found]):
+            text = f"the job's folder has no {', '.join(missing)}"
+            report.append(Notice("error", text, f"see `sshlaunch exec --in {self._job.in_job} ls`"))
+        if self._full:
+            report.append(Notice("error", listing(self._full.message, []), self._full.hint))
+        code, failures = describe_failures(list(zip(names, self.tallies, strict=True)))
+        return code or int(any(one.level == "error" for one in report)), report + failures
+
+
+def _inside(path: str, folders: Sequence[str]) -> str:
+    relative = os.path.normpath(path)
+    for folder in folders if os.path.isabs(path) else ():
+        if f"{relative}/".startswith(f"{folder}/"):
+            return os.path.relpath(relative, folder)
+    if not path or os.path.isabs(relative) or relative.split("/")[0] == "..":
+        raise InputError(
+            f"{path!r} is not inside the job's folder, {folders[0]}",
+            "give a path that starts from that folder, such as ckpt",
+        )
+    return relative
+
+
+def _follow(path: str, link: str) -> str:
+    return os.path.realpath(os.path.join(os.path.dirname(path), link))

@@ -1,0 +1,82 @@
+"""Counts what a copy has done and what went wrong, and puts both into words. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sshlaunch.errors import LaunchError, Unreachable
+from sshlaunch.notice import Notice, count, fold_by_text
+from sshlaunch.protocol.transfer import Piece
+from sshlaunch.spec.units import format_duration, format_size
+
+MOST_NAMED = 100
+
+
+@dataclass
+class Tally:
+    """Of one host."""
+
+    files: set[str] = field(default_factory=set)  # copied whole
+    sent: int = 0  # bytes
+    resumed: int = 0  # bytes that an interrupted copy had left
+    left: int = 0  # bytes still to be looked at
+    problems: dict[str, str] = field(default_factory=dict)  # by file
+    error: LaunchError | None = None
+
+    def add(self, pieces: Iterable[Piece]) -> None:
+        for name, _, size, _, offset, length, is_kept, _ in pieces:
+            self.left -= length
+            if is_kept:
+                self.resumed += length
+            else:
+                self.sent += length
+            if offset + length == size:
+                self.files.add(name)
+
+
+def describe_amount(tallies: Sequence[Tally]) -> str:
+    files = sum(len(tally.files - tally.problems.keys()) for tally in tallies)
+    sent, resumed = sum(one.sent for one in tallies), sum(one.resumed for one in tallies)
+    more = f", resuming after {format_size(resumed)}" if resumed else ""
+    return f"{count(files, 'file')} ({format_size(sent)}{more})"
+
+
+def describe_progress(tallies: Sequence[Tally], seconds: float) -> str | None:
+    """None while it is not yet known what there is to copy."""
+    sent, left = sum(one.sent for one in tallies), sum(max(one.left, 0) for one in tallies)
+    done = sent + sum(one.resumed for one in tallies)
+    if not done:
+        return None
+    text = f"{format_size(done)} of {format_size(done + left)} ({100 * done // (done + left)}%)"
+    if not sent:
+        return text
+    return f"{text}, {format_size(sent / seconds)}/s, {format_duration(left * seconds / sent)} left"
+
+
+def describe_failures(tallies: Sequence[tuple[str, Tally]]) -> tuple[int, list[Notice]]:
+    """The exit status, and an error for each kind of failure."""
+    report = []
+    problems = fold_by_text(
+        (host, f"{name}: {why}") for host, tally in tallies for name, why in tally.problems.items()
+    )
+    if problems:
+        report.append(Notice("error", listing("some files were not copied:", problems)))
+    errors = [(host, tally.error) for host, tally in tallies if tally.error]
+    if errors:
+        lead = f"failed on {len(errors)} of {count(len(tallies), 'host')}:"
+        lines = fold_by_text((host, error.message) for host, error in errors)
+        hints = "; ".join(dict.fromkeys(error.hint for _, error in errors if error.hint))
+        report.append(Notice("error", listing(lead, lines), printable(hints) or None))
+    is_lost = any(isinstance(error, Unreachable) for _, error in errors)
+    return Unreachable.exit_code if is_lost else int(bool(report)), report
+
+
+def listing(lead: str, lines: Sequence[str], most: int = MOST_NAMED) -> str:
+    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "\n  ".join([lead, *map(printable, lines[:most]), *more])
+
+
+def printable(text: str) -> str:
+    """A node chose these names, so they must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)

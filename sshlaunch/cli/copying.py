@@ -1,0 +1,94 @@
+"""`sshlaunch push` and `sshlaunch pull`: their progress and their report."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NoReturn, Protocol
+
+from sshlaunch.chores.tally import Tally, describe_progress
+from sshlaunch.cli.screen import leave, until_signal
+from sshlaunch.errors import InputError
+from sshlaunch.jobs.catalogue import as_placed, find_placed, read_catalogue
+from sshlaunch.notice import Notice, Say
+from sshlaunch.output.terminal import LiveRows, Outlet
+from sshlaunch.spec.build import build_spec
+from sshlaunch.spec.options import PUSH_OPTIONS
+
+REDRAW_SECONDS = 0.2
+FIRST_LINE_SECONDS, LINE_SECONDS = 1.0, 10.0  # where there is no terminal
+
+
+class Copy(Protocol):
+    tallies: list[Tally]
+
+    async def run(self) -> tuple[int, list[Notice]]: ...
+
+
+def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:
+    from sshlaunch.chores.push import Push
+
+    if len(paths) < 2:
+        raise InputError("push needs a SOURCE and a DEST", "for example: sshlaunch push data ./")
+
+    async def begin(say: Say) -> Copy:
+        spec = build_spec({**options, "command": ["true"]}, find_placed, PUSH_OPTIONS)
+        return Push(spec, paths[:-1], paths[-1], say)
+
+    _carry_out(begin, "quiet" in options)
+
+
+def pull(
+    options: Mapping[str, object], job: str, paths: Sequence[str], to: str, overwrite: bool
+) -> NoReturn:
+    from sshlaunch.chores.pull import Pull
+
+    async def begin(say: Say) -> Copy:
+        catalogue = await read_catalogue({k: v for k, v in options.items() if k != "quiet"}, job)
+        handle = await catalogue.open(job)
+        manifest = (await handle.load()).manifest
+        placed = as_placed(manifest, handle.read_spec(manifest))
+        return Pull(placed, manifest.created, paths, to, overwrite, say)
+
+    _carry_out(begin, "quiet" in options)
+
+
+def _carry_out(begin: Callable[[Say], Awaitable[Copy]], quiet: bool) -> NoReturn:
+    outlet = Outlet(2)
+    live = LiveRows(outlet)
+
+    def say(notice: Notice) -> None:
+        live.show([])
+        if not (quiet and notice.level == "info"):
+            outlet.tell(notice)
+
+    async def show_progress(tallies: Sequence[Tally]) -> None:
+        began, due = time.monotonic(), FIRST_LINE_SECONDS
+        while not quiet:
+            await asyncio.sleep(REDRAW_SECONDS)
+            seconds = time.monotonic() - began
+            if not (text := describe_progress(tallies, seconds)):
+                began = time.monotonic() - REDRAW_SECONDS
+            elif outlet.is_terminal:
+                live.show([os.fsencode(f"copying: {text}")])
+            elif seconds >= due:
+                due = seconds + LINE_SECONDS
+                say(Notice("info", f"copying: {text}"))
+
+    async def work() -> tuple[int, list[Notice]]:
+        copy = await begin(say)
+        progress = asyncio.create_task(show_progress(copy.tallies))
+        try:
+            return await copy.run()
+        finally:
+            progress.cancel()
+            live.show([])
+
+    outcome = asyncio.run(until_signal(work()))
+    if isinstance(outcome, int):
+        outcome = 128 + outcome, [Notice("info", "stopped; the same command goes on from here")]
+    for notice in outcome[1]:
+        say(notice)
+    leave(outcome[0])
