@@ -43,13 +43,26 @@ def private_root() -> str:
 
 def write_atomically(path: str, content: bytes | bytearray) -> None:
     draft = f"{path}.{os.urandom(4).hex()}.new"
-    mode = 0o700 if content.startswith(b"#!") else 0o600
+    _write_new(draft, content)
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
         os.replace(draft, path)
     except OSError:
         remove_tree(draft)
+        raise
+
+
+def _write_new(path: str, content: bytes | bytearray) -> None:
+    mode = 0o700 if content.startswith(b"#!") else 0o600
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        try:
+            rest = memoryview(content)
+            while rest:
+                rest = rest[os.write(fd, rest) :]
+        finally:
+            os.close(fd)
+    except OSError:
+        remove_tree(path)
         raise
 
 
@@ -135,11 +148,26 @@ class JobFolder:
     def keep(self, name: str, content: bytes) -> None:
         """Write a file. If that raises OSError, `restore` tries again."""
         path = f"{self.path}/{name}"
+        # Nothing reads the scratch folder before the job starts, so a first write needs no draft.
+        is_first = "/" in name and name not in self._kept
         self._kept[name] = content, False
-        if "/" in name:
+        try:
+            (_write_new if is_first else write_atomically)(path, content)
+        except (FileNotFoundError, FileExistsError):
+            if "/" not in name:
+                raise
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        write_atomically(path, content)
+            write_atomically(path, content)
         self._kept[name] = content, stamp(path)
+
+    def keep_alike(self, names: list[str], content: bytes) -> None:
+        """Like `keep`, for files in one folder. They are links to one file, where that works."""
+        for name in names:
+            try:
+                os.link(f"{self.path}/{names[0]}", f"{self.path}/{name}")
+                self._kept[name] = self._kept[names[0]]
+            except OSError:
+                self.keep(name, content)
 
     def missing(self) -> list[str]:
         return [

@@ -40,9 +40,17 @@ class BundleImporter:
             exec(marshal.loads(body), module.__dict__)
 
 
+def _import_socket() -> None:
+    """Half its cost is `selectors`, which it needs only for `sendfile`. The agent uses neither."""
+    sys.modules["selectors"] = type(sys)("selectors")
+    __import__("socket")
+    del sys.modules["selectors"]  # so that `subprocess` gets the real one
+
+
 def boot(modules: dict[str, bytes], hook_files: bytes) -> None:
     # Imports make many objects and no garbage, and a collection after a fork copies pages.
     gc.set_threshold(50_000)
+    _import_socket()
     sys.meta_path.insert(0, BundleImporter(modules))
     __import__(PACKAGE + ".agent.session")
     sys.modules[PACKAGE + ".agent.session"].main(marshal.loads(zlib.decompress(hook_files)))

@@ -69,9 +69,9 @@ def keep_hook(folder: JobFolder, argv: list[str], workdir: str, env: dict[str, s
         env["_SSHLAUNCH_BASH_ENV"] = env["BASH_ENV"]
     env["BASH_ENV"] = f"{folder.scratch}/bash_start"
     is_on_path = _assigns_without_bash(argv, workdir)
-    for name in PROGRAMS:
-        if not is_on_path or which(name, env, workdir):  # or `command -v` would find it
-            folder.keep(f"scratch/shims/{name}", SHIM)
+    # On the PATH, `command -v` would find the stand-in of a program that is not there.
+    names = [name for name in PROGRAMS if not is_on_path or which(name, env, workdir)]
+    folder.keep_alike([f"scratch/shims/{name}" for name in names], SHIM)
     if is_on_path:
         env["PATH"] = f"{folder.scratch}/shims:{env.get('PATH', os.defpath)}"
 

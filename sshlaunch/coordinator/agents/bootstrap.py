@@ -29,7 +29,8 @@ NO_PYTHON = b"none"
 OWN_MAGIC = importlib.util.MAGIC_NUMBER.hex().encode()
 
 # This has no quotes, backslashes or dollars, so that it passes through any login shell. Its
-# arguments are the marker less its colon, and one more if sh has left the opening unread.
+# arguments are the marker less its colon, and, if sh has left the opening unread, the size of the
+# opening's fixed lines. The lines after those end with an empty one.
 _BOOT = (
     "import sys,os,io,marshal,zlib,_ctypes,_frozen_importlib_external as e;"
     "sys.version_info<(3,8) and sys.exit(1);"
@@ -38,7 +39,7 @@ _BOOT = (
     "os.write(1,(sys.argv[1]+chr(58)+e.MAGIC_NUMBER.hex()+os.linesep).encode());"
     # Nothing is read ahead, since what follows the first frame is for another process.
     "f=io.BufferedReader(io.FileIO(0,closefd=False),1);sys.stdin=io.TextIOWrapper(f);"
-    "sys.argv[2:] and sum(1 for _ in iter(lambda:len(f.readline())>1,False));"
+    "sys.argv[2:] and f.read(int(sys.argv[2])) and sum(1 for _ in iter(lambda:len(f.readline())>1,False));"
     "b=marshal.loads(marshal.load(f));"
     "exec(b[0] if isinstance(b[0],str) else marshal.loads(b[0]));boot(*b[1:])"
 )
@@ -47,12 +48,7 @@ _TRY = (
     f' "$1" -I -S -X utf8 -c "$_sl_boot" {MARKER.decode()[:-1]} $2; _sl_status=$?;'
     " if [ $_sl_status = 0 ] || [ $_sl_status -gt 128 ]; then exit; fi; };"
 )
-# The system's own Python comes first: it is on a local disk, and is no slow shim.
-COMMAND = (
-    f"""sh -c '_sl_boot="{_BOOT}"; {_TRY} _sl_try /usr/bin/python3 unread;"""
-    """ _sl_try python3 unread; read -r _sl_script && eval "$_sl_script"'"""
-)
-# It needs nothing of COMMAND, which is lost where a start-up file ends in `exec bash`.
+# This needs nothing of COMMAND, which is lost where a start-up file ends in `exec bash`.
 _SCRIPT = (
     "read -r _sl_boot; set -- /usr/bin/python3 python3;"
     ' while IFS= read -r _sl_python && [ -n "$_sl_python" ]; do'
@@ -65,13 +61,19 @@ _SCRIPT = (
     """ _sl_try "$(bash -lc 'command -v python3' </dev/null 2>/dev/null | tail -n 1)";"""
     f" echo {MARKER.decode()}{NO_PYTHON.decode()}"
 )
+_FIXED_LINES = f"{_SCRIPT}\n{_BOOT}\n"
+# The system's own Python comes first: it is on a local disk, and is no slow shim.
+COMMAND = (
+    f"""sh -c '_sl_boot="{_BOOT}"; {_TRY} _sl_try /usr/bin/python3 {len(_FIXED_LINES)};"""
+    f""" _sl_try python3 {len(_FIXED_LINES)}; read -r _sl_script && eval "$_sl_script"'"""
+)
 _TREE = Path(__file__).parents[2]
 
 
 def opening(pythons: Iterable[str]) -> bytes:
     """Paths travel as lines of data, which the shell never parses."""
-    lines = [_SCRIPT, _BOOT, *(path for path in pythons if path and "\n" not in path), ""]
-    return ("\n".join(lines) + "\n").encode(errors="surrogateescape")
+    lines = "".join(f"{path}\n" for path in pythons if path and "\n" not in path)
+    return f"{_FIXED_LINES}{lines}\n".encode(errors="surrogateescape")
 
 
 def bundle_for(magic: bytes) -> bytes:
