@@ -94,8 +94,11 @@ def test_pull_merges_and_keeps_what_is_ours(lab):
     done = lab.call("pull", "job", "--to", "out")
     expected = {
         **dict.fromkeys(["ckpt/shard0", "ckpt/shard1", "notes"], b"one\n"),
-        "config": b"same\n", "node1/log": b"node1\n", "node2/log": b"node2\n",
-        "latest": "ckpt", "ckpt/large": bytes(2_500_000),
+        "config": b"same\n",
+        "node1/log": b"node1\n",
+        "node2/log": b"node2\n",
+        "latest": "ckpt",
+        "ckpt/large": bytes(2_500_000),
     }
     assert tree(lab.folder / "out") == expected
     assert "kept as HOST/NAME:\n  log\n" in done.stderr and "outside -> /etc" in done.stderr
@@ -132,7 +135,9 @@ def test_a_full_disk_loses_nothing(make_lab, size):
     host, way = ("node1", "push") if size < MIB else ("head", "pull")
     small = lab.cluster.path(host, "small")
     small.mkdir()
-    lab.cluster.run(host, ["mount", "-t", "tmpfs", "-o", "size=512k", "none", "/home/lab/small"], check=True)
+    lab.cluster.run(
+        host, ["mount", "-t", "tmpfs", "-o", "size=512k", "none", "/home/lab/small"], check=True
+    )
     (small / "file").write_text("old")
     (lab.folder / "file").write_bytes(bytes(size))
     if way == "push":
