@@ -50,15 +50,14 @@ def list_copies(request: messages.ListCopies) -> messages.Copies:
         copies: list[messages.CopyState] = []
         for number in numbers:
             ledger = Ledger(_copy_named(request["name"], number))
-            used, is_busy = ledger.last_used(), _is_busy(ledger, request["files"])
-            is_in_question = used and (is_busy or len(numbers) > 1)
+            used = ledger.last_used()
             copies.append(
                 {
                     "number": number,
                     "folder": ledger.copy,
                     "used": used,
-                    "outputs": _newest_output(ledger) if is_in_question else 0,
-                    "busy": is_busy,
+                    "outputs": _newest_output(ledger) if used else 0,
+                    "busy": _is_busy(ledger, request["files"]),
                 }
             )
     return {"copies": copies}
@@ -90,8 +89,10 @@ def _newest_output(ledger: Ledger) -> int:
         subfolders[:] = [name for name in subfolders if name != "__pycache__"]
         for path in (os.path.join(folder, name) for name in names):
             with contextlib.suppress(OSError):  # a running job may have just removed it
-                if not ledger.ours(path[len(ledger.copy) + 1 :]):
-                    times.append(max(1, os.lstat(path).st_mtime_ns))
+                name, now = path[len(ledger.copy) + 1 :], stamp(path)
+                is_untouched = any(known[1:] == now for known in ledger.files.get(name, []))
+                if not (is_untouched or ledger.ours(name)):
+                    times.append(max(1, now[1]))
             if len(times) >= MOST_OUTPUTS:
                 return max(times)
     return max(times, default=0)

@@ -100,7 +100,7 @@ class CopyState(TypedDict):
     number: int
     folder: str
     used: int  # when a job last started in it; 0 if none has
-    outputs: int  # when a job last wrote in it; 0 if none has, or if there is no choice of copies
+    outputs: int  # when a job last wrote in it; 0 if none has
     busy: bool  # a job has it, and it does not hold these files
 
 

@@ -48,8 +48,9 @@ def test_a_refused_launch_and_a_check_leave_the_outputs_to_the_next_launch(proje
 
 def test_all_nodes_move_to_one_copy_and_come_back_to_the_outputs(project):
     lab = project.lab
-    lab.hosts = ["-w", "node1"]
     project.write({"version": "1"})
+    project.run("touch shard")
+    lab.hosts = ["-w", "node1"]
     job = in_background(project, "pwd > ckpt")
     lab.hosts = ["-w", "node1,node2"]
     project.write({"version": "2"})
@@ -57,6 +58,7 @@ def test_all_nodes_move_to_one_copy_and_come_back_to_the_outputs(project):
     usual = moved.lines[0].removesuffix("-2")
     assert moved.lines == [f"{usual}-2"] * 2
     assert f"warning: node1: a job is running in the usual copy, {usual}," in moved.stderr
+    assert f"warning: node2: the latest outputs are in {usual}," in moved.stderr
     lab.call("stop", job)
     back = project.run("pwd")
     assert back.lines == [usual] * 2
@@ -128,7 +130,7 @@ def test_a_relaunch_keeps_the_ranks_unless_told_otherwise(make_lab):
         return [line.split()[1] for line in sorted(job.finish(0).lines)], job.stderr
 
     first, other = ["node3", "node1", "node2"], ["node3", "node2", "node1"]
-    said = "keeping the last launch's order"
+    said = "keeping the order of the last launch"
     assert launch(first)[0] == first
     ranks, stderr = launch(other)
     assert ranks == first

@@ -28,9 +28,9 @@ MARKER = b"sshlaunch-agent-ready:"
 NO_PYTHON = b"none"
 OWN_MAGIC = importlib.util.MAGIC_NUMBER.hex().encode()
 
-# This has no quotes, backslashes or dollars, so that it passes through any login shell. Its
-# arguments are the marker less its colon, and, if sh has left the opening unread, the size of the
-# opening's fixed lines. The lines after those end with an empty one.
+# This has no quotes, backslashes or dollars, so that it passes through any login shell. Its first
+# argument is the marker less its colon. If sh has left the opening unread, the second is the size
+# of the opening's fixed lines. The lines after those end with an empty one.
 _BOOT = (
     "import sys,os,io,marshal,zlib,_ctypes,_frozen_importlib_external as e;"
     "sys.version_info<(3,8) and sys.exit(1);"
@@ -39,7 +39,8 @@ _BOOT = (
     "os.write(1,(sys.argv[1]+chr(58)+e.MAGIC_NUMBER.hex()+os.linesep).encode());"
     # Nothing is read ahead, since what follows the first frame is for another process.
     "f=io.BufferedReader(io.FileIO(0,closefd=False),1);sys.stdin=io.TextIOWrapper(f);"
-    "sys.argv[2:] and f.read(int(sys.argv[2])) and sum(1 for _ in iter(lambda:len(f.readline())>1,False));"
+    "sys.argv[2:] and f.read(int(sys.argv[2]))"
+    " and list(iter(lambda:len(f.readline())>1,False));"
     "b=marshal.loads(marshal.load(f));"
     "exec(b[0] if isinstance(b[0],str) else marshal.loads(b[0]));boot(*b[1:])"
 )

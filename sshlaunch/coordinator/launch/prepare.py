@@ -193,7 +193,7 @@ class _Preparation:
         pairs = enumerate(zip(nodes, earlier.logins, strict=True))
         moved = [(rank, node.name) for rank, (node, was) in pairs if login_of(node.host) != was]
         if not moved:
-            text = "keeping the last launch's order of hosts, since they do not share this folder"
+            text = "keeping the order of the last launch on these hosts, which share no folder"
             self._say(Notice("info", f"{text}; --rank-order connect lets it change"))
         elif later := [name for rank, name in moved if rank or len(nodes) == 1]:
             text = (
