@@ -16,6 +16,8 @@ from tests.cluster.processes import wait_until
 
 ROOT = Path(__file__).resolve().parent.parent
 SSHLAUNCH = [str(Path(sys.executable).parent / "sshlaunch")]
+# `make test-warm` runs whole suites this way.
+IS_WARM = os.environ.get("SSHLAUNCH_WARM") == "1"
 _numbers = itertools.count()
 
 
@@ -82,7 +84,9 @@ class Launcher:
         self.cluster = cluster
         self.hosts = ["-H", str(cluster.hostfile)] if cluster else ["--local", "2"]
         self.env = {} if cluster else {"XDG_STATE_HOME": str(folder / ".state")}
+        self.env.update({"SSHLAUNCH_WARM": "1"} if IS_WARM else {})
         self._started = []
+        self._may_be_warm = IS_WARM
 
     def write(self, name, text):
         path = self.folder / name
@@ -92,6 +96,7 @@ class Launcher:
 
     def start(self, *words, env=None, on="head", program=SSHLAUNCH, **options):
         argv, env = [*program, *map(str, words)], {**self.env, **(env or {})}
+        self._may_be_warm |= "--warm" in argv
 
         def start(**options):
             if self.cluster:
@@ -134,13 +139,15 @@ class Launcher:
     def assert_nothing_left(self):
         """At once for the job; sshd's sessions and the agent may take a moment more."""
         if self.cluster:
-            ours = ("sshd", "_sl_script", "sshlaunch-agent-ready")
+            ours = ("sshd", "_sl_script", "sshlaunch-agent-ready", "sshlaunch-warm")
             left = [" ".join(one.argv) for one in self.leftovers()]
             left = [one for one in left if one and not any(word in one for word in ours)]
             assert left == [], left
         self.until_nothing_left()
 
     def until_nothing_left(self):
+        if IS_WARM:
+            self.call("warm", "--stop")
         try:
             wait_until(lambda: not self.leftovers(), "all processes to end")
         except TimeoutError:
@@ -150,6 +157,8 @@ class Launcher:
         for running in self._started:
             running.process.kill()
             running.process.wait()
+        if self._may_be_warm:
+            self.call("warm", "--stop")
 
     def _runs_here(self, pid):
         try:

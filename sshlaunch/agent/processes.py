@@ -1,4 +1,8 @@
-"""The tree of processes below this one. Nothing is ever matched by name across the machine."""
+"""The tree of processes below this one. Nothing is ever matched by name across the machine.
+
+With --warm, a Python of the job only stands in for a fork that has other ancestors. The tree then
+shows the fork in the stand-in's place and under its pid, which is the one that its parent knows.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 GUARDIAN_NAME = "sshlaunch-guard"
 KEEPER_NAME = "sshlaunch-keep"  # minds what must outlive one job, and ends by itself
+MONITOR_NAME = "sshlaunch-watch"  # the parent of a fork. Its argument is the stand-in
 KILL_PATIENCE = 5.0
 SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "csh", "tcsh", "fish"})
 TORCHRUNS = frozenset({"torchrun", "torch.distributed.run", "torch.distributed.launch"})
@@ -23,8 +28,11 @@ LAUNCHERS = frozenset({"accelerate.commands.launch", "deepspeed", "llamafactory-
 
 
 class Process:
-    def __init__(self, pid: int, parent: int, name: str, state: str, threads: int) -> None:
-        self.pid = pid
+    def __init__(
+        self, pid: int, parent: int, name: str, state: str, threads: int, began: str = ""
+    ) -> None:
+        self.pid = self.real_pid = pid
+        self.identity = pid, began  # a pid alone may be used again
         self.parent = parent
         self.name = name
         self.state = state
@@ -77,13 +85,13 @@ class Process:
     def _program(self) -> str:
         """By executable, since a script's process is named after the script."""
         try:
-            return os.path.basename(os.readlink(f"/proc/{self.pid}/exe"))
+            return os.path.basename(os.readlink(f"/proc/{self.real_pid}/exe"))
         except OSError:
             return self.name
 
     def _read(self, name: str) -> bytes:
         try:
-            with open(f"/proc/{self.pid}/{name}", "rb") as file:
+            with open(f"/proc/{self.real_pid}/{name}", "rb") as file:
                 return file.read()
         except OSError:
             return b""
@@ -91,10 +99,53 @@ class Process:
     def pipe(self, fd: int) -> int | None:
         """The inode of that descriptor, if it is a pipe."""
         try:
-            target = os.readlink(f"/proc/{self.pid}/fd/{fd}")
+            target = os.readlink(f"/proc/{self.real_pid}/fd/{fd}")
         except OSError:
             return None
         return int(target[6:-1]) if target.startswith("pipe:[") else None
+
+
+_forks: dict[int, tuple[Process, Process]] = {}  # a stand-in's pid -> it, and its fork
+_monitors: list[Process] = []
+
+
+def add_fork(fork: int, stand_in: int, monitor: int) -> None:
+    _monitors[:] = [one for one in (*_monitors, look_up(monitor)) if one and _is_there(one)]
+    first, second = look_up(stand_in), look_up(fork)
+    if first and second:
+        _forks[stand_in] = first, second
+
+
+def known_pid(pid: int) -> int:
+    """The pid by which the tree knows this process."""
+    forks = (known for known, (_, fork) in _forks.items() if fork.pid == pid and _is_there(fork))
+    return next(forks, pid)
+
+
+def real_pid(pid: int) -> int:
+    return _forks[pid][1].pid if pid in _forks and all(map(_is_there, _forks[pid])) else pid
+
+
+def _is_there(process: Process) -> bool:
+    now = look_up(process.pid)
+    return now is not None and now.identity == process.identity
+
+
+def _graft(listed: list[Process]) -> list[Process]:
+    """Put each fork in its stand-in's place, and what a monitor has below us."""
+    found = {process.identity: process for process in listed}
+    monitors = [found.pop(one.identity) for one in _monitors if one.identity in found]
+    parents = {monitor.pid: os.getpid() for monitor in monitors}
+    for stand_in, fork in list(_forks.values()):
+        if fork.identity in found:
+            process = found[fork.identity]
+            process.parent = os.getpid()
+            if stand_in.identity in found and process.alive:
+                process.pid, process.parent = stand_in.pid, found.pop(stand_in.identity).parent
+                parents[fork.pid] = stand_in.pid
+    for process in found.values():
+        process.parent = parents.get(process.parent, process.parent)
+    return list(found.values())
 
 
 def become_subreaper(name: str) -> None:
@@ -113,8 +164,8 @@ def look_up(pid: int) -> Process | None:
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             head, _, tail = file.read(4096).decode(errors="replace").rpartition(")")
-        fields = tail.split()
-        return Process(pid, int(fields[1]), head.partition("(")[2], fields[0], int(fields[17]))
+        fields, name = tail.split(), head.partition("(")[2]
+        return Process(pid, int(fields[1]), name, fields[0], int(fields[17]), fields[19])
     except (OSError, IndexError):
         return None
 
@@ -122,7 +173,7 @@ def look_up(pid: int) -> Process | None:
 def _all_processes() -> list[Process]:
     if sys.platform == "linux":
         found = (look_up(int(name)) for name in os.listdir("/proc") if name.isdigit())
-        return [process for process in found if process]
+        return _graft([process for process in found if process])
     import subprocess
 
     with subprocess.Popen(["ps", "-axo", "pid=,ppid=,stat=,ucomm="], stdout=subprocess.PIPE) as ps:
@@ -154,6 +205,7 @@ def ancestors(tree: dict[int, Process], *pids: int) -> set[int]:
 
 def has_open(pid: int, name: str) -> bool:
     """Whether the process has a file of this name open. Without /proc, it is taken to."""
+    pid = real_pid(pid)
     try:
         links = [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")]
         return any(os.path.basename(os.path.realpath(link)) == name for link in links)
@@ -163,7 +215,7 @@ def has_open(pid: int, name: str) -> bool:
 
 def send(pid: int, number: int) -> None:
     try:
-        os.kill(pid, number)
+        os.kill(real_pid(pid), number)
     except (ProcessLookupError, PermissionError):
         return  # one that we may not signal is named later, as a survivor
 

@@ -29,9 +29,10 @@ EXIT_SECONDS = 1.0  # for a process to end by itself after a fatal error
 class Interpreter:
     """A Python process of the job that has the hook."""
 
-    def __init__(self, channel: LocalChannel, pid: int) -> None:
+    def __init__(self, channel: LocalChannel, pid: int, real_pid: int) -> None:
         self.channel = channel
         self.pid = pid
+        self.dump_name = f"stack.{real_pid}"
         self.rank: int | None = None
         self.is_torchrun = False
         self.exiting = False
@@ -57,6 +58,8 @@ class Ranks:
         self.error: Error | None = None  # the latest of a process that is no rank
         self.torchrun_code = 0  # of a torchrun that has failed by itself
         self.on_gpus: Callable[[str, str | None], object] = lambda given, visible: None
+        self.warn: Callable[[str], object] = lambda text: None
+        self.has_run_cold = False  # although --warm was given
         self.hooked: set[int] = set()  # every process that has ever reported
         self.interpreters: list[Interpreter] = []
         self.oom = OomWatch()
@@ -67,7 +70,10 @@ class Ranks:
         capture.on_alarm = lambda rank: loop.drive(self._note_place(rank))
 
     def add(self, channel: LocalChannel, greeting: hook.HookGreeting) -> None:
-        interpreter = Interpreter(channel, greeting["pid"])
+        if greeting["fork"]:
+            processes.add_fork(greeting["pid"], **greeting["fork"])
+        pid = greeting["fork"]["stand_in"] if greeting["fork"] else greeting["pid"]
+        interpreter = Interpreter(channel, processes.known_pid(pid), greeting["pid"])
         self.interpreters.append(interpreter)
         self.hooked.add(interpreter.pid)
         self.world.add(interpreter.pid)
@@ -134,10 +140,10 @@ class Ranks:
         yield from self._ask(asked, "stack", patience=1.0)
         # No answer means that native code holds the GIL. faulthandler needs none.
         stuck = self._unanswered(asked)
-        dumped = {interpreter.pid: len(self._dump(interpreter.pid)) for interpreter in stuck}
+        dumped = {interpreter.pid: len(self._dump(interpreter)) for interpreter in stuck}
         for interpreter in stuck:
             # The job may have closed the dump's descriptor, and have a file of its own there.
-            if processes.has_open(interpreter.pid, f"stack.{interpreter.pid}"):
+            if processes.has_open(interpreter.pid, interpreter.dump_name):
                 processes.send(interpreter.pid, signal.SIGURG)
         if stuck:
             yield 0.3
@@ -145,7 +151,7 @@ class Ranks:
         for interpreter in asked:
             stack: messages.Stack = {"rank": interpreter.rank}
             if interpreter.pid in dumped:
-                stack["dump"] = self._dump(interpreter.pid)[dumped[interpreter.pid] :]
+                stack["dump"] = self._dump(interpreter)[dumped[interpreter.pid] :]
             else:
                 stack["frames"] = interpreter.answer.get("frames", [])
             stacks.append(stack)
@@ -165,9 +171,9 @@ class Ranks:
             if interpreter.answer["id"] == interpreter.asked and rank in self.records:
                 self.records[rank]["where"] = interpreter.answer.get("frames", [])[-KEPT_FRAMES:]
 
-    def _dump(self, pid: int) -> str:
+    def _dump(self, interpreter: Interpreter) -> str:
         try:
-            with open(os.path.join(self._scratch, f"stack.{pid}"), errors="replace") as file:
+            with open(os.path.join(self._scratch, interpreter.dump_name), errors="replace") as file:
                 return file.read()
         except OSError:
             return ""
@@ -223,6 +229,14 @@ class Ranks:
             self.ended(message["rank"], message["code"])
         elif message["op"] == "gpus":
             self.on_gpus(message["given"], message["visible"])
+        elif message["op"] == "cold" and not self.has_run_cold:
+            self.has_run_cold = True
+            self.warn(f"runs cold: {message['reason']}")
+        elif message["op"] == "too_late":
+            self.warn(
+                f"{' and '.join(message['names'])} has no effect in this run: the job set it after"
+                " the warm process had read it. Launch again, and the script runs cold"
+            )
         elif message["op"] == "exiting":
             interpreter.exiting = True
         elif message["op"] == "interrupted":
@@ -260,7 +274,7 @@ class Ranks:
             interpreter.exiting |= interpreter.is_doomed and not error.get("in_flight")
             self._loop.later(EXIT_SECONDS, fail_if_stuck)
         elif interpreter.rank is None and error["type"] not in SIGNALS:
-            self.error, process = error, processes.look_up(interpreter.pid)
+            self.error, process = error, processes.look_up(processes.real_pid(interpreter.pid))
             if interpreter.is_torchrun or (process and process.is_launcher()):
                 self._fail_torchrun(error, code=1)
 

@@ -32,7 +32,7 @@ def main(hook_files: dict[str, str]) -> None:
     try:
         # This stdin never reads ahead, so any request that follows is left for the agent.
         size, _ = frames.HEADER.unpack(sys.stdin.buffer.read(frames.HEADER.size))
-        request: messages.ListJobs | messages.Join | Transfer
+        request: messages.Opening | Transfer
         request = frames.decode(sys.stdin.buffer.read(size))
         if request["op"] == "list":
             _answer({"op": "hello", "version": VERSION, "jobs": _list_jobs()})
@@ -40,6 +40,10 @@ def main(hook_files: dict[str, str]) -> None:
             from .transfer.server import Server
 
             Server().run()
+        elif request["op"] == "hold":
+            from .warm import hold
+
+            hold(request, hook_files, _answer)
         else:
             _join(JobFolder(request["folder"]), request, hook_files)
     except Refusal as refusal:

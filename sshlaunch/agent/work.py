@@ -40,6 +40,7 @@ class Work:
         self.capture = Capture(loop, self.spool)
         self.console = Console(loop, self.capture)
         self.ranks = Ranks(loop, self.capture, folder.scratch, changed, self._fail)
+        self.ranks.warn = self.warn
         self.on_tick: list[Callable[[], object]] = [self.ranks.world.look_for_latecomers]
         self.on_start: list[Callable[[], object]] = []
         # Run once nothing of the job is left. One that takes time returns steps for the loop.
@@ -96,6 +97,8 @@ class Work:
         if order["hook"]:
             try:
                 spawn.install_hook(self._folder, hook_files, env)
+                if order["warm"]:
+                    self._use_holder(order["warm"], env, place.workdir)
                 if not order["torchrun"]:
                     shells.keep_hook(self._folder, order["argv"], place.workdir, env)
                 self._loop.drive(Lookout(self.ranks, env, self.warn).scan())
@@ -120,6 +123,12 @@ class Work:
             self._wind_up()
         if hurry and self._stopper:
             self._stopper.hurry()
+
+    def _use_holder(self, warm: messages.Warm, env: dict[str, str], workdir: str) -> None:
+        from .warm import import_ahead, point_to_holder
+
+        point_to_holder(self._folder, warm)
+        self.on_finish.append(lambda: import_ahead(warm, env, workdir))
 
     def _start_process(
         self, argv: list[str], env: dict[str, str], process: messages.Process, workdir: str

@@ -71,7 +71,7 @@ def _with_settings_by_host(spec: JobSpec) -> JobSpec:
         )
         for host in spec.hosts
     )
-    return replace(spec, hosts=hosts, workdir=None, python=None, setup=None)
+    return replace(spec, hosts=hosts, workdir=None, python=None, setup=None, warm=False)
 
 
 def _names(hosts: Sequence[Host]) -> list[str]:

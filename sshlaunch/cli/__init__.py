@@ -12,9 +12,18 @@ from sshlaunch.transport import allow_patching
 
 
 def main() -> None:
+    _fill_closed_streams()
+    is_warm = "--warm" in sys.argv or os.environ.get("SSHLAUNCH_WARM") == "1"
+    if is_warm and sys.argv[1:2] == ["run"] and sys.platform == "linux":
+        from sshlaunch.cli.thin import hand_over
+
+        hand_over()
+    run_command()
+
+
+def run_command() -> None:
     allow_patching()
     _tune_memory()
-    _fill_closed_streams()
     try:
         _dispatch(sys.argv[1:])
     except LaunchError as error:

@@ -12,6 +12,7 @@ from sshlaunch.cli.fsdp_plan import fsdp_plan
 from sshlaunch.cli.gpus import gpus
 from sshlaunch.cli.hosts import hosts
 from sshlaunch.cli.options import RUN_OPTIONS, RUN_SETTINGS, with_options
+from sshlaunch.cli.warm import warm
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -52,6 +53,7 @@ def run(options: dict[str, object]) -> None:
 app.command()(hosts)
 app.command()(check)
 app.command()(gpus)
+app.command()(warm)
 for _command in (jobs.ps, jobs.logs, jobs.attach, jobs.wait, jobs.stop, jobs.stacks):
     app.command(rich_help_panel="Jobs")(_command)
 app.command("exec", rich_help_panel="Chores", **chores.EXEC_SETTINGS)(chores.execute)

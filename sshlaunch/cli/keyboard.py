@@ -12,9 +12,11 @@ import os
 import select
 import termios
 import threading
+import time
 from typing import Any, Protocol
 
 from sshlaunch.output.printer import Printer
+from sshlaunch.transport.caller import caller
 
 READ_SIZE = 1 << 16
 
@@ -37,6 +39,7 @@ class Keyboard:
         self._handle = handle
         self._printer = printer
         self._loop = asyncio.get_running_loop()
+        self._caller = caller()
         self._forwarding = False
         self._wanted = threading.Event()
         printer.on_prompt = self._wanted.set
@@ -53,8 +56,15 @@ class Keyboard:
             self._wanted.clear()
             while self._forwarding or self._printer.prompting:
                 is_edited = self._printer.prompting and self._printer.prompt is not None
-                if is_edited or _has_input():
+                if self._must_wait():
+                    time.sleep(0.1)
+                elif is_edited or _has_input():
                     self._pass_on()
+
+    def _must_wait(self) -> bool:
+        """With --warm the kernel does not keep us from taking what is typed for the shell."""
+        typed = self._caller
+        return typed.terminal is not None and os.isatty(0) and not typed.is_in_foreground(0)
 
     def _pass_on(self) -> None:
         debugger = self._printer.debugger

@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 
 HEADER = struct.Struct(">IB")
 MESSAGE = 1
-SOCKET_PATH = os.environ.get("_SSHLAUNCH_SOCKET", "")
 HIGH_NUMBER = 4096
 NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
+
+path = os.environ.get("_SSHLAUNCH_SOCKET", "")  # the job may clear its variables later
 
 
 class Descriptor:
@@ -63,7 +64,7 @@ class AgentSocket:
         self._socket = _BorrowedSocket(fileno=self.descriptor.number)
         try:
             self._socket.settimeout(None)  # whatever default the job has set
-            self._socket.connect(SOCKET_PATH)
+            self._socket.connect(path)
         except OSError:
             self.descriptor.close()
             raise

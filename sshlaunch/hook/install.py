@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .process import claim, claimed_by_ancestor, quietly
+from .process import claim, claimed_by_ancestor, has_claimed, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,18 +28,55 @@ WATCHED = {
 }
 
 
-def install() -> None:
+def install(warm: list[str], path: list[str]) -> None:
+    """With --warm, `warm` has the holder's folder and the preloads. `path` is the job's own."""
+    if "_SSHLAUNCH_PARENT" in os.environ:
+        sys.meta_path.insert(0, _ImportWatcher())
+        from .warm import parent  # noqa: F401 - sitecustomize runs it
+
+        return
     if "_SSHLAUNCH_SOCKET" not in os.environ:
         return
-    sys.meta_path.insert(0, _ImportWatcher())
-    rank = os.environ.get("RANK", "") if "LOCAL_RANK" in os.environ else ""
     claimed = claimed_by_ancestor()
-    if claimed is not None and (claimed or not rank):
-        return
-    claim(rank)
-    from . import reporter
+    is_new = claimed is None or (not claimed and bool(_rank()))
+    reason = _try_warm(warm, path) if warm and is_new and not has_claimed() else None
+    sys.meta_path.insert(0, _ImportWatcher())
+    if is_new:
+        join_job(reason)
 
-    reporter.connect(int(rank) if rank.isdigit() else None)
+
+def join_job(why_cold: str | None, fork: dict[str, int] | None = None) -> None:
+    """`fork` has the processes that belong to a fork of a warm parent."""
+    from . import agentsocket, reporter
+
+    agentsocket.path = os.environ["_SSHLAUNCH_SOCKET"]
+    rank = _rank()
+    claim(rank)
+    reporter.connect(int(rank) if rank.isdigit() else None, fork)
+    if why_cold:
+        reporter.tell("cold", reason=why_cold)
+
+
+def fall_back_on_own_copy() -> None:
+    """With --warm the hook is loaded from the holder's folder, which goes when the holder does."""
+    own = f"{os.environ['_SSHLAUNCH_SCRATCH']}/hook/sshlaunch_hook"
+    sys.modules["sshlaunch_hook"].__path__.append(own)
+
+
+def _rank() -> str:
+    return os.environ.get("RANK", "") if "LOCAL_RANK" in os.environ else ""
+
+
+def _try_warm(warm: list[str], path: list[str]) -> str | None:
+    """Returns only if this process runs the program itself, with any reason worth saying."""
+    folder, *preload = warm
+    fall_back_on_own_copy()
+    try:
+        from .warm.standin import hand_over
+
+        return hand_over(folder, preload, path)
+    except Exception as error:
+        return f"it cannot use the warm process ({error!r})" if os.path.isdir(folder) else None
 
 
 class _ImportWatcher:

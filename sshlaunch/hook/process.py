@@ -58,6 +58,11 @@ def claim(rank: str) -> None:
     os.environ[_OWNER] = f"{os.getpid()}:{rank}"
 
 
+def has_claimed() -> bool:
+    """Whether this process did so before it replaced itself with a new interpreter."""
+    return os.environ.get(_OWNER, "").startswith(f"{os.getpid()}:")
+
+
 def claimed_by_ancestor() -> str | None:
     """Return the rank that an ancestor has claimed, which is empty if that one is no rank."""
     owner, _, rank = os.environ.get(_OWNER, "").partition(":")

@@ -31,6 +31,7 @@ LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer", "accelera
 
 orders: dict[str, Callable[[], object]] = {}  # what else the agent may ask
 rank: int | None = None
+is_fork = False  # of a warm parent
 _agent: AgentSocket | None = None
 _dump_file: Descriptor | None = None
 _main_thread = _thread.get_ident()
@@ -38,9 +39,9 @@ _watching = False
 _reported: BaseException | None = None
 
 
-def connect(own_rank: int | None) -> None:
-    global _agent, rank
-    rank = own_rank
+def connect(own_rank: int | None, fork: dict[str, int] | None = None) -> None:
+    global _agent, rank, is_fork
+    rank, is_fork = own_rank, fork is not None
     shared = [] if rank is None else os.environ.get("_SSHLAUNCH_PIPES", "").split(",")
     # On a pipe that ranks share, one's text lands between another's text and its newline.
     inodes = {fd: str(os.fstat(fd).st_ino) for fd in (1, 2) if os.path.exists(fd)}
@@ -48,7 +49,7 @@ def connect(own_rank: int | None) -> None:
     agent = AgentSocket()
     pipes = {stream: os.pipe() for stream in set(streams.values())}
     greeting = {"role": "hook", "pid": os.getpid(), "rank": rank, "streams": list(pipes)}
-    agent.send(greeting, fds=[read_end for read_end, _ in pipes.values()])
+    agent.send({**greeting, "fork": fork}, fds=[read_end for read_end, _ in pipes.values()])
     for fd, stream in streams.items():
         os.dup2(pipes[stream][1], fd)
     for fd in (end for pipe in pipes.values() for end in pipe):

@@ -13,8 +13,13 @@ if sys.version_info >= (3, 8):  # noqa: UP036
     # job must not get the hook's. So it imports from the standard library alone, and then forgets.
     _library, _known = os.path.dirname(os.__file__), set(sys.modules)
     sys.path[:] = [_here, _library] + [_entry for _entry in _path if _entry.endswith("-dynload")]
-    try:  # noqa: SIM105
-        __import__("sshlaunch_hook.install").install.install()
+    try:
+        _warm = []  # with --warm: the holder's folder, and the modules to preload
+        if os.path.exists(_here + "/warm"):
+            with open(_here + "/warm", "rb") as _file:
+                _warm = os.fsdecode(_file.read()).split("\n")
+        sys.path[:0] = _warm[:1]  # its copy of the hook is already compiled
+        __import__("sshlaunch_hook.install").install.install(_warm, _path)
     except Exception:
         pass
     for _name in set(sys.modules) - _known - set(sys.builtin_module_names):
@@ -22,6 +27,8 @@ if sys.version_info >= (3, 8):  # noqa: UP036
             del sys.modules[_name]
 
 sys.path[:] = _path
+if "sshlaunch_hook.warm.parent" in sys.modules:
+    sys.modules["sshlaunch_hook.warm.parent"].serve()
 _this = sys.modules.pop("sitecustomize")
 try:
     __import__("sitecustomize")

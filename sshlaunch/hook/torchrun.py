@@ -17,11 +17,21 @@ if TYPE_CHECKING:
     import subprocess
     from typing import Any
 
+LEAVING_SECONDS = 1.0
+
 _holding = False
+_clock: Any = None
 
 
 def watch(launcher: Any) -> None:
     surround(launcher, "launch_agent", _begin, lambda _: reporter.tell("met"))
+    agents: list[Any] = []
+    surround(
+        launcher.LocalElasticAgent,
+        "_exit_barrier",
+        agents.append,
+        lambda _: _see_others_leave(agents.pop()),
+    )
     surround(launcher.LocalElasticAgent, "_start_workers", lambda *_: reporter.tell("met"))
 
 
@@ -41,6 +51,7 @@ def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) 
             lambda worker: _watch_worker(worker, started),
         )
     scripts = (word for word in map(str, words) if word.endswith(".py"))
+    place = wiring.locate(config.rdzv_endpoint)
     reporter.tell(
         "waiting",
         backend=config.rdzv_backend,
@@ -48,8 +59,37 @@ def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) 
         rank=config.rdzv_configs.get("rank"),
         run_id=config.run_id if config.rdzv_backend != "static" else "",
         program=f"-m {words[2]}" if list(words[1:2]) == ["-m"] else next(scripts, ""),
-        **wiring.locate(config.rdzv_endpoint),
+        **place,
     )
+    if reporter.is_fork:
+        _shorten_waits(config, place)
+
+
+def _shorten_waits(config: Any, place: dict[str, Any]) -> None:
+    global _clock
+    from .warm import waits
+
+    _clock = waits.WakingClock()
+    vars(sys.modules["torch.distributed.elastic.agent.server.api"])["time"] = _clock
+    is_static = config.rdzv_backend == "static"
+    if place["port"] and (config.rdzv_configs.get("rank") if is_static else not place["is_here"]):
+        waits.wait_for_store(place["host"], place["port"])
+
+
+def _see_others_leave(agent: Any) -> None:
+    """If the node with the store leaves the last barrier first, the others log a long error."""
+    import time
+
+    group, store = agent._worker_group, agent._store
+    if group.spec.rdzv_handler.get_backend() != "static":
+        time.sleep(LEAVING_SECONDS / 10 * reporter.is_fork)  # any node may have the store
+    elif group.group_rank:
+        store.set(f"sshlaunch/left/{group.group_rank}", "")
+    elif reporter.is_fork:  # a new process takes long enough to exit
+        keys = [f"sshlaunch/left/{rank}" for rank in range(1, group.group_world_size)]
+        deadline = time.monotonic() + LEAVING_SECONDS
+        while keys and not store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 def _hold() -> None:
@@ -75,3 +115,5 @@ def _watch_worker(worker: subprocess.Popen[bytes], env: dict[str, str]) -> None:
         return None if code != 0 or _holding else 0
 
     worker.poll = poll  # type: ignore[method-assign]
+    if _clock:
+        _clock.watch(worker.pid)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def watch_cuda(cuda: Any) -> None:
     """CUDA_VISIBLE_DEVICES counts at the moment when CUDA starts."""
-    if "_SSHLAUNCH_GPUS" in os.environ:
+    if "_SSHLAUNCH_PARENT" in os.environ or "_SSHLAUNCH_GPUS" in os.environ:
         cuda._lazy_call(lambda: quietly(reporter.mention_gpus))
 
 
@@ -79,15 +79,20 @@ def _joining(url: str, rank: int = -1, size: int = -1, **_: Any) -> None:
         return
     size = size if size >= 0 else int(os.environ["WORLD_SIZE"])
     rank = rank if rank >= 0 else int(os.environ["RANK"])
+    store = wiring.locate(place)
     reporter.tell(
         "waiting",
         backend="worker",
         sizes=[size, size],
         rank=rank,
-        **wiring.locate(place),
+        **store,
         **reporter.about_program(),
     )
     reporter.mention_gpus()
+    if reporter.is_fork and rank and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        from .warm.waits import wait_for_store
+
+        wait_for_store(store["host"], store["port"])
 
 
 def _changed(group: Any) -> None:

@@ -5,7 +5,7 @@ rules      when a node refuses a start or a verdict
 messages   the type of every request, reply and report
 status     the type of what a node knows about a job
 
-The last two are read by mypy and by the launcher. They are not sent to the nodes, where importing
+The types are read by mypy and by the launcher. They are not sent to the nodes, where importing
 `typing` would slow every launch, so the agent imports them under TYPE_CHECKING only.
 """
 

@@ -9,11 +9,19 @@ from .messages import Join
 from .status import Error, Frame, Meeting, Trainer
 
 
+class Fork(TypedDict):
+    """The other processes of one that was forked from a warm parent."""
+
+    stand_in: int
+    monitor: int
+
+
 class HookGreeting(TypedDict):
     role: Literal["hook"]
     pid: int
     rank: int | None
     streams: list[int]
+    fork: Fork | None
 
 
 class DebuggerGreeting(TypedDict):
@@ -61,6 +69,18 @@ class OtherGpus(TypedDict):
     visible: str | None
 
 
+class RunsCold(TypedDict):
+    op: Literal["cold"]
+    reason: str
+
+
+class SetTooLate(TypedDict):
+    """A warm process has set these variables before its import, which had already read them."""
+
+    op: Literal["too_late"]
+    names: list[str]
+
+
 class WorkerSpawned(TypedDict):
     op: Literal["spawned"]
     rank: int
@@ -100,6 +120,8 @@ HookReport = (
     | Joined
     | Stepped
     | OtherGpus
+    | RunsCold
+    | SetTooLate
     | Raised
     | Milestone
 )

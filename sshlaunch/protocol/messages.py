@@ -37,6 +37,17 @@ class Join(TypedDict):
     marks: Marks  # to be added to the node's
 
 
+class Hold(TypedDict):
+    """Stay as this node's holder of warm processes, for as long as the link does."""
+
+    op: Literal["hold"]
+    orphan_timeout: float
+    files: dict[str, str]  # the holder's own code
+
+
+Opening = ListJobs | Join | Hold
+
+
 class Listing(TypedDict):
     folder: str
     path: str
@@ -55,6 +66,7 @@ class Hello(_Hello, total=False):
     status: Status
     gone: bool  # the node has no such attempt
     jobs: list[Listing]
+    holder: str  # its folder
 
 
 class StatusReport(TypedDict):
@@ -355,6 +367,12 @@ class Process(TypedDict):
     stdin: bool
 
 
+class Warm(TypedDict):
+    holder: str  # its folder
+    preload: list[str]
+    python: str | None  # the job's, if that has torch
+
+
 class Start(TypedDict):
     op: Literal["start"]
     attempt: int
@@ -367,6 +385,7 @@ class Start(TypedDict):
     per_rank: bool
     torchrun: bool
     hook: bool
+    warm: Warm | None
     grace: float
     timeout: float | None
     detached: bool
@@ -375,6 +394,30 @@ class Start(TypedDict):
     neighbours: list[tuple[int, str, int]]  # a node's rank, its address, and a port to try
     handover: str  # in hex: what a successor needs for a restart. It is kept in memory only
     data: bytes  # the manifest
+
+
+# Requests to a holder.
+
+
+class AskHolder(TypedDict):
+    """`cool` ends all that is warm. The holder itself stays until `bye`."""
+
+    op: Literal["list_parents", "check_login", "cool"]
+
+
+class Parent(TypedDict):
+    """A process that has imported torch."""
+
+    pid: int
+    python: str
+    preload: list[str]
+    is_ready: bool
+    memory: int
+
+
+class HolderFacts(TypedDict, total=False):
+    parents: list[Parent]
+    is_current: bool  # a new login would have the same groups, limits and variables
 
 
 # Requests at any time.

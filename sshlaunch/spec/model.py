@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -166,3 +167,9 @@ class JobSpec:
     @property
     def has_setup(self) -> bool:
         return bool(self.setup or any(host.setup for host in self.hosts))
+
+    def agent_pythons(self, host: Host) -> list[str]:
+        """Where else to look, on a node that has no Python on its PATH."""
+        path = {**self.environment.explicit, **host.env}.get("PATH", "")
+        on_path = [os.path.join(folder, "python3") for folder in path.split(":") if folder]
+        return [host.python or self.python or "", *self.origin.pythons, *on_path]

@@ -59,3 +59,9 @@ def about_command(command: Command, given: Given | None) -> Iterator[InputWarnin
             f"{given.place}: an argument starts with ~, which is not expanded",
             "write the whole path, or put the command under `shell`",
         )
+
+
+def about_warmth(fields: Mapping[str, object]) -> Iterator[InputWarning]:
+    if fields.get("warm") and fields.get("hook") is False:
+        text = "runs cold: --no-hook also keeps out what starts a warm process"
+        yield InputWarning(text, "the connections are kept all the same")

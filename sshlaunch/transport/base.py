@@ -37,6 +37,9 @@ class Dialer(Protocol):
         reason without the host's name, so that callers can fold equal ones.
         """
 
+    def holder_of(self, host: Host) -> str | None:
+        """With --warm, the folder of the holder on a host that has been opened."""
+
     def stop_prompting(self) -> None:
         """From now on, fail rather than ask: the terminal belongs to the job, or is gone."""
 

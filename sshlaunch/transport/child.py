@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.pipe import STDERR_TAIL_BYTES, CommandPipe
 
 _READ_BYTES = 1 << 18
@@ -87,8 +88,8 @@ class Child:
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                env=env,
-                cwd=cwd,
+                env=caller().env if env is None else env,
+                cwd=cwd or caller().folder,
                 start_new_session=True,
             )
             self._descriptors = ours.pop_all()
@@ -104,6 +105,9 @@ class Child:
             self._flush()
             if self._unsent:
                 self._loop.add_writer(self._input, self._flush)
+
+    def hold(self, held: bool) -> None:
+        (self.pause_reading if held else self.resume_reading)()
 
     def pause_reading(self) -> None:
         if self._output >= 0:

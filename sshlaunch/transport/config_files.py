@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sshlaunch.errors import LoginRefused
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.child import capture
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings, Target, account, expand_home
@@ -164,7 +165,7 @@ async def _holds(pipe: CommandPipe, line: Line, so_far: Settings, final: bool) -
         if criterion in ("all", "final", "canonical"):
             holds = final or criterion == "all"
         elif criterion == "exec":
-            argv = [os.environ.get("SHELL") or "/bin/sh", "-c", so_far.expand(next(words, ""))]
+            argv = [caller().env.get("SHELL") or "/bin/sh", "-c", so_far.expand(next(words, ""))]
             holds = (await capture(pipe, argv))[0] == 0
         elif criterion in subjects:
             patterns = next(words, "")

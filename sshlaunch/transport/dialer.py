@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import shutil
 import socket
 import sys
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from sshlaunch.errors import LoginRefused
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.transport import reasons, sockets
 from sshlaunch.transport.banners import Banners
-from sshlaunch.transport.base import Dialer
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.child import capture
 from sshlaunch.transport.local import run_here
 from sshlaunch.transport.openssh.askpass import Askpass
@@ -38,14 +37,14 @@ _SAFEGUARDS = ("RevokedHostKeys", "KnownHostsCommand", "ProxyUseFdpass", "BindIn
 
 
 class _SshDialer(BaseDialer):
-    def __init__(self, options: SshOptions) -> None:
+    def __init__(self, options: SshOptions, control_path: str | None) -> None:
         super().__init__(options.connect_timeout)
         self._options = options
         self._resolver = Resolver(options.config)
         self._terminal = Terminal()
         self._askpass = Askpass(self._terminal, options.host_keys)
         self._banners = Banners(self._terminal, lambda notice: self.say(notice))
-        self._openssh = OpensshLogins(self._askpass, self._banners, options.host_keys)
+        self._openssh = OpensshLogins(self._askpass, self._banners, options.host_keys, control_path)
         self._asyncssh_logins: AsyncsshLogins | None = None
         self._has_ticket: bool | None = None
         self._asking_kerberos = asyncio.Lock()
@@ -136,13 +135,14 @@ class _SshDialer(BaseDialer):
         """Debian and Red Hat turn GSSAPI on for everyone. It matters only with a ticket."""
         async with self._asking_kerberos:
             if self._has_ticket is None:
-                klist = shutil.which("klist")
+                klist = caller().which("klist")
                 self._has_ticket = (await capture(pipe, [klist, "-s"]))[0] == 0 if klist else False
         return self._has_ticket
 
 
-def make_dialer(options: SshOptions) -> Dialer:
-    return _SshDialer(options)
+def make_dialer(options: SshOptions, control_path: str | None = None) -> BaseDialer:
+    """With `control_path`, the start of a socket's name, the system's ssh can `open_beside` too."""
+    return _SshDialer(options, control_path)
 
 
 def _is_set(settings: Settings, keyword: str) -> bool:

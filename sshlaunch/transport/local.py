@@ -7,6 +7,7 @@ import os
 import re
 
 from sshlaunch.spec.model import Host
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.child import Child, Sink
 from sshlaunch.transport.pipe import BaseDialer, CommandPipe
 from sshlaunch.transport.settings import account
@@ -34,9 +35,9 @@ def run_here(pipe: CommandPipe, command: str) -> None:
 
 def start_like_sshd(shell: str, command: str, sink: Sink, path: str | None = None) -> Child:
     """Of the launcher's variables only the locale is passed on: the rest may be secret or stale."""
-    home = os.environ.get("HOME") or account().home
+    home = caller().env.get("HOME") or account().home
     env = {"PATH": _LOGIN_PATH, **_site_variables()}
-    env.update((key, value) for key, value in os.environ.items() if re.match("LANG$|LC_", key))
+    env.update((key, value) for key, value in caller().env.items() if re.match("LANG$|LC_", key))
     env.update(HOME=home, USER=account().name, LOGNAME=account().name, SHELL=account().shell)
     if path:
         env["PATH"] = path

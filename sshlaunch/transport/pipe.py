@@ -19,7 +19,7 @@ from sshlaunch.notice import Say
 from sshlaunch.spec.model import Host
 from sshlaunch.tasks import TaskOwner
 from sshlaunch.transport import reasons
-from sshlaunch.transport.base import Pipe, Receiver
+from sshlaunch.transport.base import Receiver
 from sshlaunch.transport.limits import Deadline
 
 T = TypeVar("T")
@@ -37,6 +37,9 @@ class CommandPipe:
         self.deadline = Deadline(timeout)
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self.send: Callable[[bytes], object] = lambda data: None
+        self.hold: Callable[[bool], object] = lambda held: None  # take no more output for now
+        # Starts a command for another pipe on the same connection, if the transport can.
+        self.start_beside: Callable[[CommandPipe, str], Coroutine[Any, Any, None]] | None = None
         self.prompted = False
         self.banner = ""  # what the server has said during a login that is not finished
         self.turned_away: reasons.TurnedAway | None = None  # set while the login is being retried
@@ -150,13 +153,29 @@ class BaseDialer(ABC):
         self._pipes: set[CommandPipe] = set()
         self._tasks = TaskOwner(logs=True)
 
-    async def open(self, host: Host, command: str, receiver: Receiver) -> Pipe:
+    async def open(self, host: Host, command: str, receiver: Receiver) -> CommandPipe:
         pipe = CommandPipe(self._timeout)
-        self._pipes.add(pipe)
-        self._tasks.start(pipe.gone()).add_done_callback(lambda _: self._pipes.remove(pipe))
-        await pipe.establish(self._connect_or_explain(pipe, host, command), self._closed)
-        asyncio.get_running_loop().call_soon(pipe.deliver_to, receiver)
-        return pipe
+        return await self._open(pipe, self.connect(pipe, host, command), receiver)
+
+    async def open_beside(
+        self, first: CommandPipe, command: str, receiver: Receiver, timeout: float
+    ) -> CommandPipe | None:
+        """Another pipe on the connection of `first`, which it does not outlast."""
+        if first.start_beside is None:
+            return None
+        pipe = CommandPipe(timeout)
+        return await self._open(pipe, first.start_beside(pipe, command), receiver)
+
+    async def connect(self, pipe: CommandPipe, host: Host, command: str) -> None:
+        """Wire up a pipe, which may be another dialer's."""
+        try:
+            if not self._closed.done():
+                await self._connect(pipe, host, command)
+        except OSError as error:
+            raise reasons.from_os_error(error) from error
+
+    def holder_of(self, host: Host) -> str | None:
+        return None
 
     def stop_prompting(self) -> None:  # noqa: B027 - most dialers never ask
         pass
@@ -177,12 +196,14 @@ class BaseDialer(ABC):
     async def _release(self) -> None:  # noqa: B027
         """Give up whatever the pipes shared."""
 
-    async def _connect_or_explain(self, pipe: CommandPipe, host: Host, command: str) -> None:
-        try:
-            if not self._closed.done():
-                await self._connect(pipe, host, command)
-        except OSError as error:
-            raise reasons.from_os_error(error) from error
+    async def _open(
+        self, pipe: CommandPipe, connect: Coroutine[Any, Any, None], receiver: Receiver
+    ) -> CommandPipe:
+        self._pipes.add(pipe)
+        self._tasks.start(pipe.gone()).add_done_callback(lambda _: self._pipes.remove(pipe))
+        await pipe.establish(connect, self._closed)
+        asyncio.get_running_loop().call_soon(pipe.deliver_to, receiver)
+        return pipe
 
     @functools.cached_property
     def _closed(self) -> asyncio.Future[None]:

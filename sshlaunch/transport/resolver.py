@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
 from sshlaunch.errors import LoginRefused
+from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.transport import reasons
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.child import capture
 from sshlaunch.transport.config_files import Line, Values, evaluate, matches, read_config
 from sshlaunch.transport.limits import ConcurrencyLimit
@@ -36,7 +38,7 @@ class Resolver:
     @functools.cached_property
     def ssh(self) -> list[str] | None:
         """The start of a command line for the system's ssh, if there is one."""
-        program = shutil.which("ssh")
+        program = caller().which("ssh")
         if not program:
             return None
         return [program, "-F", self._config] if self._config else [program]
@@ -64,6 +66,19 @@ class Resolver:
             values = {**values, "hostname": [target.name]}
         written = {line.keyword: line.words[0] for line in reversed(lines)}
         return Settings(target, values, written, self._quiet)
+
+    async def outcome_of_matches(self, host: Host, options: SshOptions) -> str:
+        """Text that differs if an unchanged Match line now has another effect on the host."""
+        if self._has_no_selective_match:
+            return ""
+        pipe = CommandPipe(options.connect_timeout)
+        target = Target(host.host, host.user or options.user, host.port or options.port)
+        never = asyncio.get_running_loop().create_future()
+        try:
+            return repr((await pipe.establish(self.resolve(pipe, target), never)).values)
+        finally:
+            pipe.close()
+            await pipe.gone()
 
     async def _ask(self, pipe: CommandPipe, target: Target) -> Values:
         if not self.ssh:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sshlaunch.errors import Unreachable
+from sshlaunch.transport.caller import caller
 
 
 class Account(NamedTuple):
@@ -116,7 +117,8 @@ class Settings:
 
     def path(self, text: str) -> str:
         text = self.expand(expand_home(text))
-        return re.sub(r"\$\{(\w+)\}", lambda name: os.environ.get(name[1], ""), text)
+        text = re.sub(r"\$\{(\w+)\}", lambda name: caller().env.get(name[1], ""), text)
+        return text and os.path.join(caller().folder or "", text)
 
     def expand(self, text: str) -> str:
         if "%" not in text:

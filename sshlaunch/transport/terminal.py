@@ -9,6 +9,7 @@ import re
 import termios
 from collections.abc import AsyncIterator
 
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.reasons import printable
 
@@ -93,11 +94,8 @@ class Terminal:
         """The terminal, if we are its foreground job."""
         if self._stopped:
             return None
-        try:
-            descriptor = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
-        except OSError:
-            return None
-        if _in_foreground(descriptor):
+        descriptor = caller().open_terminal()
+        if descriptor is None or caller().is_in_foreground(descriptor):
             return descriptor
         os.close(descriptor)
         return None
@@ -118,7 +116,7 @@ class Terminal:
                 os.write(descriptor, printable(prompt).encode())
                 line = await self._line(descriptor)
             finally:
-                if _in_foreground(descriptor):
+                if caller().is_in_foreground(descriptor):
                     if not line:  # half a password must not reach the shell
                         termios.tcflush(descriptor, termios.TCIFLUSH)
                     termios.tcsetattr(descriptor, termios.TCSANOW, before)
@@ -131,7 +129,7 @@ class Terminal:
         return line.removesuffix(b"\n").decode(errors="replace") if line else None
 
     async def _line(self, descriptor: int) -> bytes:
-        while not self._stopped and _in_foreground(descriptor):
+        while not self._stopped and caller().is_in_foreground(descriptor):
             try:
                 return os.read(descriptor, 4096)
             except BlockingIOError:
@@ -144,10 +142,3 @@ def password_question(prompt: str) -> str | None:
     question = prompt.rpartition("\n")[2].strip().lower()
     lasting = question.endswith("password:") and not re.search(r"one.time|\botp\b|new ", question)
     return question if lasting else None
-
-
-def _in_foreground(descriptor: int) -> bool:
-    try:
-        return os.tcgetpgrp(descriptor) == os.getpgrp()
-    except OSError:
-        return False

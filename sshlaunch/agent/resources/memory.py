@@ -34,7 +34,10 @@ class MemoryWatch:
 
     def sample(self) -> None:
         self._began = time.monotonic()
-        self._loop.in_thread(lambda: measure(processes.descendants(), self._limit), self._judge)
+        self._loop.in_thread(self._measure, self._judge)
+
+    def _measure(self) -> int:
+        return measure((one.real_pid for one in processes.descendants().values()), self._limit)
 
     def _judge(self, used: Any) -> None:
         if self._work.status["phase"] != "running":

@@ -77,8 +77,12 @@ def _describe(process: dict[str, Any], agents: dict[int, str]) -> dict[str, Any]
     except OSError:
         user = None
     above = processes.look_up(pid) if pid else None
+    passed = set()  # another user's process may call itself anything
     while above and above.pid not in agents:
-        above = processes.look_up(above.parent)
+        stand_in = above.words()[1:2] if above.name == processes.MONITOR_NAME else []
+        is_fork = stand_in and stand_in[0].isdigit() and int(stand_in[0]) not in passed
+        passed.add(above.pid)
+        above = processes.look_up(int(stand_in[0]) if is_fork else above.parent)
     job = agents[above.pid] if above else None
     return {
         "pid": pid,

@@ -13,6 +13,7 @@ from sshlaunch.protocol import VERSION, frames, messages
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import format_duration
 from sshlaunch.transport.base import Dialer, Pipe
+from sshlaunch.transport.pipe import BaseDialer
 
 HEARTBEAT_SECONDS = 2.0
 STEERING = -1  # the id of every request to steer
@@ -20,7 +21,15 @@ REQUEST_PATIENCE = 60.0  # of silence, not of work: a busy agent still answers p
 
 
 def make_job_dialer(spec: JobSpec, *, own: bool) -> Dialer:
-    """Only the launcher that `own`s embedded servers can log in to them, but others need not."""
+    """Only the launcher that `own`s a job uses kept connections, and embedded servers."""
+    if spec.warm and own and not spec.dry_run:
+        from sshlaunch.transport.kept import KeptDialer
+
+        return KeptDialer(spec, lambda: _direct_dialer(spec, own))
+    return _direct_dialer(spec, own)
+
+
+def _direct_dialer(spec: JobSpec, own: bool) -> BaseDialer:
     if spec.local and own:
         from sshlaunch.transport.asyncssh.embedded import EmbeddedDialer
 
@@ -35,7 +44,7 @@ def make_job_dialer(spec: JobSpec, *, own: bool) -> Dialer:
 
 
 class Connection:
-    def __init__(self, request: messages.Join | messages.ListJobs) -> None:
+    def __init__(self, request: messages.Opening) -> None:
         self.on_report: Callable[[messages.Report], None] = lambda report: None
         self.on_close: Callable[[], None] = lambda: None
         self.on_output: Callable[[bytes], None] = lambda payload: None
@@ -124,6 +133,8 @@ class Connection:
     async def call(self, request: messages.Probe) -> messages.Probed: ...
     @overload
     async def call(self, request: messages.ReadStacks) -> messages.Stacks: ...
+    @overload
+    async def call(self, request: messages.AskHolder) -> messages.HolderFacts: ...
     async def call(self, request: Mapping[str, object]) -> object:
         if self.ended.is_set():
             raise Unreachable("the connection closed")

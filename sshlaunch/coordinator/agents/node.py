@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-import os
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -75,13 +74,6 @@ class NodeReport(NamedTuple):
     log: str | None = None
 
 
-def agent_pythons(spec: JobSpec, host: Host) -> list[str]:
-    """Where else to look, on a node that has no Python on its PATH."""
-    path = {**spec.environment.explicit, **host.env}.get("PATH", "")
-    on_path = [os.path.join(folder, "python3") for folder in path.split(":") if folder]
-    return [host.python or spec.python or "", *spec.origin.pythons, *on_path]
-
-
 class Node:
     def __init__(self, context: Context, host: Host, folder: str = "", offset: int = 0) -> None:
         """`offset` is how much of the node's output we already have."""
@@ -117,6 +109,10 @@ class Node:
     def reachable(self) -> bool:
         limit = min(SILENCE_BEFORE_REDIAL, self._context.spec.orphan_timeout / 2)
         return self._is_linked() and not self.gone and self.agent.silence < limit
+
+    @property
+    def holder(self) -> str | None:
+        return self._context.dialer.holder_of(self.host)
 
     def report(self) -> NodeReport:
         return NodeReport(
@@ -159,7 +155,7 @@ class Node:
             connection.ask_ahead(ahead)
         connection.on_report, connection.on_output = self._on_report, self._on_output
         connection.on_close, connection.collected = self._on_close, lambda: self._offset
-        pythons = agent_pythons(spec, self.host)
+        pythons = spec.agent_pythons(self.host)
         try:
             await connection.open(context.dialer, self.host, pythons, spec.ssh.connect_timeout)
         except LaunchError as error:

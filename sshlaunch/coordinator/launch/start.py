@@ -12,9 +12,10 @@ from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.errors import InputError
 from sshlaunch.plan.build import input_node, is_python
 from sshlaunch.plan.environment import variables_for
+from sshlaunch.plan.model import Facts
 from sshlaunch.plan.network import peers_to_try
 from sshlaunch.protocol.frames import NO_RANK
-from sshlaunch.protocol.messages import PeerLink, Process
+from sshlaunch.protocol.messages import PeerLink, Process, Warm
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import parse_size
@@ -82,6 +83,7 @@ def start(spec: JobSpec, prepared: Prepared, manifest: Manifest, listed: list[in
                 "per_rank": plan.per_rank,
                 "torchrun": is_python(spec.command) and not plan.per_rank,
                 "hook": spec.hook,
+                "warm": _warm(spec, node.holder, member.facts),
                 "grace": spec.grace,
                 "timeout": manifest.time_left(),
                 "detached": spec.detach,
@@ -92,6 +94,11 @@ def start(spec: JobSpec, prepared: Prepared, manifest: Manifest, listed: list[in
                 "data": packed,
             }
         )
+
+
+def _warm(spec: JobSpec, holder: str | None, facts: Facts) -> Warm | None:
+    python = facts.python if facts.has_torch else None
+    return {"holder": holder, "preload": list(spec.preload), "python": python} if holder else None
 
 
 def _pack_handover(spec: JobSpec, listed: list[int]) -> str:

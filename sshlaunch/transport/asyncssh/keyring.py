@@ -13,6 +13,7 @@ from typing import TypeVar
 import asyncssh
 
 from sshlaunch.tasks import TaskOwner, join
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.reasons import NeedsOpenssh
 from sshlaunch.transport.settings import Settings
@@ -167,7 +168,7 @@ def agent_socket(settings: Settings, keyword: str = "identityagent") -> str | No
     if value.lower() == "none":
         return None
     if value == "SSH_AUTH_SOCK" or (value.startswith("$") and not value.startswith("${")):
-        return os.environ.get(value.lstrip("$"))
+        return caller().env.get(value.lstrip("$"))
     return settings.path(value)
 
 

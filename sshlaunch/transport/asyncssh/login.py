@@ -18,7 +18,9 @@ from sshlaunch.transport.asyncssh.jumps import JumpHost, Tunnel
 from sshlaunch.transport.asyncssh.keyring import Keyring, agent_socket
 from sshlaunch.transport.asyncssh.session import NOTHING_IMPLICIT, connect_over, start_command
 from sshlaunch.transport.banners import Banner, Banners
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.child import Child, Collector
+from sshlaunch.transport.config_files import matches
 from sshlaunch.transport.limits import ConcurrencyLimit, login_limits
 from sshlaunch.transport.openssh.askpass import Askpass
 from sshlaunch.transport.pipe import CommandPipe
@@ -60,13 +62,16 @@ class AsyncsshLogins:
         """`route` is the host, then its jump host, then that one's, and so on."""
         connection = await self._log_in(pipe, route, addresses)
         values = route[0].values
-        await start_command(
-            pipe,
-            connection,
-            command,
-            env=dict(each.partition("=")[::2] for each in values.get("setenv", [])),
-            send_env=[name for name in values.get("sendenv", []) if not name.startswith("-")],
-        )
+        wanted = [name for name in values.get("sendenv", []) if not name.startswith("-")]
+
+        async def start(on: CommandPipe, command: str) -> None:
+            env = {name: value for name, value in caller().env.items() if matches(name, wanted)}
+            env.update(each.partition("=")[::2] for each in values.get("setenv", []))
+            encoded = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+            await start_command(on, connection, command, env=encoded)
+
+        await start(pipe, command)
+        pipe.start_beside = start
 
     async def close(self) -> None:
         for jump_host in self._jump_hosts.values():
@@ -138,7 +143,7 @@ class AsyncsshLogins:
     ) -> asyncssh.SSHClientConnection:
         """Run the ProxyCommand in the user's shell. It is often ssh, so it may ask questions."""
         command = settings.expand(settings.values["proxycommand"][0])
-        argv = [os.environ.get("SHELL") or "/bin/sh", "-c", f"exec {command}"]
+        argv = [caller().env.get("SHELL") or "/bin/sh", "-c", f"exec {command}"]
         with self._askpass.answering(pipe, settings) as asker:
             output, (ours, theirs) = _ProxyOutput(client.banner), socket.socketpair()
             try:

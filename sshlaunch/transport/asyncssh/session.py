@@ -101,4 +101,6 @@ async def start_command(
             channel.write(data)
 
     pipe.send = send
+    pipe.hold = lambda held: (channel.pause_reading if held else channel.resume_reading)()
+    pipe.on_close(channel.abort)
     session.start()

@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from sshlaunch.errors import LoginRefused, Unreachable
 from sshlaunch.tasks import TaskOwner
 from sshlaunch.transport import reasons
+from sshlaunch.transport.caller import caller
 from sshlaunch.transport.pipe import CommandPipe
 from sshlaunch.transport.settings import Settings, account
 from sshlaunch.transport.terminal import Terminal, password_question
@@ -102,7 +103,7 @@ class Askpass:
             self._listen()
             env = {
                 "DISPLAY": "none",  # before OpenSSH 8.4 this is what turns SSH_ASKPASS on
-                **os.environ,
+                **caller().env,
                 "SSH_ASKPASS": f"{self._folder}/askpass",
                 "SSH_ASKPASS_REQUIRE": "force",
                 "SSHLAUNCH_ASKPASS_TICKET": ticket,

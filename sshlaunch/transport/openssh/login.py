@@ -9,9 +9,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from sshlaunch.agent.folders import remove_tree
 from sshlaunch.transport import reasons
 from sshlaunch.transport.banners import Banner, Banners
-from sshlaunch.transport.child import Child
+from sshlaunch.transport.caller import caller
+from sshlaunch.transport.child import Child, capture
 from sshlaunch.transport.limits import ConcurrencyLimit, login_limits
 from sshlaunch.transport.openssh.askpass import CLOSED_BEFORE_VERSION, Asker, Askpass
 from sshlaunch.transport.pipe import CommandPipe
@@ -96,7 +98,10 @@ class _Login:
 
 
 class OpensshLogins:
-    def __init__(self, askpass: Askpass, banners: Banners, host_keys: str | None) -> None:
+    def __init__(
+        self, askpass: Askpass, banners: Banners, host_keys: str | None, control_path: str | None
+    ) -> None:
+        self._control_path = control_path
         self._banners = banners
         self._askpass = askpass
         self._host_keys = host_keys
@@ -112,7 +117,24 @@ class OpensshLogins:
         first, finished = self._first_logins.setdefault(settings.first_hop, (pipe, done))
         if first is not pipe and not finished.done():
             await _wait_for_first_login(pipe, first, finished)
-        argv = [*self._argv(ssh, settings, pipe.deadline.seconds), f"{_GREET}; {command}"]
+        path = await self._own_control_path(pipe, ssh, settings)
+        master = [f"-S{path}", "-oControlMaster=yes", "-oControlPersist=no"] if path else []
+        argv = self._argv([*ssh, *master], settings, pipe.deadline.seconds, command)
+
+        async def start_beside(other: CommandPipe, command: str) -> None:
+            # If the master has gone, ssh must fail, and not log in by itself.
+            client = [*ssh, f"-S{path}", "-oControlMaster=no", "-oProxyCommand=false"]
+            argv = self._argv(client, settings, other.deadline.seconds, command)
+            asker = Asker(other, settings, dict(caller().env), done.get_loop().create_future())
+            with self._banners.watching(other, settings.target.name) as banner:
+                try:
+                    await self._run(asker, banner, argv)
+                except reasons.TurnedAway:
+                    raise reasons.hung_up() from None
+
+        if path:
+            pipe.start_beside = start_beside
+            pipe.on_close(lambda: remove_tree(path))
 
         async def attempt() -> None:
             if pipe.turned_away and not pipe.turned_away.proxy and not done.done():
@@ -130,11 +152,22 @@ class OpensshLogins:
         finally:
             done.cancel()
 
+    async def _own_control_path(
+        self, pipe: CommandPipe, ssh: Sequence[str], settings: Settings
+    ) -> str | None:
+        """None if no connection is to be kept, or the user's own master keeps it."""
+        if not self._control_path or _persists(settings):
+            return None
+        check = [*ssh, "-Ocheck", *settings.target.flags(), "--", settings.target.name]
+        if settings.get("controlpath") and (await capture(pipe, check))[0] == 0:
+            return None
+        return self._control_path + os.urandom(4).hex()
+
     async def _run(self, asker: Asker, banner: Banner, argv: Sequence[str]) -> None:
         pipe, settings = asker.pipe, asker.settings
         login = _Login(pipe, banner, traced="logverbose" in settings.values)
         child = Child(argv, login, asker.env, one_socket=True)
-        pipe.send = child.write
+        pipe.send, pipe.hold = child.write, child.hold
         # The group holds ssh's proxy, which a master that persists still needs.
         pipe.on_close(lambda: child.end(pipe, group=not (login.greeted and _persists(settings))))
         outcomes: list[asyncio.Future[Any]] = [login.settled, asker.refusal]
@@ -158,7 +191,9 @@ class OpensshLogins:
             asker.raise_if_proxy_was_turned_away(from_proxy, busy)
         raise asker.explain(stderr)
 
-    def _argv(self, ssh: Sequence[str], settings: Settings, timeout: float) -> list[str]:
+    def _argv(
+        self, ssh: Sequence[str], settings: Settings, timeout: float, command: str
+    ) -> list[str]:
         options = list(_OVERRIDES)
         options += [f"{key}={to}" for key, to in _OVERRIDES_IF_SET.items() if settings.get(key)]
         if "logverbose" in settings.values:
@@ -171,7 +206,7 @@ class OpensshLogins:
         if settings.get("connecttimeout"):  # ssh's own would go on running during a prompt
             options.append(f"ConnectTimeout={math.ceil(timeout) + 600}")
         flags = [f"-o{option}" for option in options] + settings.target.flags()
-        return [*ssh, "-T", *flags, "--", settings.target.name]
+        return [*ssh, "-T", *flags, "--", settings.target.name, f"{_GREET}; {command}"]
 
 
 def _persists(settings: Settings) -> bool:

@@ -1,0 +1,134 @@
+"""The node's end of --warm: the session that stays as the holder, and what an agent tells it.
+
+The holder's own code is in `hook/warm`, and arrives with its request.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import pwd
+import select
+import signal
+import socket
+import sys
+import time
+
+from ..protocol import VERSION, frames
+from . import folders
+from .folders import JobFolder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    from ..protocol import messages
+
+PREFIX = "warm-"
+# What a login reads once. Later sessions on the same connection keep what it found.
+LOGIN_FILES = ("/etc/environment", "/etc/security/limits.conf", "/etc/security/pam_env.conf")
+LIMITS_FOLDER = "/etc/security/limits.d"
+
+
+def point_to_holder(folder: JobFolder, warm: messages.Warm) -> None:
+    """Each Python of the job finds this beside its sitecustomize."""
+    folder.keep("scratch/hook/warm", os.fsencode("\n".join([warm["holder"], *warm["preload"]])))
+
+
+def import_ahead(warm: messages.Warm, env: dict[str, str], workdir: str) -> None:
+    """After a job that has used no torch, the holder imports it anyway, for the next."""
+    if not {"LANG", "LC_ALL", "LC_CTYPE"} & env.keys():
+        env = {**env, "LC_CTYPE": "C.UTF-8"}  # as a worker would get from torchrun's Python
+    request = {"python": warm["python"], "options": [], "env": env, "preload": warm["preload"]}
+    data = marshal.dumps({**request, "folder": workdir, "first": [workdir], "is_ahead": True}, 2)
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(0.5)
+        try:
+            if warm["python"]:
+                connection.connect(f"{warm['holder']}/socket")
+                connection.sendall(len(data).to_bytes(4, "big") + data)
+                connection.recv(1)  # it looks at this process first
+        except OSError:
+            return
+
+
+def hold(request: messages.Hold, hook_files: dict[str, str], send: Callable[[Any], None]) -> None:
+    """Returns when the launcher's daemon has gone or fallen silent, and nothing warm is left."""
+    _remove_abandoned()
+    path = os.path.join(folders.private_root(), PREFIX + os.urandom(6).hex())
+    os.mkdir(path, 0o700)
+    holder = None
+    try:
+        folders.lock_or_close(os.open(path, os.O_RDONLY))
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: sys.exit())
+        holder = _install(path, {**hook_files, **request["files"]})
+        send({"op": "hello", "version": VERSION, "holder": path})
+        _serve(holder, path, request["orphan_timeout"], send)
+    finally:
+        if holder:
+            holder.close()
+        folders.remove_tree(path)
+
+
+def _install(path: str, files: dict[str, str]) -> Any:
+    for name, text in files.items():
+        os.makedirs(os.path.dirname(f"{path}/{name}"), exist_ok=True)
+        folders.write_atomically(f"{path}/{name}", text.encode())
+    sys.path.insert(0, path)
+    __import__("sshlaunch_hook.warm.holder")
+    return sys.modules["sshlaunch_hook.warm.holder"].Holder(path)
+
+
+def _serve(holder: Any, path: str, patience: float, send: Callable[[Any], None]) -> None:
+    decoder, login, heard = frames.Decoder(), _login(path), time.monotonic()
+    while ready := select.select([0, holder], [], [], max(0, heard + patience - time.monotonic()))[
+        0
+    ]:
+        if holder in ready:
+            holder.accept()
+        if 0 not in ready:
+            continue
+        data, heard = os.read(0, 1 << 16), time.monotonic()
+        if not data:
+            return
+        for request in (frames.decode(payload) for _, payload in decoder.feed(data)):
+            if request["op"] == "ping":
+                send({"op": "pong", "now": heard})
+            elif request["op"] == "list_parents":
+                send({"op": "reply", "id": request["id"], "parents": holder.describe()})
+            elif request["op"] == "check_login":
+                send({"op": "reply", "id": request["id"], "is_current": _login(path) == login})
+            elif request["op"] == "cool":  # a job may still be using the connection
+                holder.close()
+                folders.remove_tree(path)
+                send({"op": "reply", "id": request["id"]})
+            elif request["op"] == "bye":
+                return
+
+
+def _login(path: str) -> object:
+    """Changes when a new login would differ from ours, or a cleaner has been at our folder."""
+    files = [*LOGIN_FILES, f"{path}/socket", f"{path}/sitecustomize.py"]
+    if os.access(LIMITS_FOLDER, os.R_OK):
+        files += [f"{LIMITS_FOLDER}/{name}" for name in sorted(os.listdir(LIMITS_FOLDER))]
+    try:
+        user = pwd.getpwuid(os.getuid())
+        account = user, os.getgrouplist(user.pw_name, user.pw_gid)
+    except KeyError:
+        return [folders.stamp(file) for file in files]
+    return account, [folders.stamp(file) for file in files]
+
+
+def _remove_abandoned() -> None:
+    """What a killed holder has left. A new one has not yet locked its folder, but has no socket."""
+    root = folders.private_root()
+    for name in os.listdir(root):
+        try:
+            if name.startswith(PREFIX) and os.path.exists(f"{root}/{name}/socket"):
+                lock = folders.lock_or_close(os.open(f"{root}/{name}", os.O_RDONLY))
+                if lock is not None:
+                    folders.remove_tree(f"{root}/{name}")
+                    os.close(lock)
+        except OSError:
+            continue

@@ -1,0 +1,79 @@
+"""Runs each typed `sshlaunch run --warm` in a fork of a process that has already imported it."""
+
+from __future__ import annotations
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from importlib import import_module
+from typing import Any, NoReturn
+
+from sshlaunch.cli import run_command
+from sshlaunch.cli.runwords import read_run_words
+from sshlaunch.coordinator.agents import bootstrap
+from sshlaunch.errors import LaunchError
+from sshlaunch.hook.warm import handover
+from sshlaunch.places import PACKAGE, code_stamp
+from sshlaunch.transport import caller
+
+MODULES = (
+    *("cli.run", "coordinator.launch.reserve", "coordinator.launch.sync", "transport.kept"),
+    *("transport.dialer", "transport.asyncssh.embedded"),
+)
+# A detached job's coordinator needs the terminal as its own. A job file may ask for anything.
+NOT_HERE = {"detach", "job"}
+
+
+def serve(listener: socket.socket, lifeline: socket.socket, stamp: int) -> NoReturn:
+    for name in MODULES:
+        import_module(f"sshlaunch.{name}")
+    bootstrap.bundle_for(bootstrap.OWN_MAGIC)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while lifeline not in select.select([listener, lifeline], [], [])[0]:
+        with listener.accept()[0] as connection:
+            if os.fork() == 0:
+                listener.close()
+                lifeline.close()
+                _run(connection, stamp)
+    os._exit(0)
+
+
+def _run(connection: socket.socket, stamp: int) -> NoReturn:
+    def objection(typed: dict[str, Any]) -> str | None:
+        ours = [
+            PACKAGE,
+            sys.executable,
+            sys.getfilesystemencoding(),
+            *handover.surroundings("self"),
+        ]
+        if typed["kind"] != ours or code_stamp() != stamp:
+            return "another installation"
+        try:
+            options = read_run_words(typed["argv"][2:]) or {}
+        except LaunchError:
+            options = {}
+        is_warm = options.get("warm") or (options and os.environ.get("SSHLAUNCH_WARM") == "1")
+        return None if is_warm and NOT_HERE.isdisjoint(options) else "another kind of launch"
+
+    status: object = 1
+    try:
+        handover.peer_of(connection)
+        handover.fork_under_monitor(connection)
+        typed = handover.take_over(connection, objection)
+        terminal = next(iter(typed["extra"]), None)
+        caller.current.set(caller.Caller(os.environ, None, typed["pid"], terminal))
+        if signal.SIGINT not in typed["ignored"]:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        time.tzset()
+        sys.argv = typed["argv"]
+        run_command()
+    except SystemExit as end:
+        status = end.code
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(status if isinstance(status, int) else 1)

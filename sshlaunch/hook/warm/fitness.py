@@ -1,0 +1,110 @@
+"""Whether a parent's imports are just what a new process would get from its own."""
+
+from __future__ import annotations
+
+import os
+
+from .standin import sets_too_early
+from .variables import ALL, depends_on, is_native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Iterable
+
+BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+
+
+class Basis:
+    """All that a parent's imports have depended on."""
+
+    def __init__(self, request: dict[str, Any], report: dict[str, Any], began: int) -> None:
+        """`request` is what the parent was started for, at the time `began`."""
+        self.unfit: str | None = report["unfit"]
+        self._kind = kind_of(request)
+        self._folder = request["folder"] if report["uses_folder"] else None
+        self._read = {name for names in report["read"].values() for name in names}
+        after_torch = (names for stage, names in report["read"].items() if stage != "torch")
+        self._read_after_torch = {name for names in after_torch for name in names}
+        self._values = self._relevant(request["env"])
+        self._sought = report["sought"]
+        self._places = _places(self._sought, report["path"], request["folder"])
+        self._stamps = {file: _stamp(file) for file in report["files"]}
+        # A file that was changed during the imports may have been read before or after that.
+        self._stamps.update(
+            (file, ()) for file, old in self._stamps.items() if old and old[0] > began
+        )
+
+    def difference(self, request: dict[str, Any], checks_files: bool = True) -> str | None:
+        """Why a new parent is needed, in words for the user."""
+        for what, value in kind_of(request).items():
+            if value != self._kind[what]:
+                return f"{what} has changed"
+        if self._folder not in (None, request["folder"]):
+            return "the folder has changed, and a preloaded module reads it at import"
+        values = self._relevant(request["env"])
+        for name in sorted({*values, *self._values}):
+            if values.get(name) != self._values.get(name):
+                return f"{name} has changed, and is read at import"
+        places = _places(self._sought, request["first"] + request["path"], request["folder"])
+        for name in sorted({*places, *self._places}):
+            if places.get(name) != self._places.get(name):
+                return f"{name} has been installed, removed or moved"
+        for file, stamp in self._stamps.items() if checks_files else ():
+            if _stamp(file) != stamp:
+                return f"{file} has changed"
+        return None
+
+    def objection(self, request: dict[str, Any]) -> str | None:
+        """Why this program needs a process of its own, although the parent is up to date."""
+        for when, read in (("early", self._read), ("late", self._read_after_torch)):
+            for name, file in request[when].items():
+                if name != ALL and depends_on(name, read):
+                    return sets_too_early(name, file, request["folder"])
+        return self.unfit
+
+    def _relevant(self, env: dict[str, str]) -> dict[str, str]:
+        read = self._read
+        return {name: env[name] for name in env if is_native(name) or depends_on(name, read)}
+
+
+def kind_of(request: dict[str, Any]) -> dict[str, object]:
+    """What is settled when an interpreter starts."""
+    python = request["python"]
+    is_bound = any(name in request["env"] for name in BINDING)
+    return {
+        "the Python": (os.path.dirname(python), os.path.realpath(python)),
+        "a flag of Python": request["options"],
+        "--preload": request["preload"],
+        "the number of CPUs": request["cpus"] if is_bound else len(request["cpus"]),
+        "the limit on the stack": request["stack"],
+    }
+
+
+def _places(sought: set[str], path: Iterable[str], folder: str) -> dict[str, object]:
+    """Where on this path each of these top-level modules is found, and the .pth files there."""
+    places: dict[str, object] = {}
+    for entry in path:
+        entry = os.path.normpath(os.path.join(folder, entry))
+        try:
+            names = sorted(os.listdir(entry))
+        except OSError:
+            continue
+        for name in names:
+            module, dot, ending = name.partition(".")
+            if name.endswith(".pth") and entry.endswith("-packages"):
+                places[name] = _stamp(f"{entry}/{name}")
+            elif module in sought and (not dot or ending.endswith(("py", "pyc", "so"))):
+                # A folder of data may have a module's name, and comes after all modules.
+                is_module = dot or os.path.exists(f"{entry}/{name}/__init__.py")
+                places.setdefault(module if is_module else f"{module}/", entry)
+    return {
+        name: place for name, place in places.items() if name[-1] != "/" or name[:-1] not in places
+    }
+
+
+def _stamp(file: str) -> tuple[int, ...] | None:
+    try:
+        info = os.stat(file)
+    except OSError:
+        return None
+    return info.st_ctime_ns, info.st_ino, info.st_size

@@ -1,0 +1,63 @@
+"""The few system calls that Python's library lacks."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+
+from .handover import stat_of
+
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_MM, PR_SET_CHILD_SUBREAPER = 1, 15, 35, 36
+PR_SET_MM_MAP, MADV_COLLAPSE = 14, 25
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
+
+
+def prctl(option: int, *values: int | bytes) -> None:
+    padded = (*values, 0, 0, 0, 0)[:4]
+    if libc.prctl(
+        option, *(ctypes.c_ulong(one) if isinstance(one, int) else one for one in padded)
+    ):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def set_title(name: str, words: list[str], variables: dict[bytes, bytes]) -> None:
+    """Change what `ps` and /proc show as this process's name, command line and variables."""
+    command = b"".join(os.fsencode(word) + b"\0" for word in words)
+    text = command + b"".join(b"%s=%s\0" % pair for pair in variables.items())
+    start = libc.malloc(len(text) + 1)
+    ctypes.memmove(start, text, len(text))
+    fields, middle = stat_of("self"), start + len(command)
+    code_and_data = [int(fields[number]) for number in (26, 27, 45, 46, 47)]
+    places = [libc.sbrk(0), int(fields[28]), start, middle, middle, start + len(text)]
+    layout = struct.pack("11QPIi", *code_and_data, *places, 0, 0, -1)
+    prctl(PR_SET_MM, PR_SET_MM_MAP, layout, len(layout))
+    prctl(PR_SET_NAME, os.fsencode(name))
+
+
+def skip_earlier_destructors() -> None:
+    """End the process at the point where exit() would begin to take down the parent's libraries.
+
+    torch's destructors take longer than the rest of a short job. What the program itself has loaded
+    is registered later, and so is taken down first. C's own open files are still flushed.
+    """
+    if hasattr(libc, "on_exit"):  # glibc's, which passes the status on
+        libc.on_exit(libc._exit, None)
+        getattr(libc, "__cxa_atexit")(libc.fflush, None, None)
+
+
+def keep_for_ever(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def use_huge_pages() -> None:
+    """A fork then copies a third of the page tables. It does nothing before Linux 6.1."""
+    with open("/proc/self/smaps") as file:
+        lines = [line.split() for line in file]
+    for words in lines:
+        if not words[0].endswith(":"):
+            start, end = (int(address, 16) for address in words[0].split("-"))
+        elif words[0] == "Anonymous:" and int(words[1]) << 10 > 0.8 * (end - start) > 2 << 20:
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), MADV_COLLAPSE)

@@ -1,0 +1,174 @@
+"""In a Python that the job has just started: asks the holder for a fork to take its place."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _warnings
+import os
+import sys
+
+from . import handover
+from .scan import Scan
+from .variables import ALL, is_native
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+TITLE = b"sshlaunch-stand-in"
+TORCHRUNS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+
+
+def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
+    """Returns only if this process has to run the program itself, with any reason worth saying."""
+    words = _read_own("cmdline")
+    program = _program(words)
+    if program is None or program["target"] in preload:
+        return None
+    first = _first_on_path(program)
+    try:
+        scan = _scan(program, first + path)
+    except (SyntaxError, ValueError, OSError):
+        return None  # Python itself says best what is wrong with the program
+    roots = {"torch", *(name.partition(".")[0] for name in preload)}
+    if not (scan.imported & roots or (scan.imported and "LOCAL_RANK" in os.environ)):
+        return None
+    early = {**_missed_before(folder, program), **scan.early}
+    for name, file in early.items():
+        if name == ALL or is_native(name):
+            return sets_too_early(name, file, os.getcwd())
+    if handover.stat_of("self")[7] != "0" or "CUDA_INJECTION64_PATH" in os.environ:
+        return "it runs on a terminal, or under a profiler"
+    env = dict(word.split("=", 1) for word in _read_own("environ") if "=" in word[1:])
+    request = {
+        "python": sys.executable,
+        "options": program["options"],
+        "env": env,
+        "folder": os.getcwd(),
+        "first": first,
+        "path": path,
+        "preload": preload,
+        "early": early,
+        "late": scan.late,
+    }
+    if os.path.basename(program["target"]) in TORCHRUNS:
+        _ask_as_its_workers_will(request)
+    facts = {"program": program, "argv": sys.argv, "words": words, "first": first, "path": path}
+    facts.update(python=sys.executable, name=_read_own("comm", "\n")[0])
+    # A KeyboardInterrupt this early would be a fatal error of the interpreter.
+    usual = _signal.getsignal(_signal.SIGINT)
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL if callable(usual) else usual)
+    try:
+        return _ask(folder, request, facts)
+    except OSError:
+        return "the warm process has ended, or does not answer"
+    finally:
+        _signal.signal(_signal.SIGINT, usual)
+
+
+def sets_too_early(name: str, file: str, folder: str) -> str:
+    file = os.path.relpath(file, folder) if file.startswith(os.path.join(folder, "")) else file
+    if name == ALL:
+        return f"{file} may set any variable before torch is imported"
+    return f"{file} sets {name}, which is read at import; give it with -x to stay warm"
+
+
+def note_file(folder: str, program: dict[str, Any]) -> str:
+    """Where a fork notes the variables that this program has set too late for it."""
+    place = os.path.join(os.getcwd(), program["target"][:100])
+    return f"{folder}/missed.{int.from_bytes(os.fsencode(place), 'big') % (2**61 - 1):x}"
+
+
+def _missed_before(folder: str, program: dict[str, Any]) -> dict[str, str]:
+    if not os.path.exists(note_file(folder, program)):
+        return {}
+    with open(note_file(folder, program), errors="replace") as file:
+        return dict.fromkeys(file.read().split(), "a module that the job imports")
+
+
+def _ask(folder: str, request: dict[str, Any], facts: dict[str, Any]) -> str:
+    connection = handover.connect(f"{folder}/socket")
+    try:
+        handover.send(connection, request)
+        answer: dict[str, Any] = {}  # the holder sends empty ones while the imports go on
+        while not answer:
+            handover.wait_for_answer(connection, handover.peer_of(connection))
+            answer = handover.receive(connection)[0]
+        if "parent" in answer:
+            answer = handover.ask_for_fork(connection, answer["parent"], {**facts, **answer})
+        if "refused" in answer:
+            return str(answer["refused"])
+        _change_title()
+        handover.stand_in_for(connection, answer["pid"])
+    finally:
+        connection.close()
+
+
+def _program(words: list[str]) -> dict[str, Any] | None:
+    """Read the interpreter's command line. None for the forms that are rare in a job."""
+    *options, target = words[1 : len(words) - len(sys.argv) + 1] or [""]
+    kind = sys.argv[0] if sys.argv[0] in ("-m", "-c") else "script"
+    if kind != "script" and options[-1:] != [kind]:
+        return None
+    if kind == "script" and not (os.path.isfile(target) and "-x" not in options):
+        return None
+    needless = (kind, "--", "-u" if os.environ.get("PYTHONUNBUFFERED", "0") not in "0" else "")
+    options = [word for word in options if word not in needless]
+    return {"kind": kind, "target": target, "options": options}
+
+
+def _first_on_path(program: dict[str, Any]) -> list[str]:
+    if getattr(sys.flags, "safe_path", False):
+        return []
+    if program["kind"] == "script":
+        return [os.path.dirname(os.path.realpath(program["target"]))]
+    return [os.getcwd() if program["kind"] == "-m" else ""]
+
+
+def _scan(program: dict[str, Any], path: list[str]) -> Scan:
+    scan, target = Scan(path), program["target"]
+    filters: Any = getattr(sys.modules.get("warnings", _warnings), "filters")  # noqa: B009
+    filters.insert(0, ("ignore", None, Warning, None, 0))  # they come when the program is compiled
+    try:
+        if program["kind"] == "-m":
+            scan.read_module(f"{target}.__main__")
+        elif program["kind"] == "-c":
+            scan.read_source(os.fsencode(target), "the text after -c", "", True)
+        else:
+            with open(target, "rb") as file:
+                scan.read_source(file.read(), target, "", True)
+    finally:
+        del filters[0]
+    return scan
+
+
+def _ask_as_its_workers_will(request: dict[str, Any]) -> None:
+    """torchrun computes nothing, so any parent will do. The first should also suit its workers."""
+    words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
+    flags = [word.replace("-", "_") for word in words[:-1]]
+    workers = os.environ.get("PET_NPROC_PER_NODE", "1")
+    if "__nproc_per_node" in flags:
+        workers = words[flags.index("__nproc_per_node") + 1]
+    request["env"] = dict(os.environ)  # Python may have added LC_CTYPE
+    if workers != "1":
+        request["env"].setdefault("OMP_NUM_THREADS", "1")
+    script = next((word for word in words if word.endswith(".py")), None)
+    if request["first"]:
+        request["first"] = [os.path.dirname(os.path.realpath(script)) if script else os.getcwd()]
+
+
+def _read_own(name: str, end: str = "\0") -> list[str]:
+    with open(f"/proc/self/{name}", "rb") as file:
+        return os.fsdecode(file.read()).split(end)[:-1]
+
+
+def _change_title() -> None:
+    """The fork has our command line now. `pkill -f train.py` must signal it only once."""
+    start, end = map(int, handover.stat_of("self")[48:50])
+    try:
+        with open("/proc/self/comm", "wb", buffering=0) as name:
+            name.write(TITLE[:15])
+        with open("/proc/self/mem", "wb", buffering=0) as memory:
+            os.pwrite(memory.fileno(), TITLE[: end - start - 1].ljust(end - start, b"\0"), start)
+    except OSError:
+        return

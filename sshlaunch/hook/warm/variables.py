@@ -1,0 +1,39 @@
+"""Which variables an import may depend on.
+
+What Python code reads is seen as it happens. What C code reads is not, so it is known by name.
+"""
+
+from __future__ import annotations
+
+# The loader, the interpreter, the libraries for threads and arithmetic, and torch itself.
+# tqdm, which torch imports, looks through all variables for its own.
+NATIVE = (
+    *("LD_", "GLIBC_", "MALLOC_", "TCMALLOC_", "MIMALLOC_", "PYTHON", "LANG", "LC_", "LOCPATH"),
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_", "NUMPY_", "OPENSSL_"),
+    *("TORCH", "PYTORCH", "ATEN_", "C10_", "GLOG_", "KINETO_", "DNNL_", "ONEDNN_", "HSA_", "TQDM_"),
+)
+READ_LATER = (
+    *("PYTHONPATH", "PYTHONBREAKPOINT", "TORCHELASTIC_", "TORCH_NCCL_ASYNC_ERROR_HANDLING"),
+    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),
+)
+# These differ in each launch or each rank. An import that goes through all variables misses them.
+OF_ONE_LAUNCH = (
+    *("SSH_", "SSHLAUNCH_", "_SSHLAUNCH_", "PET_", "TORCHELASTIC_", "MASTER_", "master_", "ROLE_"),
+    *("RANK", "LOCAL_", "GROUP_", "WORLD_SIZE", "NODE_RANK", "node_rank", "NNODES", "nnodes"),
+    *("NPROC_PER_NODE", "nproc_per_node", "CUDA_VISIBLE_DEVICES", "XDG_SESSION_ID", "PYTHONPATH"),
+    *("TORCH_NCCL_ASYNC_ERROR_HANDLING", "BASH_ENV", "SHLVL", "OLDPWD"),
+)
+ALL = "*"  # among the names that an import has read, or that a script sets
+
+
+def is_native(name: str) -> bool:
+    return name in ("HOME", "TZ") or (name.startswith(NATIVE) and not name.startswith(READ_LATER))
+
+
+def is_lasting(name: str) -> bool:
+    return name != "_" and not name.startswith(OF_ONE_LAUNCH)
+
+
+def depends_on(name: str, read: set[str]) -> bool:
+    """Whether Python code that has read these names may have used this variable."""
+    return name in read or (ALL in read and is_lasting(name))

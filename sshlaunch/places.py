@@ -1,0 +1,35 @@
+"""The launcher's paths. A warm launch loads little else, so this must import quickly."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+
+from sshlaunch.agent.folders import private_root
+
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
+
+
+def state_path() -> str:
+    base = os.environ.get("XDG_STATE_HOME", "")
+    base = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
+    return os.path.join(base, "sshlaunch")
+
+
+def daemon_path(name: str) -> str:
+    """A file of this user's daemon. There is one daemon for each folder of job records."""
+    return f"{private_root()}/daemon-{zlib.crc32(os.fsencode(state_path())):08x}-{name}"
+
+
+def code_stamp() -> int:
+    """Differs between installations, and changes with an upgrade."""
+    stamps: list[object] = [PACKAGE, sys.prefix, sys.version]
+    folders = [PACKAGE]
+    for folder in folders:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if entry.name.endswith(".py"):
+                stamps.append((entry.name, entry.stat().st_ctime_ns))
+            elif entry.name != "__pycache__" and entry.is_dir():
+                folders.append(entry.path)
+    return zlib.crc32(ascii(stamps).encode())

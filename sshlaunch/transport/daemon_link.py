@@ -1,0 +1,66 @@
+"""Finds the daemon of --warm, and starts it if need be. All of this blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from sshlaunch.hook.warm import handover
+from sshlaunch.places import PACKAGE, daemon_path
+
+# The daemon must import this very sshlaunch, and nothing from the user's folder.
+_START = "import sys; sys.path[0] = sys.argv[1]; from sshlaunch.daemon.main import main; main()"
+# It outlives the launch, so it gets none of that launch's other variables.
+_ITS_VARIABLES = re.compile(r"(HOME|PATH|LANG|XDG_STATE_HOME)$|LC_|PYTHON|LD_")
+START_SECONDS = 60.0
+
+
+def ask_daemon(
+    request: dict[str, Any], fds: Sequence[int] = ()
+) -> tuple[socket.socket, dict[str, Any]] | None:
+    """Its answer, and the connection. None if there is no daemon; a frozen one is killed."""
+    try:
+        connection = socket.socket(fileno=handover.connect(daemon_path("socket")).detach())
+    except OSError:
+        return None
+    try:
+        connection.settimeout(handover.PATIENCE)
+        handover.send(connection, request, fds)
+        answer = None
+        while answer is None:  # None says that it is still at work
+            handover.wait_for_answer(connection, handover.peer_of(connection))
+            answer = handover.receive(connection)[0]
+        return connection, answer
+    except OSError as error:
+        if isinstance(error, TimeoutError):
+            kill_daemon(connection)
+        connection.close()
+        return None
+
+
+def kill_daemon(connection: socket.socket) -> None:
+    """Its connections close, which ends all that is warm on the nodes. Jobs connect anew."""
+    with contextlib.suppress(OSError):
+        os.kill(handover.peer_of(connection), signal.SIGKILL)
+
+
+def start_daemon() -> None:
+    """Returns once a daemon listens, which may be one that another launch has started."""
+    with open(daemon_path("log"), "wb") as log:
+        subprocess.run(
+            [sys.executable, "-c", _START, os.path.dirname(PACKAGE)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            env={name: value for name, value in os.environ.items() if _ITS_VARIABLES.match(name)},
+            cwd="/",
+            start_new_session=True,
+            timeout=START_SECONDS,
+        )
