@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The Python in which test-gpu runs its jobs. It needs a CUDA build of torch.
 GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo test lint test-slow test-frameworks test-gpu soak bench
+.PHONY: demo test lint test-slow test-warm test-frameworks test-gpu soak bench
 
 demo: .venv/ready
 	$(BIN)/sshlaunch run --local 2 examples/ddp_train.py
@@ -22,6 +22,9 @@ lint: .venv/ready
 test-slow: .venv/ready
 	$(BIN)/python -m pytest tests/slow
 
+test-warm: .venv/ready
+	SSHLAUNCH_WARM=1 $(BIN)/python -m pytest -n 2 tests/launch tests/debugging tests/world tests/hook
+
 test-frameworks: .venv/ready
 	$(BIN)/python -m pytest tests/frameworks
 
@@ -32,6 +35,7 @@ test-gpu: .venv/ready
 soak: .venv/ready
 	$(BIN)/python -m tests.lifecycle.simulation
 	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.warm.soak
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks

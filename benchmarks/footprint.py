@@ -39,6 +39,10 @@ def megabytes(pid: int, file: str, field: str) -> float:
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/{file}").read_text())[1]) / 1024
 
 
+def cpu_seconds(pids: list[int]) -> float:
+    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
+
+
 @contextlib.contextmanager
 def running(cluster: Cluster, text: str):
     """A job that stays after `text`, so that its peaks can be read."""
@@ -91,10 +95,6 @@ def backlog(rounds: int) -> None:
 
 def idle(rounds: int) -> None:
     """an idle job: agent, guardian and session process together"""
-
-    def cpu_seconds(pids: list[int]) -> float:
-        return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
-
     with Cluster(2) as cluster, running(cluster, "true"):
         wait_until(lambda: cluster.pids_named("node1", "sleep"), "the job")
         pids = cluster.pids_named("node1", "sshlaunch-agent", "sshlaunch-guard", "python3")

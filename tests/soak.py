@@ -34,7 +34,7 @@ WORKER = """
             time.sleep(0.01)
 """
 STATE, ELSEWHERE = "/home/lab/.local/state", {"XDG_STATE_HOME": "/tmp/another-machine"}
-LAST_MOMENT, LONGEST_GAP = 3.5, 0.5
+LONGEST_GAP = 0.5
 COUNTS = (
     "leftover processes",
     "held ports",
@@ -50,6 +50,8 @@ COUNTS = (
 class Trial:
     """One job. A fault's method returns the statuses that the job may then end with."""
 
+    last_moment = 3.5
+
     def __init__(self, lab, seed):
         self.lab, self.rng, self.name = lab, random.Random(seed), f"job{seed}"
         self.faults = self.rng.choices(
@@ -60,6 +62,14 @@ class Trial:
         self.repairs, self.commands, self.unread = [], [], set()
         self.is_elsewhere = False
         self.when_stopped = []  # the attempts that had run when a `stop` exited with 0
+
+    @classmethod
+    def set_up(cls, lab):
+        lab.write("worker.py", WORKER)
+
+    @classmethod
+    def wind_up(cls, lab):
+        return collections.Counter()
 
     def fault_signal(self):
         number = self.rng.choice([signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -180,7 +190,7 @@ class Trial:
         words += ["--max-restarts", self.restarts, *["-d"] * self.detach]
         self.launch = lab.begin(*words, "worker.py", self.name)
         # Half of the first faults fall in the first moments, while nodes connect and start.
-        time.sleep(self.rng.uniform(0, self.rng.choice([LAST_MOMENT / 3, LAST_MOMENT])))
+        time.sleep(self.rng.uniform(0, self.rng.choice([self.last_moment / 3, self.last_moment])))
         allowed = {0}
         for fault in self.faults:
             self.node = self.rng.choice(lab.cluster.names)
@@ -220,7 +230,7 @@ class Trial:
         counts["tracebacks"] += sum("/sshlaunch/" in text and "Traceback" in text for text in said)
         if wrong := [name for name in COUNTS if counts[name]]:
             about = (self.name, self.faults, f"detach {self.detach}", f"restarts {self.restarts}")
-            print(*about, wrong, lab.leftovers())
+            print(*about, wrong, self.leftovers())
             for command in (self.launch, waited, *logs, *self.commands):
                 print(
                     "  ",
@@ -231,14 +241,25 @@ class Trial:
                 )
         return counts
 
+    def leftovers(self):
+        return [*self.lab.leftovers(), *self.lab.cluster.processes("head")]
+
+    def is_held_port(self, line):
+        return ":22 " not in line
+
     def count_leftovers(self, counts):
         cluster = self.lab.cluster
         with contextlib.suppress(TimeoutError):
-            wait_until(lambda: not (self.lab.leftovers() or cluster.processes("head")), "the end")
-        counts["leftover processes"] += len(self.lab.leftovers()) + len(cluster.processes("head"))
+            wait_until(lambda: not self.leftovers(), "the end")
+        counts["leftover processes"] += len(self.leftovers())
         for name in cluster.names:
             listening = cluster.run(name, ["ss", "-Hltnx"]).stdout
-            counts["held ports"] += len([x for x in listening.splitlines() if ":22 " not in x])
+            counts["held ports"] += sum(map(self.is_held_port, listening.splitlines()))
+        for log in cluster.path("head", "/var/tmp").glob("*/daemon-*-log"):
+            if text := log.read_text():
+                counts["tracebacks"] += 1
+                print(text)
+                log.write_text("")
         for folder in (f"{STATE}/sshlaunch/jobs", f"{ELSEWHERE['XDG_STATE_HOME']}/sshlaunch/jobs"):
             for log in cluster.path("head", folder).glob("*/daemon.log"):
                 if text := log.read_text():
@@ -272,24 +293,29 @@ def send(pids, number):
             os.kill(pid, number)
 
 
-def soak(seeds):
+def soak(kind, seeds):
     total = collections.Counter()
     with Cluster(3) as cluster:
         lab = Launcher(cluster.shared, cluster)
-        lab.write("worker.py", WORKER)
+        kind.set_up(lab)
         for host, folder in (("head", STATE), *((name, "/var/tmp") for name in cluster.names)):
             cluster.path(host, folder).mkdir(parents=True, exist_ok=True)
             cluster.run(
                 host, ["mount", "-t", "tmpfs", "-o", "size=16m", "none", folder], check=True
             )
         for seed in seeds:
-            total += Trial(lab, seed).run()
-    return total
+            total += kind(lab, seed).run()
+        return total + kind.wind_up(lab)
 
 
-def main():
+def main(kind=Trial, jobs=500, clusters=6):
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, default in (("--jobs", 500), ("--seed", 1), ("--clusters", 6), ("--only", None)):
+    for flag, default in {
+        "--jobs": jobs,
+        "--seed": 1,
+        "--clusters": clusters,
+        "--only": None,
+    }.items():
         parser.add_argument(flag, type=int, default=default)
     options = parser.parse_args()
     seeds = range(options.seed * 10000, options.seed * 10000 + options.jobs)
@@ -297,7 +323,7 @@ def main():
         seeds = [options.only] * options.jobs
     with ProcessPoolExecutor(options.clusters) as pool:
         shares = [seeds[first :: options.clusters] for first in range(options.clusters)]
-        total = sum(pool.map(soak, shares), collections.Counter())
+        total = sum(pool.map(soak, [kind] * len(shares), shares), collections.Counter())
     for name in (*sorted(set(total) - set(COUNTS)), *COUNTS):
         print(f"{name.replace('_', ' '):34}{total[name]:8}")
     return any(total[name] for name in COUNTS)

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SSHLAUNCH = [str(Path(sys.executable).parent / "sshlaunch")]
 # `make test-warm` runs whole suites this way.
 IS_WARM = os.environ.get("SSHLAUNCH_WARM") == "1"
+cold_only = pytest.mark.skipif(IS_WARM, reason="it is about what --warm changes")
 _numbers = itertools.count()
 
 

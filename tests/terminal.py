@@ -49,6 +49,10 @@ class Terminal:
     def text(self):
         return "\n".join(self.rows).rstrip()
 
+    @property
+    def echoes(self):
+        return bool(termios.tcgetattr(self._master)[3] & termios.ECHO)
+
     def type(self, keys):
         os.write(self._master, keys.encode())
 

@@ -38,7 +38,9 @@ def point_to_holder(folder: JobFolder, warm: messages.Warm) -> None:
 def import_ahead(warm: messages.Warm, env: dict[str, str], workdir: str) -> None:
     """After a job that has used no torch, the holder imports it anyway, for the next."""
     if not {"LANG", "LC_ALL", "LC_CTYPE"} & env.keys():
-        env = {**env, "LC_CTYPE": "C.UTF-8"}  # as a worker would get from torchrun's Python
+        env = {**env, "LC_CTYPE": "C.UTF-8"}  # here and below: as torchrun's workers would have it
+    if env.get("nproc_per_node", "1") != "1":
+        env = {"OMP_NUM_THREADS": "1", **env}
     request = {"python": warm["python"], "options": [], "env": env, "preload": warm["preload"]}
     data = marshal.dumps({**request, "folder": workdir, "first": [workdir], "is_ahead": True}, 2)
     with socket.socket(socket.AF_UNIX) as connection:

@@ -1,9 +1,9 @@
 """Where the launcher keeps what outlasts a command."""
 
-import os
 from pathlib import Path
+
+from sshlaunch.places import state_path
 
 
 def state_folder() -> Path:
-    base = os.environ.get("XDG_STATE_HOME", "")
-    return Path(base if os.path.isabs(base) else os.path.expanduser("~/.local/state"), "sshlaunch")
+    return Path(state_path())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import select
@@ -12,12 +13,16 @@ import time
 from importlib import import_module
 from typing import Any, NoReturn
 
+from sshlaunch.api import make_spec
 from sshlaunch.cli import run_command
 from sshlaunch.cli.runwords import read_run_words
 from sshlaunch.coordinator.agents import bootstrap
+from sshlaunch.diagnose.symptoms import is_communication_error, is_timeout
 from sshlaunch.errors import LaunchError
 from sshlaunch.hook.warm import handover
 from sshlaunch.places import PACKAGE, code_stamp
+from sshlaunch.spec.given import Given
+from sshlaunch.spec.hostentry import parse_line
 from sshlaunch.transport import caller
 
 MODULES = (
@@ -32,6 +37,7 @@ def serve(listener: socket.socket, lifeline: socket.socket, stamp: int) -> NoRet
     for name in MODULES:
         import_module(f"sshlaunch.{name}")
     bootstrap.bundle_for(bootstrap.OWN_MAGIC)
+    _compile_patterns()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while lifeline not in select.select([listener, lifeline], [], [])[0]:
@@ -77,3 +83,12 @@ def _run(connection: socket.socket, stamp: int) -> NoReturn:
     except BaseException:
         sys.excepthook(*sys.exc_info())
     os._exit(status if isinstance(status, int) else 1)
+
+
+def _compile_patterns() -> None:
+    """Those that each launch would compile on its way, which is a fifth of its work."""
+    with contextlib.suppress(LaunchError):
+        make_spec(hosts="node[1-2]:1", command=["train.py"], env="A=b")
+    list(parse_line(Given("node1 slots=1")))
+    is_communication_error("")
+    is_timeout("")

@@ -31,14 +31,14 @@ def main() -> None:
     from sshlaunch.daemon import commands, server
 
     os.close(listens)
-    if os.fork() == 0:
+    if (runner := os.fork()) == 0:
         listener.close()
         lifeline.close()
         _name_process("sshlaunch-run")
         commands.serve(listen(daemon_path("run")), other_end, stamp)
     other_end.close()
     _name_process("sshlaunchd")
-    server.serve(listener, lifeline, stamp)
+    server.serve(listener, lifeline, runner, stamp)
     os._exit(0)
 
 

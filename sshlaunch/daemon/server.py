@@ -85,9 +85,12 @@ class Relay(asyncio.Protocol):
 
 
 class Server:
-    def __init__(self, listener: socket.socket, lifeline: socket.socket, code: int) -> None:
+    def __init__(
+        self, listener: socket.socket, lifeline: socket.socket, runner: int, code: int
+    ) -> None:
         self._listener = listener
-        self._lifeline = lifeline  # to the process that runs typed commands
+        self._runner = runner  # the process that runs typed commands
+        self._lifeline = lifeline  # to that one
         self._code = code
         self._socket = stamp(daemon_path("socket"))
         self._loop = asyncio.get_running_loop()
@@ -214,8 +217,7 @@ class Server:
         handover.send(connection, task.result())
 
     async def _describe(self) -> dict[str, Any]:
-        with open(f"/proc/self/task/{os.getpid()}/children") as file:
-            pids = [os.getpid(), *file.read().split()]
+        pids = os.getpid(), self._runner
         memory = sum(read_sizes(f"/proc/{pid}/smaps_rollup").get("Pss", 0) for pid in pids)
         hosts = await self._connections.describe()
         return {"daemon": {"pid": os.getpid(), "memory": memory}, "hosts": hosts}
@@ -245,9 +247,9 @@ class Server:
             end.close()
 
 
-def serve(listener: socket.socket, lifeline: socket.socket, code: int) -> None:
+def serve(listener: socket.socket, lifeline: socket.socket, runner: int, code: int) -> None:
     async def run() -> None:
-        await Server(listener, lifeline, code).run()
+        await Server(listener, lifeline, runner, code).run()
 
     asyncio.run(run())
 

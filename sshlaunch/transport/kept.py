@@ -87,6 +87,10 @@ class KeptDialer(BaseDialer):
             await join(self._joining)
             self._holders.pop(host, None)
             answer = await self._ask_for(pipe, host, command) if self._daemon else {}
+        if self._daemon and self._may_prompt and not answer:
+            self._daemon.close()
+            self._daemon = None
+            self.say(Notice("warning", "runs cold: the daemon has ended, or does not answer"))
         if "error" in answer:
             error: errors.LaunchError = getattr(errors, answer["kind"])(*answer["error"])
             error.temporary = answer["temporary"]

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support import require
+from tests.support import cold_only, require
 
 PYTHONS = sorted(glob.glob(os.path.expanduser("~/.pyenv/versions/3.1[2-9]*/bin/python")))
 HOOKED = "import os, sys; print('sshlaunch_hook' in sys.modules, *sys.argv[1:])"
@@ -64,6 +64,7 @@ SCRIPT = """
 """
 
 
+@cold_only
 def test_a_bash_script_keeps_the_hook_and_sees_what_it_would_without(local):
     local.write("hooked.py", HOOKED)
     local.hosts = ["--local", "1", "--quiet"]

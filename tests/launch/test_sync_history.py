@@ -12,6 +12,7 @@ from tests.check.test_command import python_with
 from tests.cluster.processes import wait_until
 from tests.gpus.helpers import equip
 from tests.launch.test_sync import Project
+from tests.support import cold_only
 
 HERE = {"cwd": "/tmp/proj"}
 
@@ -80,6 +81,7 @@ def test_a_spare_that_is_busy_moves_the_whole_job(make_lab):
 
 
 @pytest.mark.parametrize("loses_lock", [False, True])
+@cold_only
 def test_a_restart_never_runs_edited_code(project, loses_lock):
     lab = project.lab
     lab.hosts = ["-w", "node1"]
@@ -113,6 +115,7 @@ def has_connected(lab, name):
     return False
 
 
+@cold_only
 def test_a_relaunch_keeps_the_ranks_unless_told_otherwise(make_lab):
     project = Project(make_lab(3))
     lab, gates = project.lab, project.lab.folder

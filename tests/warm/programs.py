@@ -1,7 +1,7 @@
 """Small programs that must print the same, and end the same way, warm and cold.
 
-Each is shell text that runs Python, with the files that it needs. `PROBE` stands for `import torch`,
-and notes in the file `forks` whether the process was forked.
+Each is shell text that runs Python, with the files that it needs. `PROBE` is the import of
+torch, and notes in the file `forks` whether the process was forked.
 """
 
 import re
@@ -38,7 +38,7 @@ PROGRAMS = {
         print(sorted(item for item in os.environ.items() if "SSHLAUNCH" not in item[0]))
         print(open("/proc/self/cmdline").read(), open("/proc/self/comm").read())
         print(open(f"/proc/{os.getppid()}/comm").read(), os.read(7, 9), sys.stdin.read())
-        print([(one.name, one.mode, one.encoding, one.seekable()) for one in (sys.stdin, sys.stdout)])
+        print([(it.name, it.mode, it.encoding, it.seekable()) for it in (sys.stdin, sys.stdout)])
         print(sorted(int(fd) for fd in os.listdir("/proc/self/fd") if int(fd) < 500))
         print(torch._dynamo.config.debug_dir_root, os.environ["TORCHINDUCTOR_CACHE_DIR"])
         """,
@@ -175,7 +175,7 @@ PROGRAMS = {
         "PROBE", "PYTHONPATH=site python main.py", {"site/sitecustomize.py": "print('customized')"}
     ),
     "flags": Program(
-        "PROBE\nimport sys; assert False; print(sys.flags, sys.warnoptions, sys.stdout.write_through)",
+        "PROBE\nimport sys; assert 0; print(sys.flags, sys.warnoptions, sys.stdout.write_through)",
         "PYTHONUNBUFFERED= python -O -W ignore main.py",
     ),
     "a hash seed": Program(

@@ -131,7 +131,7 @@ def _arrange_start(process: dict[str, Any], slot: int) -> None:
     kind, target = process["program"]["kind"], process["program"]["target"]
     is_absolute = kind == "script" and sys.version_info >= (3, 9)
     file = os.path.join(os.getcwd(), target) if is_absolute else target
-    compiled = os.memfd_create("program")
+    compiled = linux.memory_file()
     os.dup2(compiled, slot, inheritable=False)
     os.close(compiled)
     with open(slot, "wb", closefd=False) as output:

@@ -63,7 +63,8 @@ def connect(path: str) -> _socket.socket:
 
 def peer_of(connection: _socket.socket) -> int:
     """Return the process at the other end, which must be this user's."""
-    pid, uid, _ = memoryview(connection.getsockopt(_socket.SOL_SOCKET, 17, 12)).cast("I")
+    peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    pid, uid, _ = memoryview(peer).cast("I")
     if uid != os.getuid():
         raise PermissionError("the other side is another user's")
     return pid

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from . import handover
 from .fitness import Basis
+from .linux import memory_file
 from .variables import is_native
 
 TYPE_CHECKING = False
@@ -42,10 +43,16 @@ class Parent:
         path = [entry for entry in path if not entry.endswith("/scratch/hook")]
         env.update(PYTHONPATH=":".join([folder, *path]).rstrip(":"), _SSHLAUNCH_PARENT="1")
         os.sched_setaffinity(0, request["cpus"])  # of this thread alone
-        resource.setrlimit(resource.RLIMIT_STACK, request["stack"])
+        most = resource.getrlimit(resource.RLIMIT_STACK)[1]
+        resource.setrlimit(resource.RLIMIT_STACK, (request["stack"], most))
         with theirs, _memory() as stdout, _memory() as stderr, _memory() as store:
             self._process = subprocess.Popen(
-                [self.python, *request["options"], f"/proc/self/fd/{PROGRAM_SLOT}"],
+                [
+                    self.python,
+                    *request["options"],
+                    f"/proc/self/fd/{PROGRAM_SLOT}",
+                    "sshlaunch-warm",
+                ],
                 stdin=theirs.fileno(),
                 stdout=stdout,
                 stderr=stderr,
@@ -137,13 +144,15 @@ class Holder:
             with suppress(OSError):  # the imports are worth finishing for the next launch
                 handover.send(connection, {})
 
-        with connection, suppress(OSError):
+        with connection, suppress(OSError, ValueError):
             connection.settimeout(handover.PATIENCE)
             pid, request = handover.peer_of(connection), handover.receive(connection)[0]
+            if request.get("is_ahead") and self._parents:
+                return
             request.update(
                 job=request["env"].get("_SSHLAUNCH_SOCKET"),
                 cpus=os.sched_getaffinity(pid),
-                stack=resource.prlimit(pid, resource.RLIMIT_STACK),
+                stack=resource.prlimit(pid, resource.RLIMIT_STACK)[0],
             )
             if _isolation(pid) != _isolation("self"):
                 refusal = "it has other groups, namespaces or cgroups than the warm process"
@@ -219,7 +228,7 @@ class Holder:
 
 
 def _memory() -> Any:
-    return open(os.memfd_create("sshlaunch"), "w+b", buffering=0)
+    return open(memory_file(), "w+b", buffering=0)
 
 
 def _isolation(pid: int | str) -> list[object]:

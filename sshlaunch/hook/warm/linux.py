@@ -10,6 +10,7 @@ from .handover import stat_of
 
 PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_MM, PR_SET_CHILD_SUBREAPER = 1, 15, 35, 36
 PR_SET_MM_MAP, MADV_COLLAPSE = 14, 25
+MFD_CLOEXEC, SYS_PIDFD_OPEN = 1, 434
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
@@ -17,10 +18,24 @@ libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
 
 def prctl(option: int, *values: int | bytes) -> None:
     padded = (*values, 0, 0, 0, 0)[:4]
-    if libc.prctl(
-        option, *(ctypes.c_ulong(one) if isinstance(one, int) else one for one in padded)
-    ):
+    words = (ctypes.c_ulong(one) if isinstance(one, int) else one for one in padded)
+    _checked(libc.prctl(option, *words))
+
+
+def memory_file() -> int:
+    """Conda's Pythons are built without `os.memfd_create`, and without `os.pidfd_open`."""
+    return _checked(libc.memfd_create(b"sshlaunch", MFD_CLOEXEC))
+
+
+def process_file(pid: int) -> int:
+    """A descriptor that can be read once the process has ended."""
+    return _checked(libc.syscall(SYS_PIDFD_OPEN, pid, 0))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def set_title(name: str, words: list[str], variables: dict[bytes, bytes]) -> None:

@@ -7,6 +7,8 @@ import os
 import select
 import time
 
+from .linux import process_file
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -37,7 +39,7 @@ class WakingClock:
         self._workers: list[int] = []
 
     def watch(self, pid: int) -> None:
-        self._workers.append(os.pidfd_open(pid))
+        self._workers.append(process_file(pid))
 
     def sleep(self, seconds: float) -> None:
         watched = select.poll()

@@ -1,0 +1,96 @@
+"""Launches with --warm, against the peers, and what a warm node costs while it waits."""
+
+import sys
+import time
+
+from benchmarks.footprint import IDLE_SECONDS, cpu_seconds, megabytes
+from benchmarks.peers import VENV
+from benchmarks.speed import CLOSE_RACE, MPIRUN, names_all
+from benchmarks.timing import compare, race, verdict
+from tests.cluster import Cluster
+from tests.cluster.processes import wait_until
+
+ONE_STEP = """
+import os, torch, torch.distributed as dist
+
+if "OMPI_COMM_WORLD_RANK" in os.environ:
+    os.environ.update(RANK=os.environ["OMPI_COMM_WORLD_RANK"], WORLD_SIZE="2")
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.AdamW(model.parameters())
+model(torch.ones(4, 8)).sum().backward()
+optimizer.step()
+print("stepped")
+del model
+dist.destroy_process_group()
+"""
+PYTHON = VENV / "bin/python"  # every contender's workers run in the same Python
+COLD = f"sshlaunch run -H hostfile --python {PYTHON}"
+WARM = f"{COLD} --warm"
+PDSH = "pdsh -R ssh -w node1,node2 hostname"
+
+
+def has_stepped(output: str) -> bool:
+    return output.count("stepped") == 2 and "runs cold" not in output
+
+
+def with_scripts() -> Cluster:
+    cluster = Cluster(2, visible=[sys.base_prefix])
+    (cluster.shared / "step.py").write_text(ONE_STEP)
+    (cluster.shared / "job.sh").write_text("torchrun step.py\n")
+    return cluster
+
+
+def warm_up(cluster: Cluster) -> None:
+    cluster.run("head", [*WARM.split(), "step.py"], check=True)
+
+
+def relaunch(rounds: int) -> None:
+    """2 nodes, one step of DistributedDataParallel and AdamW"""
+    wiring = "-x GLOO_SOCKET_IFNAME=eth0 -x MASTER_ADDR=10.77.0.11 -x MASTER_PORT=29500"
+    scripts = {
+        "mpirun": f"{MPIRUN} --bind-to none {wiring} {PYTHON} step.py",
+        "warm": f"{WARM} step.py",
+        "warm, job.sh": f"{WARM} job.sh",
+        "warm, --per-rank": f"{WARM} --per-rank step.py",
+    }
+    with with_scripts() as cluster:
+        took = race(cluster, scripts, has_stepped, 4 * rounds)
+    compare("warm to mpirun", took["warm"], took["mpirun"], 0.1)
+    compare("job.sh to mpirun", took["warm, job.sh"], took["mpirun"], 0.15)
+
+
+def first_launch(rounds: int) -> None:
+    """the same script, with nothing warm yet"""
+    scripts = {"cold": f"{COLD} step.py", "first warm": f"{WARM} step.py; sshlaunch warm --stop"}
+    with with_scripts() as cluster:
+        took = race(cluster, scripts, has_stepped, rounds)
+    compare("first warm, and its --stop, to cold", took["first warm"], took["cold"], 1)
+
+
+def warm_start(rounds: int) -> None:
+    """hostname on 2 warm nodes"""
+    options = {
+        "ControlMaster": "-oControlMaster=auto -oControlPath=/tmp/master-%%h -oControlPersist=600",
+        "curve25519": "-oKexAlgorithms=curve25519-sha256",
+    }
+    scripts = {"warm": f"{WARM} hostname", "pdsh": PDSH}
+    scripts |= {
+        f"pdsh, {name}": f"PDSH_SSH_ARGS_APPEND='{it}' {PDSH}" for name, it in options.items()
+    }
+    with with_scripts() as cluster:
+        warm_up(cluster)
+        took = race(cluster, scripts, names_all(cluster), CLOSE_RACE * rounds)
+    compare("warm to pdsh", took["warm"], took["pdsh"], 0.6)
+
+
+def warm_idle(rounds: int) -> None:
+    """an idle warm node: all its processes, with the kept connection's sshd"""
+    with with_scripts() as cluster:
+        warm_up(cluster)
+        wait_until(lambda: not cluster.pids_named("node1", "sshlaunch-guard"), "the job's end")
+        pids = [process.pid for process in cluster.processes("node1")]
+        before = cpu_seconds(pids)
+        time.sleep(IDLE_SECONDS)
+        verdict("% of a core", (cpu_seconds(pids) - before) / IDLE_SECONDS * 100, 0.1)
+        verdict("MB (RSS)", sum(megabytes(pid, "status", "VmRSS") for pid in pids), 400)
