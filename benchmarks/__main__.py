@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import sshlaunch
-from benchmarks import footprint, peers, speed, transfer
+from benchmarks import footprint, latency, peers, speed, transfer, warm
 from tests.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce]
+ALL += [warm.relaunch, warm.first_launch, warm.warm_start, warm.warm_idle]
 ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail, footprint.hook]
 ALL += [transfer.copy_large, transfer.copy_small, transfer.copy_memory]
 
@@ -24,7 +25,10 @@ def main() -> None:
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     if reason := unavailable_reason():
         sys.exit(reason)
-    if any(by_name[name].__module__ == speed.__name__ for name in options.names or by_name):
+    if any(
+        by_name[name].__module__ in (speed.__name__, warm.__name__)
+        for name in options.names or by_name
+    ):
         peers.install()
     compileall.compile_dir(Path(sshlaunch.__file__).parent, quiet=1)  # as an install would
     for name in options.names or by_name:

@@ -172,6 +172,7 @@ class Chore:
             "per_rank": False,
             "torchrun": False,
             "hook": False,
+            "warm": None,
             "grace": spec.grace,
             "timeout": spec.timeout,
             "detached": False,

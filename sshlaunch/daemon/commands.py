@@ -89,6 +89,6 @@ def _compile_patterns() -> None:
     """Those that each launch would compile on its way, which is a fifth of its work."""
     with contextlib.suppress(LaunchError):
         make_spec(hosts="node[1-2]:1", command=["train.py"], env="A=b")
-    list(parse_line(Given("node1 slots=1")))
+    list(parse_line(Given("node1 slots=1"), inline=False))
     is_communication_error("")
     is_timeout("")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from .process import claim, claimed_by_ancestor, has_claimed, quietly
+from .joining import fall_back_on_own_copy, join_job, own_rank
+from .process import claimed_by_ancestor, has_claimed, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,33 +39,11 @@ def install(warm: list[str], path: list[str]) -> None:
     if "_SSHLAUNCH_SOCKET" not in os.environ:
         return
     claimed = claimed_by_ancestor()
-    is_new = claimed is None or (not claimed and bool(_rank()))
+    is_new = claimed is None or (not claimed and bool(own_rank()))
     reason = _try_warm(warm, path) if warm and is_new and not has_claimed() else None
     sys.meta_path.insert(0, _ImportWatcher())
     if is_new:
         join_job(reason)
-
-
-def join_job(why_cold: str | None, fork: dict[str, int] | None = None) -> None:
-    """`fork` has the processes that belong to a fork of a warm parent."""
-    from . import agentsocket, reporter
-
-    agentsocket.path = os.environ["_SSHLAUNCH_SOCKET"]
-    rank = _rank()
-    claim(rank)
-    reporter.connect(int(rank) if rank.isdigit() else None, fork)
-    if why_cold:
-        reporter.tell("cold", reason=why_cold)
-
-
-def fall_back_on_own_copy() -> None:
-    """With --warm the hook is loaded from the holder's folder, which goes when the holder does."""
-    own = f"{os.environ['_SSHLAUNCH_SCRATCH']}/hook/sshlaunch_hook"
-    sys.modules["sshlaunch_hook"].__path__.append(own)
-
-
-def _rank() -> str:
-    return os.environ.get("RANK", "") if "LOCAL_RANK" in os.environ else ""
 
 
 def _try_warm(warm: list[str], path: list[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""Jobs whose Pythons are forks. The tests share one warm process, so they are one test to pytest."""
+"""Jobs whose Pythons are forks. The steps of a test share one warm process."""
 
 import os
 import signal
@@ -80,13 +80,11 @@ def stops_in_good_order(local):
 
 def leaves_nothing_if_killed(local, victim):
     job = launch(local, *TWO, "stay.py").until("ready", 2)
-    monitor = int(job.lines[-1].split()[-1])
-    if victim == "sshlaunch-agent":
-        with open(f"/proc/{monitor}/cmdline") as title:
-            pid = int(title.read().split("\0")[1])  # the rank's stand-in
-        while (fields := read_stat(pid))[1] != f"({victim})":
-            pid = int(fields[3])
-    os.kill(pid if victim == "sshlaunch-agent" else monitor, signal.SIGKILL)
+    pid = int(job.lines[-1].split()[-1])
+    while (fields := read(pid, "stat").split())[1] != f"({victim})":
+        is_monitor = fields[1] == "(sshlaunch-watch)"  # its argument is the stand-in
+        pid = int(read(pid, "cmdline").split("\0")[1] if is_monitor else fields[3])
+    os.kill(pid, signal.SIGKILL)
     job.finish(255 if victim == "sshlaunch-agent" else 137)
     local.until_nothing_left()
 
@@ -100,6 +98,6 @@ def goes_on_without_its_parent(local):
     assert local.leftovers() == []
 
 
-def read_stat(pid):
-    with open(f"/proc/{pid}/stat") as stat:
-        return stat.read().split()
+def read(pid, name):
+    with open(f"/proc/{pid}/{name}") as file:
+        return file.read()

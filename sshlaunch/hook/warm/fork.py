@@ -12,7 +12,7 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from types import ModuleType
 
-from .. import install, reporter
+from .. import joining, reporter
 from ..process import quietly
 from . import handover, linux, waits  # noqa: F401 - torchrun and the ranks will need `waits`
 from .standin import note_file
@@ -66,7 +66,7 @@ def become_program(connection: _socket.socket, imports: Imports, hidden: Hidden)
     hidden.on_too_late = lambda names: quietly(_own_up, notes, names)
     linux.skip_earlier_destructors()
     fork = {"stand_in": process["pid"], "monitor": _real_parent()}
-    quietly(install.join_job, process["reason"], fork)
+    quietly(joining.join_job, process["reason"], fork)
 
 
 def leave_modules_alone(imports: Imports) -> None:
@@ -95,7 +95,7 @@ def _take_identity(process: dict[str, Any]) -> None:
     if hasattr(sys, "orig_argv"):
         sys.orig_argv = process["words"]
     sys.path_importer_cache.clear()
-    install.fall_back_on_own_copy()
+    joining.fall_back_on_own_copy()
 
 
 def _renew_module_state(imports: Imports) -> None:

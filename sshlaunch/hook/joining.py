@@ -1,0 +1,30 @@
+"""Makes this interpreter known to the agent, whether it is new or a fork of a warm one."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .process import claim
+
+
+def join_job(why_cold: str | None, fork: dict[str, int] | None = None) -> None:
+    """`fork` has the processes that belong to a fork of a warm parent."""
+    from . import agentsocket, reporter
+
+    agentsocket.path = os.environ["_SSHLAUNCH_SOCKET"]
+    rank = own_rank()
+    claim(rank)
+    reporter.connect(int(rank) if rank.isdigit() else None, fork)
+    if why_cold:
+        reporter.tell("cold", reason=why_cold)
+
+
+def fall_back_on_own_copy() -> None:
+    """With --warm the hook is loaded from the holder's folder, which goes when the holder does."""
+    own = f"{os.environ['_SSHLAUNCH_SCRATCH']}/hook/sshlaunch_hook"
+    sys.modules["sshlaunch_hook"].__path__.append(own)
+
+
+def own_rank() -> str:
+    return os.environ.get("RANK", "") if "LOCAL_RANK" in os.environ else ""
