@@ -40,8 +40,10 @@ soak: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m benchmarks
 
+# The default editable mode would add 20 ms to the start of every Python.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch,dev]'
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch,dev]' \
+		--config-settings editable_mode=compat
 	$(BIN)/python -c 'import compileall; compileall.compile_dir("sshlaunch", quiet=1)'
 	touch $@

@@ -76,6 +76,8 @@ def _guard(
 
 def _clean_up_after_agent(folder: JobFolder) -> None:
     survivors: list[Survivor] = []
+    if os.path.exists(f"{folder.hook}/warm"):  # forks of a warm process are not below us
+        processes.claim_strays(folder.socket)
     for pause in processes.kill_descendants(survivors):
         time.sleep(pause)
         processes.reap()

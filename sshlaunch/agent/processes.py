@@ -107,6 +107,7 @@ class Process:
 
 _forks: dict[int, tuple[Process, Process]] = {}  # a stand-in's pid -> it, and its fork
 _monitors: list[Process] = []
+_job_sockets: list[str] = []  # whatever has one of these in its variables is ours
 
 
 def add_fork(fork: int, stand_in: int, monitor: int) -> None:
@@ -114,6 +115,15 @@ def add_fork(fork: int, stand_in: int, monitor: int) -> None:
     first, second = look_up(stand_in), look_up(fork)
     if first and second:
         _forks[stand_in] = first, second
+
+
+def claim_strays(job_socket: str) -> None:
+    """From now on, count what a killed monitor has left. Only its variables show whose it is."""
+    _job_sockets.append(job_socket)
+
+
+def has_forks() -> bool:
+    return bool(_forks)
 
 
 def known_pid(pid: int) -> int:
@@ -191,6 +201,9 @@ def descendants() -> dict[int, Process]:
     found = children.pop(os.getpid(), [])
     for process in found:
         found += children.pop(process.pid, [])
+    if _job_sockets:
+        others = (one for group in children.values() for one in group if one.alive)
+        found += [one for one in others if one.variable("_SSHLAUNCH_SOCKET") in _job_sockets]
     return {process.pid: process for process in found if process.alive}
 
 

@@ -214,6 +214,8 @@ class Work:
         self.stop({"reason": "failure", "at": time.monotonic()})
 
     def _wind_up(self) -> None:
+        if processes.has_forks() and self.status["stop"]:
+            processes.claim_strays(self._folder.socket)
         self._stopper = Stopper(self.ranks, self._roots, self.status["stop"])
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         if self.status["stop"]:

@@ -139,7 +139,8 @@ def from_text(text: str) -> Unreachable | None:
 
 def complaint(stderr: str) -> str:
     """The last line of ssh, or of a ProxyCommand, that says more than that a connection ended."""
-    noise = "exchange_identification|Connection (closed|reset)|Permanently added"
+    noise = "exchange_identification|banner exchange: .*Broken pipe|Connection (closed|reset)"
+    noise += "|Permanently added"
     return last_line("\n".join(it for it in stderr.splitlines() if not re.search(noise, it)))
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import gc
-import io
 import marshal
 import os
 import sys
@@ -14,7 +12,7 @@ from types import ModuleType
 
 from .. import joining, reporter
 from ..process import quietly
-from . import handover, linux, waits  # noqa: F401 - torchrun and the ranks will need `waits`
+from . import ending, handover, linux, waits  # noqa: F401 - torchrun and the ranks will need `waits`
 from .standin import note_file
 
 TYPE_CHECKING = False
@@ -33,19 +31,8 @@ except BaseException:
     __import__("sys").exc_info()[1].with_traceback(__import__("sys").exc_info()[2].tb_next)
     raise
 """
-WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 _real_parent = os.getppid
-
-
-def prepare_parent() -> None:
-    """Do once what would otherwise cost each fork its time."""
-    # At the exit, torch would take the operators that its own modules have defined off its lists.
-    for finalizer, details in vars(sys.modules["weakref"].finalize)["_registry"].items():
-        if getattr(details.func, "__module__", None) == "torch.library":
-            finalizer.atexit = False
-    compile("def _(): pass", "", "exec")  # the first one builds the types of the syntax tree
-    linux.use_huge_pages()
 
 
 def become_program(connection: _socket.socket, imports: Imports, hidden: Hidden) -> None:
@@ -67,20 +54,6 @@ def become_program(connection: _socket.socket, imports: Imports, hidden: Hidden)
     linux.skip_earlier_destructors()
     fork = {"stand_in": process["pid"], "monitor": _real_parent()}
     quietly(joining.join_job, process["reason"], fork)
-
-
-def leave_modules_alone(imports: Imports) -> None:
-    """The last exit handler. Taking the parent's modules apart would only cost time.
-
-    The program's own modules are taken apart as usual. Only a file that one of the parent's holds
-    would stay open, so it is flushed here.
-    """
-    for thing in gc.get_objects():  # which leaves out what the parent has made
-        if type(thing) in WRITERS and thing not in (sys.stdout, sys.stderr):
-            quietly(thing.flush)
-    for name in imports.modules:
-        sys.modules.pop(name, None)
-    linux.keep_for_ever(imports)
 
 
 def _take_identity(process: dict[str, Any]) -> None:
@@ -146,6 +119,7 @@ def _arrange_start(process: dict[str, Any], slot: int) -> None:
         if frame.f_globals is not names:
             return
         sys.setprofile(None)
+        ending.program.append(frame)
         os.close(slot)
         sys.path[: len(process["first"])] = process["first"]
         if kind == "script":

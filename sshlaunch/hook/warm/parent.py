@@ -7,13 +7,12 @@ the interpreter itself runs the program and ends it, with none of our frames und
 from __future__ import annotations
 
 import _socket
-import atexit
 import gc
 import os
 import signal
 import sys
 
-from . import fork, handover, linux
+from . import ending, fork, handover, linux
 from .hidden import Hidden
 from .imports import Imports, Unfit
 
@@ -54,7 +53,7 @@ def _import(holder: _socket.socket) -> Imports:
     sys.path[:0] = order["first"]
     imports = Imports(store, order["places"])
     report: dict[str, Any] = {"path": list(sys.path), "unfit": None}
-    atexit.register(fork.leave_modules_alone, imports)  # so it runs after all that they register
+    ending.before_imports(imports)
     try:
         linux.set_title(NAME, [NAME, sys.executable], {})
         imports.load(order["preload"])
@@ -63,7 +62,9 @@ def _import(holder: _socket.socket) -> Imports:
     except Unfit as error:
         report["unfit"] = str(error)
     else:
-        fork.prepare_parent()
+        ending.after_imports()
+        compile("pass", "", "exec")  # the first one builds the types of the syntax tree
+        linux.use_huge_pages()
     os.close(store)
     os.chdir("/")
     report.update(
