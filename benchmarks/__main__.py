@@ -9,7 +9,7 @@ import sshlaunch
 from benchmarks import footprint, latency, peers, speed, transfer, warm
 from tests.cluster import unavailable_reason
 
-ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce]
+ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce, latency.far_away]
 ALL += [warm.relaunch, warm.first_launch, warm.warm_start, warm.warm_idle]
 ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail, footprint.hook]
 ALL += [transfer.copy_large, transfer.copy_small, transfer.copy_memory]
@@ -26,7 +26,7 @@ def main() -> None:
     if reason := unavailable_reason():
         sys.exit(reason)
     if any(
-        by_name[name].__module__ in (speed.__name__, warm.__name__)
+        by_name[name].__module__ in (speed.__name__, latency.__name__, warm.__name__)
         for name in options.names or by_name
     ):
         peers.install()
