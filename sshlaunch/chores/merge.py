@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -51,9 +50,8 @@ def collect(listings: Mapping[int, Sequence[Entry]], disks: Mapping[int, int]) -
 def look_alikes(versions: Versions) -> Iterator[Found]:
     """The files of which only the content can tell whether they are the same."""
     for found in versions.values():
-        sizes = {one.entry.size if one.entry.is_file else None for one in found}
-        if len(found) > 1 and len(sizes) == 1 and sizes != {None}:
-            yield from found
+        if len(found) > 1 and all(one.entry.is_file for one in found):
+            yield from found if len({one.entry.size for one in found}) == 1 else ()
 
 
 def lay_out(
@@ -62,10 +60,13 @@ def lay_out(
     """Each file's place in the target folder, and the names under which the nodes differ."""
     folders: set[str] = set()
     for name in versions:
-        while (name := os.path.dirname(name)) and name not in folders:
+        while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
     places, clashes = [], []
     for name, found in versions.items():
+        if len(found) == 1 and name not in folders:
+            places.append((name, found[0]))
+            continue
         places += [(name, one) for one in found if one.entry.is_folder][:1]
         others = [one for one in found if not one.entry.is_folder]
         contents = {one.entry.link or digests.get((one.node, name), one.node) for one in others}

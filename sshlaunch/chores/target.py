@@ -38,8 +38,9 @@ class Target:
         # By name: the stamp here, the CRC-32, and the file's time on the node.
         self._ledger: dict[str, list[int]] = {}
         self._unsaved: list[tuple[str, list[int]]] = []
-        self._seen: dict[str, Stamp | None] = {}  # what was there when we decided
+        self._seen: dict[str, Stamp] = {}  # what was there when we decided
         self._folders: dict[str, str | None] = {"": None}
+        self._new_folders: set[str] = set()
 
     def load(self) -> None:
         lines = 0
@@ -60,6 +61,7 @@ class Target:
             path = f"{self.folder}/{name}"
             if obstacle is None and not os.path.lexists(path):
                 os.makedirs(path, exist_ok=True)
+                self._new_folders.add(name)
             if obstacle is None and not stat.S_ISDIR(mode := os.lstat(path).st_mode):
                 kind = "a link, which pull does not follow" if stat.S_ISLNK(mode) else "no folder"
                 obstacle = f"{name} here is {kind}"
@@ -68,15 +70,17 @@ class Target:
 
     def judge(self, name: str, entry: Entry, differs: bool = False) -> tuple[Verdict, str]:
         """With a conflict comes its reason. `differs` says that the contents have been compared."""
-        if obstacle := self.make_folder(name if entry.is_folder else name.rpartition("/")[0]):
+        folder = name if entry.is_folder else name.rpartition("/")[0]
+        if obstacle := self.make_folder(folder):
             return "conflict", obstacle
         if entry.is_folder:
             return "same", ""
+        if folder in self._new_folders:
+            return "write", ""
         path = f"{self.folder}/{name}"
         try:
             info = os.lstat(path)
         except FileNotFoundError:
-            self._seen[name] = None
             return "write", ""
         self._seen[name] = _stamp(info)
         if stat.S_ISDIR(info.st_mode):
@@ -97,12 +101,12 @@ class Target:
 
     def is_as_judged(self, name: str) -> bool:
         try:
-            return _stamp(os.lstat(f"{self.folder}/{name}")) == self._seen[name]
+            return _stamp(os.lstat(f"{self.folder}/{name}")) == self._seen.get(name)
         except FileNotFoundError:
             return True
 
     def note_written(self, name: str, crc: int, mtime: int) -> None:
-        self._seen[name] = stamp = _stamp(os.lstat(f"{self.folder}/{name}"))
+        stamp = _stamp(os.lstat(f"{self.folder}/{name}"))
         self._unsaved.append((name, [*stamp, crc, mtime]))
 
     def save(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -56,6 +57,7 @@ def pull(
 
 
 def _carry_out(begin: Callable[[Say], Awaitable[Copy]], quiet: bool) -> NoReturn:
+    gc.set_threshold(1_000_000)  # long lists of files would be searched for cycles again and again
     outlet = Outlet(2)
     live = LiveRows(outlet)
 

@@ -31,12 +31,17 @@ def locate(request: transfer.Locate) -> transfer.Located:
 
 def answer_offer(writer: Writer, request: transfer.Offer) -> transfer.Needs:
     needs: transfer.Needs = {"wanted": [], "doubtful": [], "links": [], "problems": []}
+    new_folders = set()  # there is nothing to look at in these
     for entry in map(Entry._make, request["entries"]):
         path = f"{writer.folder}/{entry.name}"
         try:
-            if entry.is_file:
+            if entry.is_file and entry.name.rpartition("/")[0] in new_folders:
+                needs["wanted"].append((entry.name, entry.size, entry.mtime, 0))
+            elif entry.is_file:
                 _consider(writer, entry, request["digests"].get(entry.name), needs)
             elif entry.is_folder:
+                if not os.path.lexists(path):
+                    new_folders.add(entry.name)
                 os.makedirs(path, entry.mode & 0o777 | 0o700, exist_ok=True)
             elif not (os.path.islink(path) and os.readlink(path) == entry.link):
                 writer.make_link(entry.name, entry.link)

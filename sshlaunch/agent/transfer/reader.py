@@ -27,7 +27,8 @@ def read_batches(wanted: Iterable[Wanted], path_of: Callable[[str], str]) -> Ite
     size = 0
     for one in wanted:
         try:
-            for piece, block in _read(path_of(one[0]), one):
+            path = path_of(one[0])
+            for piece, block in _read_as_listed(path, one) or _read(path, one):
                 pieces.append(piece)
                 blocks.append(block)
                 size += piece[5]
@@ -40,6 +41,21 @@ def read_batches(wanted: Iterable[Wanted], path_of: Callable[[str], str]) -> Ite
             problems.append((one[0], f"cannot read it: {error.strerror}", False))
     if pieces or problems:
         yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
+
+
+def _read_as_listed(path: str, wanted: Wanted) -> list[tuple[Piece, bytes]] | None:
+    """The short way, for a small file that has not changed since it was listed."""
+    name, size, mtime, _ = wanted
+    if size > BLOCK:
+        return None
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        block, info = os.pread(fd, size, 0), os.fstat(fd)
+    finally:
+        os.close(fd)
+    if len(block) == size == info.st_size and info.st_mtime_ns == mtime:
+        return [((name, info.st_mode, size, mtime, 0, size, False, zlib.crc32(block)), block)]
+    return None
 
 
 def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
@@ -78,6 +94,8 @@ def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
 
 def checksum(fd: int, offset: int, length: int, crc: int = 0) -> int:
     step, end = BLOCK // 4, offset + length  # small enough to stay in the processor's cache
+    if length <= step:
+        return zlib.crc32(os.pread(fd, length, offset), crc)
     for start in range(offset, end, step):
         crc = zlib.crc32(os.pread(fd, min(step, end - start), start), crc)
     return crc

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import gc
 import json
 import os
 import sys
@@ -45,6 +46,7 @@ class Server:
         bytes(
             8 * files.BLOCK
         )  # once glibc has freed a large block, it keeps smaller ones for reuse
+        gc.disable()  # we make many objects, and no cycles
         enlarge_pipe(0)
         enlarge_pipe(1)
         try:

@@ -28,7 +28,7 @@ class Writer:
         self.folder = folder
         self.may_place: Callable[[str], bool] = lambda name: True
         self.on_placed: Callable[[Piece], object] = lambda piece: None
-        self._own = OURS + os.urandom(4).hex()  # for what is written at one go
+        self._own = f"/{OURS}{os.urandom(4).hex()}"  # for what is written at one go
         self._drafts: dict[str, list[str]] = {}  # by folder: those that earlier copies left
         self._name = self._draft = ""  # the file that is being written
         self._fd = -1
@@ -36,8 +36,10 @@ class Writer:
 
     def kept(self, name: str, size: int, mtime: int) -> int:
         """How much an earlier copy has left of this version of the file."""
+        if size <= BLOCK:
+            return 0
         try:
-            return min(size, os.lstat(self._draft_of(name, size, mtime)).st_size * (size > BLOCK))
+            return min(size, os.lstat(self._draft_of(name, size, mtime)).st_size)
         except OSError:
             return 0
 
@@ -133,7 +135,7 @@ class Writer:
     def _draft_of(self, name: str, size: int, mtime: int) -> str:
         folder, _, last = f"{self.folder}/{name}".rpartition("/")
         if size <= BLOCK:
-            return f"{folder}/{self._own}"
+            return folder + self._own
         code = os.fsencode(last)
         return f"{folder}/{OURS}{zlib.crc32(code):08x}{zlib.adler32(code):08x}.{size}-{mtime}"
 
