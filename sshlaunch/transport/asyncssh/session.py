@@ -66,14 +66,28 @@ def _acknowledge_at_once(connection: asyncssh.SSHClientConnection) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
+def _send_no_empty_packets(connection: Any) -> None:
+    """asyncssh sends one ahead of every packet, to protect CBC ciphers. ssh does not."""
+    if "cbc" not in connection.get_extra_info("send_cipher", "cbc"):
+        send = connection.send_packet
+
+        def send_packet(kind: int, *fields: bytes, **options: Any) -> None:
+            if kind != asyncssh.constants.MSG_IGNORE:
+                send(kind, *fields, **options)
+
+        connection.send_packet = send_packet
+
+
 async def connect_over(
     sock: socket.socket, options: dict[str, Any]
 ) -> asyncssh.SSHClientConnection:
     try:
-        return await asyncssh.connect(sock=sock, **options)
+        connection = await asyncssh.connect(sock=sock, **options)
     except BaseException:
         sock.close()
         raise
+    _send_no_empty_packets(connection)
+    return connection
 
 
 async def start_command(
