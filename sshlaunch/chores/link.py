@@ -12,7 +12,6 @@ from typing import Any, TypeVar, cast
 
 from sshlaunch.agent.transfer.files import PAGE
 from sshlaunch.coordinator.agents.connection import Connection, make_job_dialer
-from sshlaunch.coordinator.agents.node import agent_pythons
 from sshlaunch.errors import LoginRefused, Unreachable
 from sshlaunch.jobs.local import allow_descriptors
 from sshlaunch.notice import Notice, Say
@@ -91,7 +90,7 @@ class Link:
     async def _connect(self) -> None:
         greeting: Transfer = {"op": "transfer", "orphan_timeout": SILENCE_SECONDS}
         connection, spec = Connection(cast(Any, greeting)), self._spec
-        pythons = agent_pythons(spec, self.host)
+        pythons = spec.agent_pythons(self.host)
         await connection.open(self._dialer, self.host, pythons, spec.ssh.connect_timeout)
         self._connection = connection
 
