@@ -69,7 +69,7 @@ async def prepare(
     def survey_ahead(host: Host) -> Survey | None:
         """A setup runs only once all hosts are there, and a spare may never be needed."""
         must_wait = spec.has_setup or spec.nnodes or sync or placement
-        return None if must_wait else survey_request(spec, host)
+        return None if must_wait else survey_request(spec, host, for_launch=True)
 
     hosts = placement.hosts if placement else spec.hosts
     pool = Pool(context, hosts, job_id, attempt, say, survey_ahead)
@@ -226,7 +226,7 @@ class _Preparation:
                 raise copy
             workdir = self._placement.workdirs[node.listed] if self._placement else None
             links = self._sync.links if self._sync else ()
-            return await survey(self._spec, node, copy, workdir, links)
+            return await survey(self._spec, node, copy, workdir, links, for_launch=True)
 
         asked = list(copies or nodes)  # also earlier nodes, if a spare has moved the job's copy
         for node, result in zip(asked, await try_on_all(asked, ask), strict=True):

@@ -26,12 +26,15 @@ async def survey(
     copy: str | None = None,
     workdir: str | None = None,
     links: Sequence[str] = (),
+    *,
+    for_launch: bool = False,
 ) -> Facts:
     """`copy` is the folder that --sync has filled, and `workdir` that of an earlier attempt.
 
-    `links` are those in the copy whose targets the node should have.
+    `links` are those in the copy whose targets the node should have. `for_launch` also has it hold
+    a master port and take checksums of the code.
     """
-    request = survey_request(spec, node.host, copy, workdir, links)
+    request = survey_request(spec, node.host, copy, workdir, links, for_launch=for_launch)
     answer = await node.agent.call(request)
     facts = Facts.from_json(answer)
     if is_python(spec.command) and facts.python is None:
@@ -49,6 +52,8 @@ def survey_request(
     copy: str | None = None,
     workdir: str | None = None,
     links: Sequence[str] = (),
+    *,
+    for_launch: bool = False,
 ) -> Survey:
     command = spec.command
     if spec.sync and spec.dry_run:  # there is no copy to look in
@@ -75,9 +80,9 @@ def survey_request(
         "loopback_only": spec.local,
         "logind": spec.detach,
         "may_restart": spec.max_restarts > 0,
-        "holds_port": spec.master_port is None,
+        "holds_port": for_launch and spec.master_port is None,
         "links": list(links),
-        "compares_code": not (spec.sync or spec.local or workdir),
+        "compares_code": for_launch and not (spec.sync or spec.local or workdir),
     }
 
 
