@@ -51,12 +51,13 @@ class Chore:
         allow_descriptors(len(spec.hosts))
         self._spec = spec = replace(spec, per_rank=True)  # so a Python script needs no torchrun
         self._spool_cap = spool_limit()
+        self._show = emit
         self._ports: Ports | None = None
         if spec.forward:
             from sshlaunch.jobs import forward
 
             self._ports = forward.Ports(spec.forward)
-        self.context = Context(spec, make_job_dialer(spec, own=True), emit, epoch=[0, ""])
+        self.context = Context(spec, make_job_dialer(spec, own=True), self._emit, epoch=[0, ""])
         self.context.dialer.say = self._say
         self.connected = asyncio.Event()  # no login will ask for the terminal any more
         # An id for each host, since one machine may be several, and they end apart.
@@ -229,8 +230,13 @@ class Chore:
             for waker in self._wakers:
                 waker.set()
 
+    def _emit(self, entry: Entry) -> None:
+        if self._remarks:  # they may explain the output
+            self._say_remarks()
+        self._show(entry)
+
     def _say(self, notice: Notice) -> None:
-        self.context.emit(notice_entry(notice))
+        self._show(notice_entry(notice))
 
     def _remark(self, node: Node, notice: Notice) -> None:
         if not self._remarks:

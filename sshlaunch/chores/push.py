@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import os
 import stat
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
-from sshlaunch.agent.transfer.files import OURS, Entry, digest, walk
+from sshlaunch.agent.transfer.files import OURS, Entry, digest, short_name, walk
 from sshlaunch.agent.transfer.reader import read_batches
 from sshlaunch.chores.link import BUSY_HOSTS, TRIES, Link, links_to, pages
 from sshlaunch.chores.tally import Tally, describe_amount, describe_failures, printable
@@ -131,8 +128,7 @@ class Push:
 
     def _is_the_copy(self, path: str, exists: bool) -> bool:
         """As with cp, a folder goes inside a DEST that exists. But a second push must not nest."""
-        key = json.dumps([self._sources.lone_path, path]).encode()
-        note = Path(state_folder(), "pushed", f"{zlib.crc32(key):08x}{zlib.adler32(key):08x}")
+        note = state_folder() / "pushed" / short_name(f"{self._sources.lone_path}\0{path}")
         if os.path.basename(path) == self._sources.lone_name:
             return True
         if not exists:

@@ -10,11 +10,10 @@ import contextlib
 import json
 import os
 import stat
-import zlib
 from typing import Literal
 
 from sshlaunch.agent.folders import write_atomically
-from sshlaunch.agent.transfer.files import Entry
+from sshlaunch.agent.transfer.files import Entry, short_name
 from sshlaunch.agent.transfer.reader import checksum
 from sshlaunch.errors import InputError
 from sshlaunch.jobs.record import state_folder
@@ -33,8 +32,7 @@ class Target:
         self.folder = os.path.realpath(folder)
         self.ledger_error: OSError | None = None
         self._overwrite = overwrite
-        key = os.fsencode(self.folder)
-        self._file = state_folder() / "pulled" / f"{zlib.crc32(key):08x}{zlib.adler32(key):08x}"
+        self._file = state_folder() / "pulled" / short_name(self.folder)
         # By name: the stamp here, the CRC-32, and the file's time on the node.
         self._ledger: dict[str, list[int]] = {}
         self._unsaved: list[tuple[str, list[int]]] = []

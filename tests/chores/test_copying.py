@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.cluster.processes import wait_until
+from tests.launch.test_nodes import hide_system_python, old_python
 
 MIB = 1 << 20
 
@@ -147,3 +148,16 @@ def test_a_full_disk_loses_nothing(make_lab, size):
         done = lab.call("pull", "job", "file", "--overwrite", "--to", "/home/lab/small", status=1)
     assert "the disk is full: no space for /home/lab/small/file" in done.stderr
     assert tree(small) == {"file": b"old"}
+
+
+def test_a_node_with_only_python_38(make_lab):
+    python = old_python()
+    lab = make_lab(1, visible=[os.path.dirname(os.path.dirname(python))])
+    hide_system_python(lab, "node1")
+    lab.cluster.bin("node1").joinpath("python3").symlink_to(python)
+    (lab.folder / "large").write_bytes(content := os.urandom(2 * MIB))
+    lab.call("push", *lab.hosts, "large", "~/in/")
+    lab.run("--name", "job", "--workdir", "~/in", "-c", 'cat /proc/$PPID/maps > "maps"')
+    lab.call("pull", "job", ".", "--to", "out")
+    pulled = tree(lab.folder / "out")
+    assert pulled["large"] == content and b"python3.8" in pulled["maps"]

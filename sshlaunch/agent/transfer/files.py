@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import zlib
 from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple
 
 if TYPE_CHECKING:
@@ -76,6 +77,12 @@ def digest(path: str) -> str | None:
     except OSError:
         return None
     return content.hexdigest()
+
+
+def short_name(path: str) -> str:
+    """Sixteen digits that stand for a path of any length, in the name of a file."""
+    code = os.fsencode(path)
+    return f"{zlib.crc32(code):08x}{zlib.adler32(code):08x}"
 
 
 def claim(mark: str, number: int) -> int:

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import errno
 import os
-import zlib
 from typing import TYPE_CHECKING, Callable
 
 from ...protocol import Refusal
-from .files import BLOCK, OURS, remove
+from .files import BLOCK, OURS, remove, short_name
 from .reader import checksum
 
 if TYPE_CHECKING:
@@ -136,8 +135,7 @@ class Writer:
         folder, _, last = f"{self.folder}/{name}".rpartition("/")
         if size <= BLOCK:
             return folder + self._own
-        code = os.fsencode(last)
-        return f"{folder}/{OURS}{zlib.crc32(code):08x}{zlib.adler32(code):08x}.{size}-{mtime}"
+        return f"{folder}/{OURS}{short_name(last)}.{size}-{mtime}"
 
     def _remove_other_versions(self, draft: str) -> None:
         folder, _, own = draft.rpartition("/")
