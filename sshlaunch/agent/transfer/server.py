@@ -6,9 +6,8 @@ import _thread
 import gc
 import json
 import os
-import sys
 import time
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Iterator, Mapping, NoReturn
 
 from ...protocol import VERSION, Refusal, frames
 from ..channel import enlarge_pipe
@@ -49,10 +48,12 @@ class Server:
         gc.disable()  # we make many objects, and no cycles
         enlarge_pipe(0)
         enlarge_pipe(1)
+        # sys.stdin reads a byte at a time. It has nothing left over: the launcher awaits our hello.
+        link = open(0, "rb", buffering=1 << 16)  # noqa: SIM115
         try:
             self._send({"op": "hello", "version": VERSION})
             _thread.start_new_thread(self._beat, ())
-            while (request := _receive()) and request["op"] != "bye":
+            while (request := _receive(link)) and request["op"] != "bye":
                 self._waiting_since = None
                 answer = self._answer(request) if request["op"] != "ping" else None
                 self._waiting_since = time.monotonic()
@@ -136,9 +137,8 @@ class Server:
         return {"pieces": [], "problems": [], "data": b""}
 
 
-def _receive() -> dict[str, Any] | None:
+def _receive(link: BinaryIO) -> dict[str, Any] | None:
     """As frames.Decoder would, but without copying the data about."""
-    link = sys.stdin.buffer
     header = link.read(frames.HEADER.size)
     if len(header) < frames.HEADER.size:
         return None
