@@ -71,6 +71,10 @@ def _dispatch(words: list[str]) -> None:
         from sshlaunch.cli.execute import execute_words
 
         execute_words(words[1:])
+    elif words[:1] in (["push"], ["pull"]):
+        from sshlaunch.cli.copying import copy_words
+
+        copy_words(words[0], words[1:])
     from sshlaunch.cli.app import app
 
     app(prog_name="sshlaunch")

@@ -45,12 +45,8 @@ def pull(
         list[str] | None,
         typer.Argument(metavar="[PATH...]", help="Only these, from the job's folder."),
     ] = None,
-    to: Annotated[str, typer.Option(metavar="DIR", help="The folder to copy into.")] = ".",
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Also replace files that were made or changed here.")
-    ] = False,
 ) -> None:
     """Bring back what a job made."""
     from sshlaunch.cli import copying
 
-    copying.pull(options, job, paths or [], to, overwrite)
+    copying.pull(options, job, paths or [])

@@ -10,13 +10,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NoReturn, Protocol
 
 from sshlaunch.chores.tally import Tally, describe_progress
+from sshlaunch.cli.runwords import read_mixed_words
 from sshlaunch.cli.screen import leave, until_signal
 from sshlaunch.errors import InputError
 from sshlaunch.jobs.catalogue import as_placed, find_placed, read_catalogue
 from sshlaunch.notice import Notice, Say
 from sshlaunch.output.terminal import LiveRows, Outlet
 from sshlaunch.spec.build import build_spec
-from sshlaunch.spec.options import PUSH_OPTIONS
+from sshlaunch.spec.options import PULL_OPTIONS, PUSH_OPTIONS
 
 REDRAW_SECONDS = 0.2
 FIRST_LINE_SECONDS, LINE_SECONDS = 1.0, 10.0  # where there is no terminal
@@ -26,6 +27,15 @@ class Copy(Protocol):
     tallies: list[Tally]
 
     async def run(self) -> tuple[int, list[Notice]]: ...
+
+
+def copy_words(command: str, words: list[str]) -> None:
+    """Returns only where typer is needed: for --help, and for usage errors."""
+    read = read_mixed_words(words, PUSH_OPTIONS if command == "push" else PULL_OPTIONS)
+    if read and command == "push":
+        push(*read)
+    elif read and read[1]:
+        pull(read[0], read[1][0], read[1][1:])
 
 
 def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:
@@ -41,13 +51,14 @@ def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:
     _carry_out(begin, "quiet" in options)
 
 
-def pull(
-    options: Mapping[str, object], job: str, paths: Sequence[str], to: str, overwrite: bool
-) -> NoReturn:
+def pull(options: Mapping[str, object], job: str, paths: Sequence[str]) -> NoReturn:
     from sshlaunch.chores.pull import Pull
 
+    to, overwrite = str(options.get("to", ".")), "overwrite" in options
+    of_hosts = {key: options[key] for key in options.keys() - {"to", "overwrite", "quiet"}}
+
     async def begin(say: Say) -> Copy:
-        catalogue = await read_catalogue({k: v for k, v in options.items() if k != "quiet"}, job)
+        catalogue = await read_catalogue(of_hosts, job)
         handle = await catalogue.open(job)
         manifest = (await handle.load()).manifest
         placed = as_placed(manifest, handle.read_spec(manifest))

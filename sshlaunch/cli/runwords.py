@@ -28,7 +28,23 @@ def read_run_words(words: list[str], table: _Table = RUN_OPTIONS) -> dict[str, o
     found, rest, complete = _split(words, table)
     if not complete:
         return None
-    options: dict[str, Any] = {"command": rest} if rest else {}
+    return {**({"command": rest} if rest else {}), **_by_key(found)}
+
+
+def read_mixed_words(words: list[str], table: _Table) -> tuple[dict[str, Any], list[str]] | None:
+    """For a command whose options may stand anywhere: those, and its other words."""
+    found: _Found = []
+    others: list[str] = []
+    while words and "--" not in words:
+        more, rest, complete = _split(words, table)
+        if not complete:
+            break
+        found, others, words = found + more, others + rest[:1], rest[1:]
+    return None if words else (_by_key(found), others)
+
+
+def _by_key(found: _Found) -> dict[str, Any]:
+    options: dict[str, Any] = {}
     for option, value in found:
         if option.kind == "repeated":
             options.setdefault(option.key, []).append(value)

@@ -251,4 +251,8 @@ PUSH_OPTIONS = (
     *SSH_OPTIONS,
     *_of_run("quiet", python="A Python on the nodes, if none is found."),
 )
-PULL_OPTIONS = (*HOST_OPTIONS, *SSH_OPTIONS, *_of_run("quiet"))
+PULL_OPTIONS = (
+    _option("--to DIR", "The folder to copy into. Default: this one."),
+    _option("--overwrite", "Also replace files that were made or changed here."),
+    *(*HOST_OPTIONS, *SSH_OPTIONS, *_of_run("quiet")),
+)

@@ -111,7 +111,7 @@ def test_pull_merges_and_keeps_what_is_ours(lab):
     assert "copied 2 files (8 B)" in done.stderr
     expected |= {"ckpt/shard0": b"two\n", "ckpt/shard1": b"two\n", "notes": b"my\n"}
     assert tree(lab.folder / "out") == expected
-    done = lab.call("pull", "job", "not*", "nothing.pt", "--to", "out", "--overwrite", status=1)
+    done = lab.call("pull", "--to=out", "--overwrite", "--", "job", "not*", "nothing.pt", status=1)
     assert "has no nothing.pt" in done.stderr
     assert tree(lab.folder / "out") == {**expected, "notes": b"two\n"}
     lab.until_nothing_left()
