@@ -20,6 +20,8 @@ class Basis:
     def __init__(self, request: dict[str, Any], report: dict[str, Any], began: int) -> None:
         """`request` is what the parent was started for, at the time `began`."""
         self.unfit: str | None = report["unfit"]
+        # We cannot know all that a failure depended on, so the next job tries again.
+        self._only_for = request["job"] if report["has_failed"] else None
         self._kind = kind_of(request)
         self._folder = request["folder"] if report["uses_folder"] else None
         self._read = {name for names in report["read"].values() for name in names}
@@ -39,6 +41,8 @@ class Basis:
         for what, value in kind_of(request).items():
             if value != self._kind[what]:
                 return f"{what} has changed"
+        if self._only_for not in (None, request["job"]):
+            return "an import failed in the last launch"
         if self._folder not in (None, request["folder"]):
             return "the folder has changed, and a preloaded module reads it at import"
         values = self._relevant(request["env"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 
@@ -89,6 +90,7 @@ class Imports:
         self.seeds: dict[Any, bool] = {}  # each generator of `random`, and whether it was given one
         self.random_state: object = None  # of the shared generator, if an import has seeded it
         self.torch_seed = 0
+        self.has_failed = False
         self.modules: dict[str, Any] = {}  # all of them, the standard library's too
         self._plain: Variables = vars(os.environ)["_data"]
         self._environment = _Environment(self._plain, store, places)
@@ -149,6 +151,7 @@ class Imports:
                 __import__(name)
         except BaseException as error:
             text = f"{type(error).__name__}: {error}".splitlines()[0]
+            self.has_failed = True
             raise Unfit(f"{stage.name} cannot be imported ({text})") from None
         finally:
             for name in sys.modules.keys() - modules:
@@ -204,7 +207,7 @@ def _trouble_after(stage: Stage, opened: list[str]) -> str | None:
         return None
     if opened := [target for target in opened if target not in ("/dev/urandom", os.devnull)]:
         return f"leaves {opened[0]} open"
-    if len(sys._current_frames()) > 1:
+    if _thread._count():
         return "starts a thread"
     return _try_a_fork()
 

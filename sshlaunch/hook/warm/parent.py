@@ -70,6 +70,7 @@ def _import(holder: _socket.socket) -> Imports:
     report.update(
         read={stage.name: stage.read for stage in imports.stages},
         uses_folder=any(stage.uses_folder for stage in imports.stages),
+        has_failed=imports.has_failed,
         sought=imports.sought,
         files=imports.files(),
     )
