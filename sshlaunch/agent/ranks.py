@@ -234,8 +234,8 @@ class Ranks:
             self.warn(f"runs cold: {message['reason']}")
         elif message["op"] == "too_late":
             self.warn(
-                f"{' and '.join(message['names'])} has no effect in this run: the job set it after"
-                " the warm process had read it. Launch again, and the script runs cold"
+                f"the job has {message['what']}, too late for the imports that --warm keeps, so"
+                " that has no effect in this run. Launch again, and the script runs cold"
             )
         elif message["op"] == "exiting":
             interpreter.exiting = True

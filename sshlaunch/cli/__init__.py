@@ -15,9 +15,12 @@ def main() -> None:
     _fill_closed_streams()
     is_warm = "--warm" in sys.argv or os.environ.get("SSHLAUNCH_WARM") == "1"
     if is_warm and sys.argv[1:2] == ["run"] and sys.platform == "linux":
-        from sshlaunch.cli.thin import hand_over
+        try:
+            from sshlaunch.cli.thin import hand_over
 
-        hand_over()
+            hand_over()
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
     run_command()
 
 

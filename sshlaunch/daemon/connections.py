@@ -15,7 +15,7 @@ from typing import Any
 from sshlaunch.coordinator.agents.connection import Connection
 from sshlaunch.errors import LaunchError
 from sshlaunch.places import PACKAGE, daemon_path
-from sshlaunch.spec.model import Host, SshOptions
+from sshlaunch.spec.model import Host, JobSpec, SshOptions
 from sshlaunch.tasks import TaskOwner
 from sshlaunch.transport.base import Receiver
 from sshlaunch.transport.caller import Caller
@@ -170,7 +170,8 @@ class Connections:
         for kept in self._open:
             if launch in kept.users:
                 kept.users.remove(launch)
-                kept.expires = time.time() + launch.warm_for
+                earlier = kept.expires if launch.warm_for == JobSpec.warm_for else 0  # not given
+                kept.expires = max(earlier, time.time() + launch.warm_for)
         self.tidy()
 
     def tidy(self) -> None:

@@ -138,9 +138,12 @@ class Server:
     ) -> None:
         self._patience = 0
         is_alike = request["surroundings"] == handover.surroundings("self")
+        is_alike &= os.getpriority(os.PRIO_PROCESS, request["pid"]) >= os.nice(0)
         if request["stamp"] != self._code or not is_alike:
             self._retire_soon()
-            handover.send(connection, {"is_welcome": False})
+            why = "another installation or version of sshlaunch"
+            why = why if is_alike else "a command with other groups, namespaces or priority"
+            handover.send(connection, {"is_welcome": False, "why": f"what was kept was for {why}"})
             return
         typed = caller.Caller(request["env"], request["folder"], request["pid"], *terminal)
         caller.current.set(typed)

@@ -75,10 +75,10 @@ class RunsCold(TypedDict):
 
 
 class SetTooLate(TypedDict):
-    """A warm process has set these variables before its import, which had already read them."""
+    """A fork has done something before an import that the parent had already made."""
 
     op: Literal["too_late"]
-    names: list[str]
+    what: str  # such as "set OMP_NUM_THREADS"
 
 
 class WorkerSpawned(TypedDict):

@@ -147,6 +147,8 @@ class KeptDialer(BaseDialer):
             "warm_for": spec.warm_for,
         }
 
+        reasons: list[str] = []
+
         def find() -> socket.socket | None:
             for attempt in range(3):
                 if attempt:
@@ -154,11 +156,14 @@ class KeptDialer(BaseDialer):
                 if answer := ask_daemon(request, [] if terminal is None else [terminal]):
                     if answer[1]["is_welcome"]:
                         return answer[0]
-                    answer[0].close()  # it is of another release, and has stepped aside
+                    answer[0].close()  # it has stepped aside
+                    reasons.append(answer[1]["why"])
             raise OSError(f"see {daemon_path('log')}")
 
         try:
             self._daemon = await in_thread(find)
+            if reasons:
+                self.say(Notice("warning", f"runs cold: {reasons[0]}"))
         except (OSError, Refusal, subprocess.TimeoutExpired) as error:
             self.say(Notice("warning", f"runs cold: the daemon does not start ({error})"))
         finally:

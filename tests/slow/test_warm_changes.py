@@ -62,6 +62,8 @@ def test_a_preload_runs_once_until_it_changes(local):
         ("import torch; torch.cuda._initialized = True", "touches CUDA"),
         ("import torch; torch.ones(1 << 20).add_(1)", "starts torch's threads"),
         ("import _thread, time; _thread.start_new_thread(time.sleep, (99,))", "starts a thread"),
+        ("import argparse; argparse.ArgumentParser().parse_known_args()", "the command line"),
+        ("import os; rank = os.getenv('LOCAL_RANK')", "reads LOCAL_RANK"),
         ("log = open('log', 'a')", "/log open"),
         ("raise OSError('no driver')", "cannot be imported (OSError: no driver)"),
     ],
@@ -74,10 +76,21 @@ def test_a_preload_that_cannot_be_forked(local, source, trouble):
     assert run(local, "--preload", "bad")[0] == ["warm"]
 
 
-def test_a_setting_that_the_scan_misses_is_owned_up_to(local):
-    hidden = "import os; getattr(os, 'env' + 'iron')['OMP_NUM_THREADS'] = '1'"
-    script = local.write("main.py", hidden + HEAD + "print(torch.get_num_threads())")
-    assert "OMP_NUM_THREADS has no effect in this run" in launch(local, script).finish(0).stderr
+@pytest.mark.parametrize(
+    ("above", "shown", "what"),
+    [
+        (
+            "import os, numpy; getattr(os, 'env' + 'iron')['OMP_NUM_THREADS'] = '1'",
+            "torch.get_num_threads()",
+            "set OMP_NUM_THREADS",
+        ),
+        ("import sys; sys.path.insert(0, 'lib')", "__import__('tqdm').one", "put another tqdm"),
+    ],
+)
+def test_what_the_scan_misses_is_owned_up_to(local, above, shown, what):
+    local.write("lib/tqdm.py", "one = 1")
+    script = local.write("main.py", above + HEAD + f"print({shown})")
+    assert f"the job has {what}" in launch(local, script).finish().stderr
     assert launch(local, script).finish(0).lines == ["cold", "1"]
 
 

@@ -89,6 +89,7 @@ PROGRAMS = {
         """
         import os
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["PYTHONHASHSEED"] = str(3)
         os.environ.setdefault("WANDB_MODE", "offline")
         PROBE
         print(os.environ["WANDB_MODE"])
@@ -108,6 +109,25 @@ PROGRAMS = {
         print(torch._dynamo.config.verbose)
         """,
         is_warm=False,
+    ),
+    "logging set up above the import": Program(
+        """
+        import logging.config, numpy
+        logging.config.dictConfig({"version": 1})
+        PROBE
+        logging.getLogger("torch.distributed.distributed_c10d").warning("%s", "still heard")
+        print(logging.getLogger("torch.distributed.distributed_c10d").disabled)
+        """
+    ),
+    "a signal to its group": Program(
+        """
+        import subprocess
+        PROBE
+        subprocess.Popen(["sleep", "600"])
+        open("ready", "w").close()
+        __import__("time").sleep(600)
+        """,
+        "(setsid python main.py & until [ -e ready ]; do sleep 0.05; done; kill -- -$!) | cat",
     ),
     "a module": Program(
         "PROBE\nimport sys; print(sys.argv, sys.path[0], __spec__.name, __package__); 1 / 0",

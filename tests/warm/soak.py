@@ -77,7 +77,7 @@ class WarmTrial(soak.Trial):
     def run(self):
         self.lab.run("--per-rank", "nothing.py")
         counts = super().run()
-        counts["forked"] += "runs cold" not in self.launch.stderr
+        counts["ran cold"] += "runs cold" in self.launch.stderr
         if all(name in vars(WarmTrial) and "kill" not in name for name in self.faults):
             for other in self.others:
                 counts["wrong statuses"] += (other.status, other.lines) != (0, ["ran"] * 3)

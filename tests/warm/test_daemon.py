@@ -120,7 +120,8 @@ def test_an_upgrade_replaces_the_daemon(lab):
     assert relaunch(lab, **copy) == [1, 1]
     with (lab.folder / "lib/sshlaunch/cli/run.py").open("a") as source:
         source.write("print('upgraded', flush=True)\n")
-    assert "upgraded" in lab.run(*WARM, "true", **copy).stdout
+    first = lab.run(*WARM, "true", **copy)
+    assert ("upgraded" in first.stdout, "version of sshlaunch" in first.stderr) == (True, True)
     assert relaunch(lab, **copy) == [2, 2]
     wait_until(lambda: len(lab.cluster.pids_named("head", "sshlaunchd")) == 1, "the old to end")
 

@@ -35,7 +35,7 @@ def scan(folder, text, **modules):
         ("from os import environ as env", {ALL}),
         ("dotenv.load_dotenv()", {ALL}),
         ("exec(text)", {ALL}),
-        ("sys.path.insert(0, here); import somewhere_else", {ALL}),
+        ("[name for name in os.environ]; run(env=os.environ); log.info('%s', os.environ)", set()),
         ("try:\n import optional_extra\nexcept ImportError:\n pass", set()),
         ("print(os.environ['A'], os.environ.get('B'), 'C' in os.environ, {**os.environ})", set()),
         ("def unused():\n os.environ['A'] = '1'", set()),
@@ -67,6 +67,13 @@ def test_the_users_modules_are_followed_up_to_their_own_import_of_torch(tmp_path
         never_reached="import os\nos.environ['B'] = '1'",
     )
     assert found.early == {"A": str(tmp_path / "proj/settings.py")}
+
+
+def test_a_folder_that_the_script_adds_to_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "sys.path.insert(0, os.path.join(here, 'src')); import model; import torch"
+    found = scan(tmp_path, text, src_in_model="import os\nos.environ['A'] = '1'")
+    assert set(found.early) == {"A"}
 
 
 def test_of_an_installed_package_only_plain_settings_count(tmp_path):

@@ -48,9 +48,9 @@ def become_program(connection: _socket.socket, imports: Imports, hidden: Hidden)
         return None
 
     process = handover.take_over(connection, prepare)
-    hidden.expected = dict(os.environ)
+    hidden.expect(dict(os.environ), process["first"] + process["path"])
     notes = note_file(process["holder"], process["program"])
-    hidden.on_too_late = lambda names: quietly(_own_up, notes, names)
+    hidden.on_too_late = lambda what: quietly(_own_up, notes, what)
     linux.skip_earlier_destructors()
     fork = {"stand_in": process["pid"], "monitor": _real_parent()}
     quietly(joining.join_job, process["reason"], fork)
@@ -141,7 +141,7 @@ def _compile(kind: str, target: str, file: str) -> CodeType:
         return compile(source.read(), file, "exec", dont_inherit=True)
 
 
-def _own_up(notes: str, names: list[str]) -> None:
-    reporter.tell("too_late", names=names)
-    with open(notes, "a") as file:
-        file.write("".join(f"{name}\n" for name in names))
+def _own_up(notes: str, what: str) -> None:
+    reporter.tell("too_late", what=what)
+    with open(notes, "wb") as file:
+        file.write(os.fsencode(f"an earlier run of this script {what} before an import"))

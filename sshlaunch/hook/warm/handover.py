@@ -20,6 +20,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, NoReturn, Sequence
 
+    Kill = Callable[[int, int], None]
+
 MOST_DESCRIPTORS = 250  # the kernel passes 253 in one message
 LIMITS = range(16)
 STOPS = {_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
@@ -135,12 +137,12 @@ def stand_in_for(connection: _socket.socket, pid: int) -> NoReturn:
 
     def pass_on(number: int, _: object) -> None:
         if os.path.exists(f"/proc/{pid}"):
-            os.kill(pid, _signal.SIGSTOP if number in STOPS else number)
+            _killer_for(os.getpid())(pid, _signal.SIGSTOP if number in STOPS else number)
         if number in STOPS:  # by that very signal, for the shell to report
             _signal.signal(number, _signal.SIG_DFL)
             os.kill(os.getpid(), number)
             _signal.signal(number, pass_on)
-            os.kill(pid, _signal.SIGCONT)
+            _killer_for(os.getpid())(pid, _signal.SIGCONT)
 
     for number in CATCHABLE - NOT_PASSED_ON:
         _signal.signal(number, pass_on)
@@ -171,6 +173,7 @@ def fork_under_monitor(connection: _socket.socket, lifeline: int | None = None) 
     """
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     os.setsid()
+    kill = _killer_for(peer_of(connection))
     fork = os.fork()
     if fork == 0:
         os.setsid()
@@ -178,7 +181,7 @@ def fork_under_monitor(connection: _socket.socket, lifeline: int | None = None) 
             os.close(lifeline)
         return
     try:
-        _monitor(fork, connection, lifeline)
+        _monitor(fork, kill, connection, lifeline)
     finally:
         os._exit(0)
 
@@ -208,6 +211,11 @@ def take_over(
     except OSError:
         pass  # the stand-in has given up on us
     os._exit(1)
+
+
+def _killer_for(stand_in: int) -> Kill:
+    """Whoever gives a process a group of its own, as torchrun does, signals that whole group."""
+    return os.killpg if os.getpgid(stand_in) == stand_in else os.kill
 
 
 def _is_inherited(fd: int) -> bool:
@@ -253,7 +261,9 @@ def _adopt(description: dict[str, Any], fds: list[int]) -> None:
         text.__init__(binary, encoding, errors, "\n", by_line, text.write_through)
 
 
-def _monitor(fork: int | None, connection: _socket.socket, lifeline: int | None) -> None:
+def _monitor(
+    fork: int | None, kill: Kill, connection: _socket.socket, lifeline: int | None
+) -> None:
     woken, wake = os.pipe2(os.O_NONBLOCK)
     _signal.set_wakeup_fd(wake)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -282,7 +292,7 @@ def _monitor(fork: int | None, connection: _socket.socket, lifeline: int | None)
             watched.unregister(fd)
             is_abandoned = is_abandoned or fd == lifeline
             if fork:
-                os.kill(fork, _signal.SIGKILL)
+                (kill if os.getpgid(fork) == fork else os.kill)(fork, _signal.SIGKILL)
 
 
 def _kill_children() -> None:

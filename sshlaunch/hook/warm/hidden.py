@@ -1,32 +1,35 @@
 """In a fork, keeps the parent's modules out of sight until the program imports them.
 
-That is the moment at which a new process would have read its variables, printed its warnings and
-set variables of its own. So it is when a fork checks the first, and repeats the others.
+That is the moment at which a new process would have searched its path, read its variables, printed
+its warnings and set variables of its own. So it is when a fork checks or repeats each of these.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from .variables import depends_on, is_native
+from .imports import Stage, file_of
+from .variables import depends_on, is_read_at_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-    from .imports import Stage
+# torch imports these, and they do not import torch. A program may import them long before it.
+LIBRARIES = ("numpy", "tqdm", "sympy", "mpmath", "typing_extensions", "packaging", "dill", "yaml")
 
 
 class Hidden:
     def __init__(self, stages: list[Stage]) -> None:
-        self.on_too_late: Callable[[list[str]], object] = lambda names: None
-        self.expected: dict[str, str] = {}  # the variables that the imports are good for
-        self._waiting = list(stages)
-        self._stage_of = {name: stage for stage in stages for name in stage.modules}
-        self._guarded: dict[Stage, list[ModuleType]] = {stage: [] for stage in stages}
+        self.on_too_late: Callable[[str], object] = lambda what: None
+        self._waiting = [_split_off_libraries(stages), *stages]
+        self._stage_of = {name: stage for stage in self._waiting for name in stage.modules}
+        self._guarded: dict[Stage, list[ModuleType]] = {stage: [] for stage in self._waiting}
+        self._variables: dict[str, str] = {}
+        self._path: list[str] = []
         for name, stage in self._stage_of.items():
             module = sys.modules.pop(name, None)
             # As with torch._dynamo, a module may also be reached as an attribute of its package.
@@ -34,6 +37,10 @@ class Hidden:
             if is_attribute and type(module) is ModuleType and module.__name__ == name:
                 self._guard(module, stage)
         sys.meta_path.insert(0, self)
+
+    def expect(self, variables: dict[str, str], path: list[str]) -> None:
+        """These are what the imports are known to be good for."""
+        self._variables, self._path = variables, path
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         stage = self._stage_of.get(name)
@@ -60,25 +67,43 @@ class Hidden:
             return
         count = self._waiting.index(asked) + 1
         stages, self._waiting = self._waiting[:count], self._waiting[count:]
-        now, before = dict(os.environ), self.expected
-        changed = [name for name in {*now, *before} if now.get(name) != before.get(name)]
-        missed = {name for stage in stages for name in changed if _reads(stage, name)}
+        for module in (module for stage in stages for module in self._guarded[stage]):
+            module.__class__ = ModuleType
+        missed = self._missed(stages)
         for stage in stages:
-            for module in self._guarded[stage]:
-                module.__class__ = ModuleType
             sys.modules.update(stage.modules)
-            sys.path += [entry for entry in stage.added_path if entry not in sys.path]
-            for name, value in stage.written.items():
-                for variables in (os.environ, self.expected):
-                    variables.pop(name, None)
-                    variables.update({} if value is None else {name: value})
-            for stream, printed in zip((sys.stdout, sys.stderr), stage.printed):
-                if printed:
-                    stream.write(os.fsdecode(printed))
-        if not self._waiting and self in sys.meta_path:
+            self._repeat_effects(stage)
+        if not self._waiting:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        if missed:
-            self.on_too_late(sorted(missed))
+        for what in missed:
+            self.on_too_late(what)
+
+    def _missed(self, stages: list[Stage]) -> list[str]:
+        """What the program has done that a new process would now have taken into account."""
+        now, before = dict(os.environ), self._variables
+        changed = sorted(name for name in {*now, *before} if now.get(name) != before.get(name))
+        missed = [f"set {name}" for name in changed if any(_reads(one, name) for one in stages)]
+        if sys.path != self._path:
+            tops = {name: one for stage in stages for name, one in stage.tops.items()}
+            for name, module in tops.items():
+                spec, file = PathFinder.find_spec(name), file_of(module)
+                if spec and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(file):
+                    missed.append(f"put another {name} on sys.path")
+        return missed
+
+    def _repeat_effects(self, stage: Stage) -> None:
+        for path in (sys.path, self._path):
+            path += [entry for entry in stage.added_path if entry not in path]
+        for name, value in stage.written.items():
+            for variables in (os.environ, self._variables):
+                variables.pop(name, None)
+                variables.update({} if value is None else {name: value})
+        if "logging.config" in sys.modules:  # it turns off all loggers that already exist
+            for logger in stage.loggers:
+                logger.disabled = False
+        for stream, printed in zip((sys.stdout, sys.stderr), stage.printed):
+            if printed:
+                stream.write(os.fsdecode(printed))
 
 
 class _Loader:
@@ -98,5 +123,17 @@ class _Loader:
         return getattr(self._real, name)
 
 
+def _split_off_libraries(stages: list[Stage]) -> Stage:
+    libraries = Stage("numpy", is_preload=False)
+    for stage in stages:
+        for name in [name for name in stage.modules if name.partition(".")[0] in LIBRARIES]:
+            if not stage.is_preload:
+                libraries.modules[name] = stage.modules.pop(name)
+    for stage in (libraries, *stages):
+        stage.tops = {name: module for name, module in stage.modules.items() if "." not in name}
+    return libraries
+
+
 def _reads(stage: Stage, name: str) -> bool:
-    return depends_on(name, stage.read) or (stage.name == "torch" and is_native(name))
+    has_native_code = stage.name in ("numpy", "torch")
+    return depends_on(name, stage.read) or (has_native_code and is_read_at_import(name))

@@ -7,15 +7,16 @@ import os
 import sys
 
 from .scan import is_standard
-from .variables import ALL, is_lasting
+from .variables import ALL, OF_ONE_RANK, is_lasting
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterator
 
     Variables = dict[bytes, bytes]
+    List = list[str]
 else:
-    Variables = dict
+    Variables, List = dict, list
 
 # Not torchrun's own module: Python warns if it is asked to run one that is already imported.
 OF_TORCHRUN = ("torch.distributed.argparse_util", "torch.distributed.launcher.api")
@@ -32,11 +33,30 @@ class Stage:
         self.name = name
         self.is_preload = is_preload
         self.modules: dict[str, Any] = {}  # all but the standard library's
+        self.tops: dict[str, Any] = {}  # those of them that are in no package
+        self.loggers: list[Any] = []
         self.read: set[str] = set()
         self.written: dict[str, str | None] = {}
         self.added_path: list[str] = []
         self.printed = (b"", b"")
-        self.uses_folder = False
+        self.uses_folder = self.uses_arguments = False
+
+
+class _Arguments(List):
+    """What sys.argv holds. Many packages look at the program's name, which counts for nothing."""
+
+    stage: Stage
+
+    def __getitem__(self, index: Any) -> Any:
+        self.stage.uses_arguments |= index != 0
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str]:
+        self.stage.uses_arguments = True
+        return super().__iter__()
+
+    def __contains__(self, word: object) -> bool:
+        return word in list(self)
 
 
 class _Environment(Variables):
@@ -146,6 +166,9 @@ class Imports:
         self._environment.stage = stage
         self.stages.append(stage)
         modules, path, fds = set(sys.modules), list(sys.path), _open_files()
+        loggers, words = _loggers(), sys.argv
+        sys.argv = arguments = _Arguments(words)
+        arguments.stage = stage
         try:
             for name in (stage.name, *more):
                 __import__(name)
@@ -154,22 +177,25 @@ class Imports:
             self.has_failed = True
             raise Unfit(f"{stage.name} cannot be imported ({text})") from None
         finally:
+            sys.argv = words
             for name in sys.modules.keys() - modules:
                 top = name.partition(".")[0]
-                file = _file_of(sys.modules.get(top))
+                file = file_of(sys.modules.get(top))
                 if file and not is_standard(file) and not top.startswith("sshlaunch_hook"):
                     stage.modules[name] = sys.modules[name]
         sys.stdout.flush()
         sys.stderr.flush()
         stage.printed = _take_output(1), _take_output(2)
+        stage.loggers = list(_loggers() - loggers)
         stage.added_path = [entry for entry in sys.path if entry not in path]
         opened = [target for fd, target in _open_files().items() if fd not in fds]
         if trouble := _trouble_after(stage, opened):
-            raise Unfit(f"importing {stage.name} {trouble}, which a fork cannot inherit")
+            advice = "; leave it out of --preload" * stage.is_preload
+            raise Unfit(f"importing {stage.name} {trouble}{advice}")
 
     def files(self) -> set[str]:
         """All that the process is made of."""
-        files = {_file_of(module) for module in list(sys.modules.values())}
+        files = {file_of(module) for module in list(sys.modules.values())}
         with open("/proc/self/maps", "rb") as maps:
             mapped = (line.split(None, 5)[5:] for line in maps if b" r-xp " in line)
             files |= {os.fsdecode(found[0].rstrip(b"\n")) for found in mapped if found}
@@ -177,7 +203,7 @@ class Imports:
         return {file for file in files if file.startswith("/") and not file.startswith(made)}
 
 
-def _file_of(module: object) -> str:
+def file_of(module: object) -> str:
     """Without waking a module that loads itself lazily."""
     try:
         facts = object.__getattribute__(module, "__dict__")
@@ -185,6 +211,11 @@ def _file_of(module: object) -> str:
         return ""
     file = facts.get("__file__") or next(iter(facts.get("__path__") or ()), "")
     return file if isinstance(file, str) else ""
+
+
+def _loggers() -> set[Any]:
+    known = sys.modules["logging"].root.manager.loggerDict if "logging" in sys.modules else {}
+    return {logger for logger in known.values() if not getattr(logger, "disabled", True)}
 
 
 def _open_files() -> dict[str, str]:
@@ -205,6 +236,10 @@ def _trouble_after(stage: Stage, opened: list[str]) -> str | None:
         return "touches CUDA"
     if not stage.is_preload:
         return None
+    if stage.uses_arguments:
+        return "reads the command line"
+    if names := sorted(stage.read.intersection(OF_ONE_RANK)):
+        return f"reads {names[0]}"
     if opened := [target for target in opened if target not in ("/dev/urandom", os.devnull)]:
         return f"leaves {opened[0]} open"
     if _thread._count():

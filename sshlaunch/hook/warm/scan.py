@@ -20,7 +20,20 @@ if TYPE_CHECKING:
 
 LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 DEFINITIONS = (_ast.FunctionDef, _ast.AsyncFunctionDef, _ast.ClassDef)
-READERS = ("get", "copy", "items", "keys", "values", "dict", "print", "len", "list", "sorted")
+READERS: tuple[str, ...] = (
+    "get",
+    "copy",
+    "items",
+    "keys",
+    "values",
+    "dict",
+    "print",
+    "len",
+    "list",
+    "sorted",
+)
+READERS += ("str", "pprint", "format", "dumps", "debug", "info", "warning")
+READING = (_ast.Compare, _ast.Dict, _ast.For, _ast.comprehension, _ast.FormattedValue)
 UNFORESEEABLE = ("load_dotenv", "exec", "__import__", "import_module", "run_path", "run_module")
 
 
@@ -33,8 +46,8 @@ class Scan:
         self.early: dict[str, str] = {}  # variable -> the file that sets it before torch's import
         self.late: dict[str, str] = {}
         self.imported: set[str] = set()  # all but the standard library and the user's own
-        self._path = path
-        self._is_past_torch = self._changes_path = False
+        self._path = list(path)
+        self._is_past_torch = False
         self._seen: set[str] = set()
         self._named: set[str] = set()
         self._defined: dict[str, list[tuple[Any, str, str]]] = {}
@@ -52,8 +65,6 @@ class Scan:
             module = ".".join(parts[:count])
             spec = self._find(module, path)
             if spec is None:
-                if count == 1 and self._changes_path:
-                    self.early.setdefault(ALL, f"the module {module}")
                 return None
             file, path = spec.origin or "", spec.submodule_search_locations
             if is_standard(file):
@@ -98,11 +109,21 @@ class Scan:
             elif name in UNFORESEEABLE:
                 self.early.setdefault(ALL, file)
             elif name:
-                self._changes_path |= name == "path" and _name_of(vars(node).get("value")) == "sys"
+                if name == "path" and _name_of(vars(node).get("value")) == "sys":
+                    self._guess_path(statement, file)
                 self._named.add(name)
         while called := self._named & self._defined.keys():
             for definition in self._defined.pop(called.pop()):
                 self._run(*definition, is_certain=False)
+
+    def _guess_path(self, statement: Any, file: str) -> None:
+        """A line such as `sys.path.insert(0, here + "/../src")` most likely names one of these."""
+        texts = [text.strip("/") for node, _, _ in _walk(statement) if (text := _text(node)) != ALL]
+        folder = os.path.dirname(os.path.abspath(file))
+        for base in (os.getcwd(), folder, f"{folder}/..", f"{folder}/../.."):
+            places = (base, os.path.join(base, "", *texts), *(f"{base}/{one}" for one in texts))
+            self._path += filter(os.path.isdir, places)
+        self._path += filter(os.path.isdir, (f"/{text}" for text in texts if text))
 
     def _read_installed(self, file: str) -> None:
         if file.endswith(".py") and file not in self._seen and b"environ" in (text := _read(file)):
@@ -140,7 +161,8 @@ def _variables_set(node: Any, parent: Any, above: Any) -> list[str]:
         is_same = isinstance(above, _ast.Assign) and os.environ.get(key) == _text(above.value)
         return [] if isinstance(parent.ctx, _ast.Load) or is_same else [key]
     use = _name_of(parent.func if isinstance(parent, _ast.Call) else parent)
-    if use in READERS or isinstance(parent, (_ast.Compare, _ast.Dict, _ast.For)):
+    is_lent = isinstance(parent, _ast.keyword) and parent.arg == "env"
+    if use in READERS or is_lent or isinstance(parent, READING):
         return []
     if use in ("setdefault", "pop"):
         key = _first_argument(above)

@@ -9,13 +9,14 @@ import sys
 
 from . import handover
 from .scan import Scan
-from .variables import ALL, is_native
+from .variables import ALL, is_read_at_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 TITLE = b"sshlaunch-stand-in"
+ON_TORCH = ("transformers", "lightning", "diffusers", "trl", "peft", "timm", "megatron", "mmengine")
 TORCHRUNS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
@@ -30,13 +31,16 @@ def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
         scan = _scan(program, first + path)
     except (SyntaxError, ValueError, OSError):
         return None  # Python itself says best what is wrong with the program
-    roots = {"torch", *(name.partition(".")[0] for name in preload)}
-    if not (scan.imported & roots or (scan.imported and "LOCAL_RANK" in os.environ)):
+    roots = {*ON_TORCH, *(name.partition(".")[0] for name in preload)}
+    is_rank = "LOCAL_RANK" in os.environ
+    if not any(is_rank or "torch" in name or name in roots for name in scan.imported):
         return None
-    early = {**_missed_before(folder, program), **scan.early}
-    for name, file in early.items():
-        if name == ALL or is_native(name):
+    for name, file in scan.early.items():
+        if name == ALL or is_read_at_import(name):
             return sets_too_early(name, file, os.getcwd())
+    if os.path.exists(note_file(folder, program)):
+        with open(note_file(folder, program), "rb") as note:
+            return os.fsdecode(note.read())
     if handover.stat_of("self")[7] != "0" or "CUDA_INJECTION64_PATH" in os.environ:
         return "it runs on a terminal, or under a profiler"
     env = dict(word.split("=", 1) for word in _read_own("environ") if "=" in word[1:])
@@ -48,7 +52,7 @@ def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
         "first": first,
         "path": path,
         "preload": preload,
-        "early": early,
+        "early": scan.early,
         "late": scan.late,
     }
     if os.path.basename(program["target"]) in TORCHRUNS:
@@ -69,21 +73,14 @@ def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
 def sets_too_early(name: str, file: str, folder: str) -> str:
     file = os.path.relpath(file, folder) if file.startswith(os.path.join(folder, "")) else file
     if name == ALL:
-        return f"{file} may set any variable before torch is imported"
-    return f"{file} sets {name}, which is read at import; give it with -x to stay warm"
+        return f"{file} may set any variable above `import torch`; to stay warm, use --env-file"
+    return f"{file} sets {name}, which is read at import; to stay warm, set it with -x instead"
 
 
 def note_file(folder: str, program: dict[str, Any]) -> str:
-    """Where a fork notes the variables that this program has set too late for it."""
+    """Where a fork notes what this program has done too late for it."""
     place = os.path.join(os.getcwd(), program["target"][:100])
     return f"{folder}/missed.{int.from_bytes(os.fsencode(place), 'big') % (2**61 - 1):x}"
-
-
-def _missed_before(folder: str, program: dict[str, Any]) -> dict[str, str]:
-    if not os.path.exists(note_file(folder, program)):
-        return {}
-    with open(note_file(folder, program), errors="replace") as file:
-        return dict.fromkeys(file.read().split(), "a module that the job imports")
 
 
 def _ask(folder: str, request: dict[str, Any], facts: dict[str, Any]) -> str:

@@ -5,13 +5,24 @@ What Python code reads is seen as it happens. What C code reads is not, so it is
 
 from __future__ import annotations
 
-# The loader, the interpreter, the libraries for threads and arithmetic, and torch itself.
-# tqdm, which torch imports, looks through all variables for its own.
-NATIVE = (
-    *("LD_", "GLIBC_", "MALLOC_", "TCMALLOC_", "MIMALLOC_", "PYTHON", "LANG", "LC_", "LOCPATH"),
+# The loader and the interpreter read these before a program's first line.
+AT_START = (
+    "LD_",
+    "GLIBC_",
+    "MALLOC_",
+    "TCMALLOC_",
+    "PYTHON",
+    "__PYVENV_",
+    "LANG",
+    "LC_",
+    "LOCPATH",
+)
+# The libraries for threads and arithmetic, and torch itself. tqdm, which torch imports, looks
+# through all variables for its own.
+AT_IMPORT = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_", "NUMPY_", "OPENSSL_"),
     *("TORCH", "PYTORCH", "ATEN_", "C10_", "GLOG_", "KINETO_", "DNNL_", "ONEDNN_", "HSA_", "TQDM_"),
-    *("MKLDNN_", "INTEL_", "GFORTRAN_", "ACC_DEVICE_", "I_MPI_", "MPI_LOCALNRANKS", "__PYVENV_"),
+    *("MKLDNN_", "INTEL_", "GFORTRAN_", "ACC_DEVICE_", "I_MPI_", "MPI_LOCALNRANKS", "MIMALLOC_"),
     "OMPI_COMM_WORLD_LOCAL_SIZE",
 )
 READ_LATER = (
@@ -25,11 +36,17 @@ OF_ONE_LAUNCH = (
     *("NPROC_PER_NODE", "nproc_per_node", "CUDA_VISIBLE_DEVICES", "XDG_SESSION_ID", "PYTHONPATH"),
     *("TORCH_NCCL_ASYNC_ERROR_HANDLING", "BASH_ENV", "SHLVL", "OLDPWD"),
 )
+OF_ONE_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
 ALL = "*"  # among the names that an import has read, or that a script sets
 
 
+def is_read_at_import(name: str) -> bool:
+    return name.startswith(AT_IMPORT) and not name.startswith(READ_LATER)
+
+
 def is_native(name: str) -> bool:
-    return name in ("HOME", "TZ") or (name.startswith(NATIVE) and not name.startswith(READ_LATER))
+    is_read = name in ("HOME", "TZ") or name.startswith((*AT_START, *AT_IMPORT))
+    return is_read and not name.startswith(READ_LATER)
 
 
 def is_lasting(name: str) -> bool:
