@@ -115,7 +115,6 @@ PROGRAMS = {
         import logging.config, numpy
         logging.config.dictConfig({"version": 1})
         PROBE
-        logging.getLogger("torch.distributed.distributed_c10d").warning("%s", "still heard")
         print(logging.getLogger("torch.distributed.distributed_c10d").disabled)
         """
     ),

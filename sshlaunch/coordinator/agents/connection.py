@@ -75,7 +75,7 @@ class Connection:
         try:
             self._pipe = await dialer.open(host, bootstrap.COMMAND, self)
             self._pipe.write(bootstrap.opening(pythons))
-            bootstrap.bundle_for(bootstrap.OWN_MAGIC)  # ready by the time that Python is up there
+            self._bundle(bootstrap.OWN_MAGIC)  # ready by the time that Python is up there
             await asyncio.wait([self._hello], timeout=patience)
             if not self._hello.done():
                 raise Unreachable(
@@ -202,7 +202,10 @@ class Connection:
             self._fail(Refused("found no Python 3.8 or later", hint))
         else:
             ahead = frames.encode({**self._ahead[0], "id": self._ahead[1]}) if self._ahead else b""
-            self._pipe.write(bootstrap.bundle_for(magic) + frames.encode(self._request) + ahead)
+            self._pipe.write(self._bundle(magic) + frames.encode(self._request) + ahead)
+
+    def _bundle(self, magic: bytes) -> bytes:
+        return bootstrap.bundle_for(magic, copies_files=str(self._request["op"]) == "transfer")
 
     def _expect_reply(self) -> int:
         number = next(self._numbers)

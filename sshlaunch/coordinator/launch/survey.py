@@ -143,7 +143,8 @@ async def stale_code(spec: JobSpec, members: Sequence[Member]) -> list[Notice]:
     if not any(member.facts.checksums for member in members):
         return []
     lines = await in_thread(lambda: fold_by_text(compare()))
-    return [Notice("warning", line, "to run the code that you have, add --sync") for line in lines]
+    way = f"copy it with `sshlaunch push --in {spec.in_job}`" if spec.in_job else "add --sync"
+    return [Notice("warning", line, f"to run the code that you have, {way}") for line in lines]
 
 
 def identity_here(path: str) -> tuple[int, ...]:

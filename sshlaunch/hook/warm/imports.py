@@ -242,9 +242,7 @@ def _trouble_after(stage: Stage, opened: list[str]) -> str | None:
         return f"reads {names[0]}"
     if opened := [target for target in opened if target not in ("/dev/urandom", os.devnull)]:
         return f"leaves {opened[0]} open"
-    if _thread._count():
-        return "starts a thread"
-    return _try_a_fork()
+    return _try_a_fork() or ("starts a thread" if _thread._count() else None)
 
 
 def _try_a_fork() -> str | None:

@@ -20,19 +20,10 @@ if TYPE_CHECKING:
 
 LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 DEFINITIONS = (_ast.FunctionDef, _ast.AsyncFunctionDef, _ast.ClassDef)
-READERS: tuple[str, ...] = (
-    "get",
-    "copy",
-    "items",
-    "keys",
-    "values",
-    "dict",
-    "print",
-    "len",
-    "list",
-    "sorted",
+READERS = (
+    *("get", "copy", "items", "keys", "values", "dict", "print", "len", "list", "sorted", "str"),
+    *("pprint", "format", "dumps", "debug", "info", "warning"),
 )
-READERS += ("str", "pprint", "format", "dumps", "debug", "info", "warning")
 READING = (_ast.Compare, _ast.Dict, _ast.For, _ast.comprehension, _ast.FormattedValue)
 UNFORESEEABLE = ("load_dotenv", "exec", "__import__", "import_module", "run_path", "run_module")
 
