@@ -10,7 +10,7 @@ demo: .venv/ready
 
 # Most tests wait on other processes, so more workers than cores pay off.
 test: .venv/ready
-	$(BIN)/python -m pytest -n 4 --dist worksteal --ignore tests/slow --ignore tests/frameworks \
+	$(BIN)/python -m pytest -n 5 --dist worksteal --ignore tests/slow --ignore tests/frameworks \
 		--ignore tests/gpu_real
 
 lint: .venv/ready

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import zlib
@@ -22,6 +23,7 @@ def daemon_path(name: str) -> str:
     return f"{private_root()}/daemon-{zlib.crc32(os.fsencode(state_path())):08x}-{name}"
 
 
+@functools.cache
 def code_stamp() -> int:
     """Differs between installations, and changes with an upgrade."""
     stamps: list[object] = [PACKAGE, sys.prefix, sys.version]

@@ -7,6 +7,7 @@ the copy, and is 0 if none has. The first release reads that time too.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 ROOT = "~/.local/share/sshlaunch/sync"
+PUSHED = "pushed"  # in place of the digest of a file that `push` has put there
 
 
 def digest_of(path: str) -> str:
@@ -66,6 +68,16 @@ def stamp(path: str) -> list[int]:
     return [info.st_size, info.st_mtime_ns]
 
 
+def note_pushed(folder: str, names: list[str]) -> None:
+    """Files that `push` has written in a synced copy are the user's input, and no job's work."""
+    copy = copy_around(folder) if names else None
+    if copy:
+        inside = os.path.relpath(os.path.realpath(folder), os.path.realpath(copy))
+        stamps = {os.path.normpath(f"{inside}/{one}"): stamp(f"{folder}/{one}") for one in names}
+        with open(own_file(copy, ".pushed"), "a") as lines:
+            lines.write("\n" + json.dumps(stamps))
+
+
 class Ledger:
     def __init__(self, copy: str) -> None:
         self.copy = copy
@@ -81,6 +93,11 @@ class Ledger:
         # Path -> digest of what was sent last time, but found a job's folder or link in its way.
         self.blocked: dict[str, str] = stored.get("blocked", {})
         self.ignored: list[str] = stored.get("ignored", [])  # what the launcher left out
+        self.pushed: dict[str, list[int]] = {}  # path -> stamp. A sync may replace, but not remove
+        with contextlib.suppress(FileNotFoundError), open(own_file(copy, ".pushed"), "rb") as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError):
+                    self.pushed.update(json.loads(line))
 
     def last_used(self) -> int:
         try:
@@ -105,9 +122,14 @@ class Ledger:
     def ours(self, name: str) -> str | None:
         """The digest of the file, if it is one that we put there and nobody has changed."""
         path = os.path.join(self.copy, name)
-        if name not in self.files or not self.is_inside(name) or not os.path.lexists(path):
+        is_known = name in self.files or name in self.pushed
+        if not (is_known and self.is_inside(name) and os.path.lexists(path)):
             return None
         now = stamp(path)
+        if self.pushed.get(name) == now:
+            return PUSHED
+        if name not in self.files:
+            return None
         known = [str(version[0]) for version in self.files[name] if version[1:] == now]
         if known or is_folder(path):
             return known[0] if known else None

@@ -162,12 +162,13 @@ def become_subreaper(name: str) -> None:
     """Have orphaned descendants come to us rather than to init. macOS cannot."""
     if sys.platform != "linux":
         return
-    import ctypes
+    # Importing ctypes itself would be a fifteenth of all that a node spends on a launch.
+    from _ctypes import call_function, dlopen, dlsym  # type: ignore[attr-defined]
 
-    prctl = ctypes.CDLL(None, use_errno=True).prctl
-    if prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0) != 0:
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
-    prctl(PR_SET_NAME, name.encode(), 0, 0, 0)
+    prctl = dlsym(dlopen(None), "prctl")
+    if call_function(prctl, (PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)) != 0:
+        raise OSError("cannot become a subreaper")
+    call_function(prctl, (PR_SET_NAME, name.encode(), 0, 0, 0))
 
 
 def look_up(pid: int) -> Process | None:

@@ -15,7 +15,7 @@ import os
 import re
 
 from . import folders
-from .ledger import ROOT, Ledger, copy_around, digest_of, is_folder, lock, own_file, stamp
+from .ledger import PUSHED, ROOT, Ledger, copy_around, digest_of, is_folder, lock, own_file, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def sent_files(folder: str) -> set[str] | None:
     inside = os.path.relpath(os.path.realpath(folder), os.path.realpath(copy))
     prefix = "" if inside == "." else inside + "/"
     ledger = Ledger(copy)
-    below = (name for name in ledger.files if name.startswith(prefix))
+    below = (name for name in {*ledger.files, *ledger.pushed} if name.startswith(prefix))
     return {name[len(prefix) :] for name in below if ledger.ours(name)}
 
 
@@ -107,7 +107,7 @@ class _Difference:
         self.kept: list[str] = []  # a job's work, which stays in the place of the launcher's file
         for name, digest in files.items():
             path, ours = os.path.join(ledger.copy, name), ledger.ours(name)
-            if ours == digest:
+            if ours == digest or (ours == PUSHED and digest_of(path) == digest):
                 continue
             if ours or not ledger.is_inside(name) or not os.path.lexists(path) or is_folder(path):
                 self.wanted.append(name)

@@ -110,13 +110,19 @@ class Pull:
         # Of equal files the first is taken, and one that is here already is best.
         order = sorted(self._listings, key=lambda node: (self._disks[node] != HERE, node))
         listings = {node: self._listings.pop(node) for node in order}
-        versions = await in_thread(lambda: merge.collect(listings, self._disks))
+        versions = await in_thread(lambda: merge.collect(self._made_there(listings), self._disks))
         await self._ask_for_digests(merge.look_alikes(versions))
         labels = merge.label_hosts([host.host for host in self._job.hosts])
         places, self._clashes = await in_thread(
             lambda: merge.lay_out(versions, self._digests, labels)
         )
         return places
+
+    def _made_there(self, listings: dict[int, list[Entry]]) -> dict[int, list[Entry]]:
+        """If the target is a node's own folder, what we have pulled into it is not that node's."""
+        for node in (node for node in listings if self._disks[node] == HERE):
+            listings[node] = [one for one in listings[node] if not self._target.is_pulled(one.name)]
+        return listings
 
     async def _ask_for_digests(self, of: Iterable[Found]) -> None:
         names: dict[int, list[str]] = {}
@@ -265,7 +271,8 @@ class Pull:
         return problems
 
     def _report(self) -> tuple[int, list[Notice]]:
-        names, report = [host.host for host in self._job.hosts], []
+        names = [host.host for host in self._job.hosts]
+        report = [Notice("warning", *one) for one in self._job.warnings]
         if here := [names[node] for node, disk in self._disks.items() if disk == HERE]:
             report.append(
                 Notice("info", f"{fold_names(here)}: the job's folder is this very folder")
@@ -278,7 +285,9 @@ class Pull:
             report.append(Notice("info", text, "name a PATH to get all that is in it, such as ."))
         if self._clashes:
             lead = "the nodes have different files of one name, so each is kept as HOST/NAME:"
-            report.append(Notice("warning", listing(lead, self._clashes, LINES_SHOWN)))
+            stale = " (the one that is here under this very name is from an earlier pull)"
+            clashes = [name + stale * self._target.is_pulled(name) for name in self._clashes]
+            report.append(Notice("warning", listing(lead, clashes, LINES_SHOWN)))
         if self._outward:
             text = listing(
                 "left out links that lead out of the folder:", self._outward, LINES_SHOWN
@@ -291,7 +300,7 @@ class Pull:
             )
         if self._conflicts:
             lead = f"{count(len(self._conflicts), 'conflict')}, where what is here was kept:"
-            hint = "--overwrite replaces files, and --to DIR pulls into another folder"
+            hint = "--overwrite replaces a file, but no folder; --to DIR pulls into another folder"
             report.append(Notice("error", listing(lead, self._conflicts, 1000), hint))
         if self._disks and (missing := [path for path in self._paths if path not in self._found]):
             text = f"the job's folder has no {', '.join(missing)}"

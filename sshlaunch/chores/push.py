@@ -78,6 +78,8 @@ class Push:
         self._disks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._served: dict[int, str] = {}  # by disk: the host through which it got the files
         self._digests: dict[str, str] = {}
+        self._has_dest: dict[int, bool | None] = {}  # by host; None for one that has failed
+        self._all_located = asyncio.Event()
         self._outcomes: list[tuple[str, str]] = []
 
     async def run(self) -> tuple[int, list[Notice]]:
@@ -96,6 +98,7 @@ class Push:
             self._outcomes.append((link.name, printable(outcome)))
         except LaunchError as error:
             tally.error = error
+        self._located(link, None)
         tally.left = 0
 
     async def _locate(self, link: Link) -> tuple[str, str | None]:
@@ -122,21 +125,35 @@ class Push:
         if not sources.is_lone_folder:
             is_inside = must_be_folder or found["is_folder"]
             return (path, sources.lone_name) if is_inside else os.path.split(path)
-        if must_be_folder or not self._is_the_copy(path, found["is_folder"]):
+        if must_be_folder or not await self._is_the_copy(link, path, found["is_folder"]):
             path = os.path.normpath(os.path.join(path, sources.lone_name))
         return path, None
 
-    def _is_the_copy(self, path: str, exists: bool) -> bool:
+    def _located(self, link: Link, has_dest: bool | None) -> None:
+        self._has_dest.setdefault(link.number, has_dest)
+        if len(self._has_dest) == len(self.tallies):
+            self._all_located.set()
+
+    async def _is_the_copy(self, link: Link, path: str, exists: bool) -> bool:
         """As with cp, a folder goes inside a DEST that exists. But a second push must not nest."""
         note = state_folder() / "pushed" / short_name(f"{self._sources.lone_path}\0{path}")
-        if os.path.basename(path) == self._sources.lone_name:
+        if os.path.basename(path) == self._sources.lone_name or os.path.exists(note):
+            self._located(link, None)
             return True
+        self._located(link, exists)
+        await self._all_located.wait()
+        if {True, False} <= set(self._has_dest.values()):
+            source, dest = self._sources.lone_name, self._dest
+            raise Refused(
+                f"{dest} exists on some hosts only, so the files would go to different places",
+                f"name {source} {dest}/ to make {dest}/{source}, or {source}/. {dest}/ to fill it",
+            )
         if not exists:
             with contextlib.suppress(OSError):
                 state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
                 note.parent.mkdir(exist_ok=True)
                 note.touch()
-        return not exists or os.path.exists(note)
+        return not exists
 
     async def _copy(self, link: Link, tally: Tally, folder: str, name: str | None) -> str:
         claimed: transfer.Claimed = await link.call(
@@ -166,7 +183,8 @@ class Push:
             through = self._served.setdefault(disk, link.name)
         where = os.path.join(folder, name) if name else folder
         files = {entry.name for entry in entries if not entry.is_folder}
-        same = len(files - tally.files - tally.problems.keys())
+        below = tuple(f"{name}/" for name in tally.problems)
+        same = sum(not one.startswith(below) for one in files - tally.files - tally.problems.keys())
         if not tally.files and through != link.name:
             return f"shares {where} with {through}"
         unchanged = f"; {count(same, 'file')} unchanged" if same else ""

@@ -97,6 +97,12 @@ class Target:
             return "conflict", "changed here since it was pulled"
         return "conflict", "another file of that name is here"
 
+    def is_pulled(self, name: str) -> bool:
+        """Whether an earlier pull wrote what is here, and it has not changed since."""
+        with contextlib.suppress(OSError):
+            return name in self._ledger and self._is_ours(name, os.lstat(f"{self.folder}/{name}"))
+        return False
+
     def is_as_judged(self, name: str) -> bool:
         try:
             return _stamp(os.lstat(f"{self.folder}/{name}")) == self._seen.get(name)

@@ -13,7 +13,7 @@ from sshlaunch.chores.tally import Tally, describe_progress
 from sshlaunch.cli.runwords import read_mixed_words
 from sshlaunch.cli.screen import leave, until_signal
 from sshlaunch.errors import InputError
-from sshlaunch.jobs.catalogue import as_placed, find_placed, read_catalogue
+from sshlaunch.jobs.catalogue import as_placed, find_placed, read_catalogue, with_later_use
 from sshlaunch.notice import Notice, Say
 from sshlaunch.output.terminal import LiveRows, Outlet
 from sshlaunch.spec.build import build_spec
@@ -61,7 +61,7 @@ def pull(options: Mapping[str, object], job: str, paths: Sequence[str]) -> NoRet
         catalogue = await read_catalogue(of_hosts, job)
         handle = await catalogue.open(job)
         manifest = (await handle.load()).manifest
-        placed = as_placed(manifest, handle.read_spec(manifest))
+        placed = with_later_use(as_placed(manifest, handle.read_spec(manifest)), catalogue)
         return Pull(placed, manifest.created, paths, to, overwrite, say)
 
     _carry_out(begin, "quiet" in options)

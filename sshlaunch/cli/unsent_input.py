@@ -11,8 +11,8 @@ from sshlaunch.spec.model import JobSpec
 
 # Commands that do nothing but read their input: `bash -s`, `python -`, `cat > file`.
 _READER = re.compile(
-    r"(\S*/)?((ba|da|z|k)?sh( -\w+)*( -\w*s\w*( .*)?)?|python[\d.]*( -\w+)*( -( .*)?)?|cat( *>.*)?"
-    r"|tee( .*)?)"
+    r"(\S*/)?((ba|da|z|k)?sh( -\w+)*( -\w*s\w*( .*)?)?|python[\d.]*( -[^\WVh]+)*( -( .*)?)?"
+    r"|cat( *>.*)?|tee( .*)?)"
 )
 
 

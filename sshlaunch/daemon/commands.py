@@ -38,6 +38,7 @@ def serve(listener: socket.socket, lifeline: socket.socket, stamp: int) -> NoRet
         import_module(f"sshlaunch.{name}")
     bootstrap.bundle_for(bootstrap.OWN_MAGIC)
     _compile_patterns()
+    code_stamp.cache_clear()  # each fork looks at the files again, once
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while lifeline not in select.select([listener, lifeline], [], [])[0]:

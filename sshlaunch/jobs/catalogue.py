@@ -18,7 +18,7 @@ from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import Damaged, Record, Stored, state_folder
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.spec.build import build_hosts, build_ssh
-from sshlaunch.spec.model import Host, JobSpec, SshOptions
+from sshlaunch.spec.model import Host, InputWarning, JobSpec, SshOptions
 from sshlaunch.tasks import in_thread
 
 
@@ -160,7 +160,26 @@ def find_placed(wanted: str) -> JobSpec:
             "see `sshlaunch ps --all`; a job launched elsewhere is known here after"
             " `sshlaunch logs JOB -H HOSTFILE`",
         )
-    return as_placed(catalogue.manifest(wanted))
+    return with_later_use(as_placed(catalogue.manifest(wanted)), catalogue)
+
+
+def with_later_use(placed: JobSpec, catalogue: Catalogue) -> JobSpec:
+    """Warn if the job's synced copy has since been given to another, with its code and outputs."""
+    own = catalogue.jobs.get(placed.in_job or "")
+    if own is None or not placed.sync:
+        return placed
+    folders = {(host.host, host.workdir) for host in placed.hosts}
+    later = [
+        one
+        for one in (stored.manifest for stored in catalogue.jobs.values())
+        if one.created > own.manifest.created and one.started and one.plan and one.spec.get("sync")
+        if folders & {(node.host, node.workdir) for node in one.plan.nodes}
+    ]
+    if not later:
+        return placed
+    last = max(later, key=lambda one: one.created)
+    text = f"job {last.name or last.id} has since run in the same synced copy"
+    return replace(placed, warnings=(InputWarning(text, "it may have replaced code and outputs"),))
 
 
 def as_placed(manifest: Manifest, spec: JobSpec | None = None) -> JobSpec:
@@ -181,7 +200,7 @@ def as_placed(manifest: Manifest, spec: JobSpec | None = None) -> JobSpec:
         hosts.append(
             replace(host, slots=node.nproc, slots_from_repeats=False, workdir=node.workdir)
         )
-    return replace(spec, hosts=tuple(hosts), in_job=manifest.id)
+    return replace(spec, hosts=tuple(hosts), in_job=manifest.id, warnings=())
 
 
 def _as_stored(job: FoundJob) -> Stored:

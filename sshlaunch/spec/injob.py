@@ -51,6 +51,7 @@ def inherit(spec: JobSpec, earlier: JobSpec, ssh: Mapping[str, Any]) -> JobSpec:
     return replace(
         spec,
         in_job=earlier.in_job,
+        warnings=spec.warnings + earlier.warnings,
         hosts=tuple(map(settle, spec.hosts)),
         local=earlier.local,
         rank_order="hostfile",

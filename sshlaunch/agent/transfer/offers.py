@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 from typing import TYPE_CHECKING
@@ -32,10 +33,16 @@ def locate(request: transfer.Locate) -> transfer.Located:
 def answer_offer(writer: Writer, request: transfer.Offer) -> transfer.Needs:
     needs: transfer.Needs = {"wanted": [], "doubtful": [], "links": [], "problems": []}
     new_folders = set()  # there is nothing to look at in these
+    is_direct = functools.lru_cache(None)(functools.partial(_has_no_link, writer.folder))
     for entry in map(Entry._make, request["entries"]):
         path = f"{writer.folder}/{entry.name}"
         try:
-            if entry.is_file and entry.name.rpartition("/")[0] in new_folders:
+            if not is_direct(entry.name.rpartition("/")[0]):
+                continue  # that link has been named
+            if entry.is_folder and os.path.islink(path):
+                why = "a link of that name is in the way; remove it, or push to where it leads"
+                needs["problems"].append((entry.name, why, False))
+            elif entry.is_file and entry.name.rpartition("/")[0] in new_folders:
                 needs["wanted"].append((entry.name, entry.size, entry.mtime, 0))
             elif entry.is_file:
                 _consider(writer, entry, request["digests"].get(entry.name), needs)
@@ -51,11 +58,18 @@ def answer_offer(writer: Writer, request: transfer.Offer) -> transfer.Needs:
     return needs
 
 
+def _has_no_link(folder: str, name: str) -> bool:
+    """Writing through a link could replace another file, such as an earlier checkpoint."""
+    while name and not os.path.islink(f"{folder}/{name}"):
+        name = name.rpartition("/")[0]
+    return not name
+
+
 def _consider(writer: Writer, entry: Entry, theirs: str | None, needs: transfer.Needs) -> None:
     name, mode, size, mtime = entry[:4]
     path = f"{writer.folder}/{name}"
     try:
-        info = os.stat(path)
+        info = os.lstat(path)
     except FileNotFoundError:
         info = None
     if info and stat.S_ISDIR(info.st_mode):

@@ -82,7 +82,8 @@ def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
             is_last = offset + length == size
             if is_last:
                 after = os.fstat(fd)
-                if (after.st_size, after.st_mtime_ns) != (size, mtime):
+                has_grown = after.st_size > size and _is_log(name)
+                if (after.st_size, after.st_mtime_ns) != (size, mtime) and not has_grown:
                     raise _Changed
             yield (name, info.st_mode, size, mtime, offset, length, is_kept, crc), block
             if is_last:
@@ -90,6 +91,11 @@ def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
             offset += length
     finally:
         os.close(fd)
+
+
+def _is_log(name: str) -> bool:
+    """The start of a log is of use. That of a checkpoint, which also only grows, is not."""
+    return name.endswith((".log", ".out", ".err", ".jsonl", ".csv")) or ".tfevents." in name
 
 
 def checksum(fd: int, offset: int, length: int, crc: int = 0) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Iterator, Mapping, No
 
 from ...protocol import VERSION, Refusal, frames
 from ..channel import enlarge_pipe
+from ..ledger import note_pushed
 from . import files, offers
 from .reader import read_batches
 from .writer import Writer
@@ -35,7 +36,7 @@ class Server:
             "locate": offers.locate,
             "claim": self._claim,
             "offer": lambda request: offers.answer_offer(self._writer_in(request), request),
-            "write": lambda request: {"problems": self._writer_in(request).write(request)},
+            "write": self._write,
             "list_files": self._list_files,
             "digest": self._digest,
             "read": self._read,
@@ -101,6 +102,13 @@ class Server:
         if self._writer.folder != request["folder"]:
             self._writer = Writer(request["folder"])
         return self._writer
+
+    def _write(self, request: transfer.Write) -> transfer.Written:
+        writer, placed = self._writer_in(request), []
+        writer.on_placed = lambda piece: placed.append(piece[0])
+        problems = writer.write(request)
+        note_pushed(writer.folder, placed)
+        return {"problems": problems}
 
     def _claim(self, request: transfer.Claim) -> transfer.Claimed:
         folder = request["folder"]
