@@ -163,9 +163,9 @@ def become_subreaper(name: str) -> None:
     if sys.platform != "linux":
         return
     # Importing ctypes itself would be a fifteenth of all that a node spends on a launch.
-    from _ctypes import call_function, dlopen, dlsym  # type: ignore[attr-defined]
+    from _ctypes import call_function, dlopen, dlsym
 
-    prctl = dlsym(dlopen(None), "prctl")
+    prctl = dlsym(dlopen(None), "prctl")  # type: ignore[arg-type]
     if call_function(prctl, (PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)) != 0:
         raise OSError("cannot become a subreaper")
     call_function(prctl, (PR_SET_NAME, name.encode(), 0, 0, 0))
