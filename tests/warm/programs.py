@@ -208,7 +208,7 @@ PROGRAMS = {
 }
 
 
-def compare(local, names):
+def compare(local, names, *options):
     """Run them all in one job, both ways. Returns what the warm launch said."""
     script = ["export FORKS=$PWD/forks"]
     for name in names:
@@ -218,7 +218,7 @@ def compare(local, names):
         source = shlex.quote(f"given/{name}")
         script.append(f"echo == {name!r} | tee -a $FORKS; rm -rf here; cp -r {source} here")
         script.append(f"(cd here; {program.command}) 2>&1; echo status $?")
-    words = ["run", "--local", "1", "-q", local.write("all.sh", "\n".join(script))]
+    words = ["run", "--local", "1", "-q", *options, local.write("all.sh", "\n".join(script))]
     cold = local.call(*words)
     (local.folder / "forks").unlink()
     warm = local.call("run", "--warm", *words[1:])

@@ -54,6 +54,20 @@ def become_program(connection: _socket.socket, imports: Imports, hidden: Hidden)
     linux.skip_earlier_destructors()
     fork = {"stand_in": process["pid"], "monitor": _real_parent()}
     quietly(joining.join_job, process["reason"], fork)
+    if process["program"]["kind"] == "-m" and sys.version_info < (3, 11):
+        _hide_first_frame()
+
+
+def _hide_first_frame() -> None:
+    """In these Pythons a bare `raise` brings back the frame that RUN_MODULE has taken off."""
+    usual = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if trace and trace.tb_frame.f_code.co_filename == "<frozen runpy>":
+            trace = error.__traceback__ = trace.tb_next
+        usual(kind, error, trace)
+
+    sys.excepthook = excepthook
 
 
 def _take_identity(process: dict[str, Any]) -> None:
@@ -136,7 +150,11 @@ def _compile(kind: str, target: str, file: str) -> CodeType:
     if kind == "-m":
         return compile(RUN_MODULE % target, "<frozen runpy>", "exec", dont_inherit=True)
     if kind == "-c":
-        return compile(target, "<string>", "exec", dont_inherit=True)
+        code = compile(target, "<string>", "exec", dont_inherit=True)
+        if sys.version_info >= (3, 13):  # its tracebacks show the text. The key varies by release
+            for key in (code, "<string>"):
+                quietly(__import__("linecache")._register_code, key, target, "<string>")
+        return code
     with open(file, "rb") as source:
         return compile(source.read(), file, "exec", dont_inherit=True)
 

@@ -195,7 +195,8 @@ class Imports:
 
     def files(self) -> set[str]:
         """All that the process is made of."""
-        files = {file_of(module) for module in list(sys.modules.values())}
+        # A package without a file has only a folder, which changes with each __pycache__.
+        files = set(filter(os.path.isfile, map(file_of, list(sys.modules.values()))))
         with open("/proc/self/maps", "rb") as maps:
             mapped = (line.split(None, 5)[5:] for line in maps if b" r-xp " in line)
             files |= {os.fsdecode(found[0].rstrip(b"\n")) for found in mapped if found}

@@ -1,0 +1,34 @@
+"""A fork leans on how the interpreter starts and ends. This tries each Python that pyenv has.
+
+torch is a stand-in here, with only what the warm process asks of it.
+"""
+
+from pathlib import Path
+
+import pytest
+
+from tests.warm.programs import compare
+
+PYTHONS = [
+    path
+    for path in sorted(Path.home().glob(".pyenv/versions/3.*/bin/python"))
+    if int(path.parts[-3].split(".")[1]) >= 8
+]
+TORCH = """
+import types
+initial_seed = lambda: 0
+default_generator = types.SimpleNamespace(initial_seed=initial_seed, seed=initial_seed)
+cuda = types.SimpleNamespace(is_initialized=bool)
+import weakref
+"""
+NAMES = ["exit", "a module", "text", "a link to a script", "a message as the status", "interrupted"]
+
+
+@pytest.mark.parametrize("python", PYTHONS, ids=lambda path: path.parts[-3])
+def test_programs_both_ways(local, python):
+    local.call("-m", "venv", "--without-pip", "venv", program=[python])
+    (packages,) = local.folder.glob("venv/lib/python3.*/site-packages")
+    local.write(packages / "torch/__init__.py", TORCH)
+    for name in ("_dynamo", "distributed/argparse_util", "distributed/launcher/api"):
+        local.write(packages / f"torch/{name}.py", "")
+    assert compare(local, NAMES, "--python", local.folder / "venv/bin/python") == ""
