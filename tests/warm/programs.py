@@ -176,8 +176,8 @@ PROGRAMS = {
     ),
     "pickle": Program(
         """
-        import dataclasses, importlib.util, pickle
-        print(importlib.util.find_spec("torch").origin, "torch" in __import__.__self__.dir())
+        import dataclasses, importlib.util, pickle, sys
+        print(importlib.util.find_spec("torch").origin, "torch" in sys.modules)
         PROBE
         @dataclasses.dataclass
         class Config:
