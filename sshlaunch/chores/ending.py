@@ -6,12 +6,11 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sshlaunch.diagnose.verdict import TIMED_OUT
 from sshlaunch.errors import LaunchError, Unreachable
 from sshlaunch.notice import Notice, count, fold_by_text
 from sshlaunch.protocol.status import Status
 from sshlaunch.spec.units import format_duration
-
-TIMED_OUT = 124
 
 
 class Ending(NamedTuple):
@@ -33,7 +32,7 @@ def ending_of(status: Status, timeout: float | None) -> Ending:
     if stop and reason == "user":
         return Ending(stop["code"], "stopped")
     if reason == "timeout":
-        return Ending(TIMED_OUT, f"timed out after {format_duration(timeout or 0)}")
+        return Ending(TIMED_OUT.exit_code, f"timed out after {format_duration(timeout or 0)}")
     if stop and reason != "failure":
         return Ending(Unreachable.exit_code, f"lost: {stop.get('detail', reason)}")
     if code < 0:

@@ -17,10 +17,8 @@ def hand_over() -> None:
         connection = handover.connect(daemon_path("run"))
     except (OSError, Refusal):
         return
-    try:
-        terminal = [os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)]
-    except OSError:
-        terminal = []
+    tty = handover.open_terminal()
+    terminal = [] if tty is None else [tty]
     server = handover.peer_of(connection)
     kind = [PACKAGE, sys.executable, sys.getfilesystemencoding(), *handover.surroundings("self")]
     try:

@@ -18,11 +18,11 @@ from pathlib import Path
 
 from sshlaunch.agent.folders import lock_or_close, private_root, write_atomically
 from sshlaunch.coordinator.manifest import Manifest, NewerFormat
-from sshlaunch.coordinator.state import state_folder as state_folder
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
 from sshlaunch.output.entries import Chunk
 from sshlaunch.output.journal import JournalReader
+from sshlaunch.places import state_path
 from sshlaunch.protocol import Refusal
 from sshlaunch.protocol.status import JobState
 
@@ -32,6 +32,10 @@ _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
 
 class Damaged(InputError):
     """A stored file cannot be read."""
+
+
+def state_folder() -> Path:
+    return Path(state_path())
 
 
 def new_job_id() -> str:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from sshlaunch.hook.warm.handover import stat_of
+from sshlaunch.hook.warm.handover import open_terminal, stat_of
 
 
 @dataclass
@@ -28,10 +28,7 @@ class Caller:
         """A new descriptor for its terminal, if it has one."""
         if self.pid is not None:
             return None if self.terminal is None else os.dup(self.terminal)
-        try:
-            return os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
-        except OSError:
-            return None
+        return open_terminal()
 
     def is_in_foreground(self, terminal: int) -> bool:
         try:

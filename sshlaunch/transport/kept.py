@@ -124,10 +124,11 @@ class KeptDialer(BaseDialer):
         return relayed.answer.result()
 
     def _check_on_daemon(self, silence: float) -> None:
-        with contextlib.suppress(OSError):
-            state = self._daemon and handover.stat_of(handover.peer_of(self._daemon))[3]
-            if self._daemon and (silence > handover.PATIENCE or state in ("T", "t")):
-                kill_daemon(self._daemon)
+        if self._daemon:
+            with contextlib.suppress(OSError):
+                is_stopped = handover.is_stopped(handover.peer_of(self._daemon))
+                if is_stopped or silence > handover.PATIENCE:
+                    kill_daemon(self._daemon)
 
     async def _join(self) -> None:
         spec, me = self._spec, caller()

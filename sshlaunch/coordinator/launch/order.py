@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sshlaunch.agent.folders import write_atomically
-from sshlaunch.coordinator.state import state_folder
+from sshlaunch.places import state_path
 from sshlaunch.spec.model import Host, JobSpec
 
 MOST_ORDERS = 20  # for one folder; each is of another set of hosts
@@ -62,7 +62,7 @@ def _file(spec: JobSpec) -> Path:
     folder = spec.origin.folder
     if spec.workdir and not spec.sync:
         folder = os.path.normpath(os.path.join(folder, os.path.expanduser(spec.workdir)))
-    return state_folder() / "orders" / f"{zlib.crc32(os.fsencode(folder)):08x}"
+    return Path(state_path(), "orders", f"{zlib.crc32(os.fsencode(folder)):08x}")
 
 
 def _read(spec: JobSpec) -> list[Order]:

@@ -78,6 +78,19 @@ def stat_of(pid: int | str) -> list[str]:
         return ["", "", "", *file.read().rpartition(b")")[2].decode().split()]
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal, or by a debugger."""
+    return stat_of(pid)[3] in ("T", "t")
+
+
+def open_terminal() -> int | None:
+    """A new descriptor for this process's terminal, if it has one."""
+    try:
+        return os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError:
+        return None
+
+
 def wait_for_answer(connection: _socket.socket, pid: int) -> None:
     """Raises TimeoutError if the process that should answer is frozen."""
     readable = select.poll()
@@ -85,7 +98,7 @@ def wait_for_answer(connection: _socket.socket, pid: int) -> None:
     for _ in range(int(PATIENCE / FIRST_WAIT)):
         if readable.poll(FIRST_WAIT * 1000):
             return
-        if stat_of(pid)[3] in "Tt":
+        if is_stopped(pid):
             break
     raise TimeoutError("it does not answer")
 

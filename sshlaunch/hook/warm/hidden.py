@@ -84,8 +84,8 @@ class Hidden:
         changed = sorted(name for name in {*now, *before} if now.get(name) != before.get(name))
         missed = [f"set {name}" for name in changed if any(_reads(one, name) for one in stages)]
         if sys.path != self._path:
-            tops = {name: one for stage in stages for name, one in stage.tops.items()}
-            for name, module in tops.items():
+            modules = (pair for stage in stages for pair in stage.modules.items())
+            for name, module in (pair for pair in modules if "." not in pair[0]):
                 spec, file = PathFinder.find_spec(name), file_of(module)
                 if spec and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(file):
                     missed.append(f"put another {name} on sys.path")
@@ -129,8 +129,6 @@ def _split_off_libraries(stages: list[Stage]) -> Stage:
         for name in [name for name in stage.modules if name.partition(".")[0] in LIBRARIES]:
             if not stage.is_preload:
                 libraries.modules[name] = stage.modules.pop(name)
-    for stage in (libraries, *stages):
-        stage.tops = {name: module for name, module in stage.modules.items() if "." not in name}
     return libraries
 
 

@@ -72,7 +72,7 @@ class Parent:
     def is_working(self) -> bool:
         if self.basis and self.basis.unfit:
             return True  # it has left, and its answer stands
-        return self._process.poll() is None and handover.stat_of(self.pid)[3] not in "Tt"
+        return self._process.poll() is None and not handover.is_stopped(self.pid)
 
     def wait(self, beat: Callable[[], object]) -> Basis:
         """Raises OSError if it will never be ready."""

@@ -33,7 +33,6 @@ class Stage:
         self.name = name
         self.is_preload = is_preload
         self.modules: dict[str, Any] = {}  # all but the standard library's
-        self.tops: dict[str, Any] = {}  # those of them that are in no package
         self.loggers: list[Any] = []
         self.read: set[str] = set()
         self.written: dict[str, str | None] = {}
