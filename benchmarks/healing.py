@@ -77,8 +77,11 @@ def watching(rounds: int) -> None:
 def restart(rounds: int) -> None:
     """2 nodes: from the SIGKILL of a rank to the first training step of the next attempt"""
     ours = "sshlaunch run -H hostfile --max-restarts 1"
+    # By default, torchrun keeps one store for all attempts. A new rank can then read the address of
+    # a dead one, which costs a further restart or hangs the job.
+    variables = "GLOO_SOCKET_IFNAME=eth0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
     torchrun = (
-        f"cd $PWD; GLOO_SOCKET_IFNAME=eth0 {sys.executable} -m torch.distributed.run --nnodes 2"
+        f"cd $PWD; {variables} {sys.executable} -m torch.distributed.run --nnodes 2"
         " --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint node1:29400 dies.py"
     )
     scripts = {

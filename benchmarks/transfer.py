@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.footprint import megabytes
-from benchmarks.timing import compare, time_once, verdict
+from benchmarks.speed import KEEP_OPEN
+from benchmarks.timing import compare, compare_to_fastest, time_once, verdict
 from tests.cluster import Cluster
 
 LARGE = 2_000_000_000
@@ -18,6 +19,8 @@ SMALL_FILES, SMALL_BYTES = 20_000, 4096
 MEMORY_LIMIT = 150
 HERE, THERE = "/var/tmp/here", "/var/tmp/there"  # private to each host, and on disk
 JOB = f"sshlaunch run -q -H hostfile --name job --workdir {THERE} true"
+# On a CPU with AES instructions, this cipher is faster than OpenSSH's default.
+TUNED_SSH = f"ssh -c aes128-gcm@openssh.com {KEEP_OPEN}"
 
 
 def _write_large(path: Path, size: int) -> None:
@@ -46,6 +49,14 @@ def _require(free_bytes: int) -> None:
         sys.exit(f"this benchmark needs {free_bytes / 1e9:.0f} GB in /var/tmp")
 
 
+def _rsyncs(paths: str, before: str = "") -> dict[str, str]:
+    """Return the commands that run rsync for both nodes at once. `$n` in `paths` is the node."""
+    return {
+        name: f"{before}for n in node1 node2; do rsync -a -e '{ssh}' {paths} & done; wait"
+        for name, ssh in (("rsync", "ssh"), ("rsync, tuned", TUNED_SSH))
+    }
+
+
 def _race(
     cluster: Cluster, scripts: dict[str, str], copies: list[Path], size: int, rounds: int
 ) -> None:
@@ -60,7 +71,9 @@ def _race(
                 shutil.rmtree(copy)
     for name, took in times.items():
         print(f"  {name:28}{median(took):7.2f} s   ({min(took):.2f} to {max(took):.2f})")
-    compare("ratio to rsync", *times.values(), 1.25)
+    ours, *peers = times
+    compare("ratio to rsync", times[ours], times["rsync"], 1.25)
+    compare_to_fastest(ours, times, peers)
 
 
 def _both_ways(fill: Callable[[Path, int], None], amount: int, rounds: int) -> None:
@@ -69,11 +82,10 @@ def _both_ways(fill: Callable[[Path, int], None], amount: int, rounds: int) -> N
     with Cluster(2) as cluster:
         here = cluster.path("head", HERE)
         theres = [cluster.path(name, THERE) for name in cluster.names]
-        each = "for n in node1 node2; do rsync -a {} & done; wait"
         fill(here, amount)
         scripts = {
             "sshlaunch push": f"sshlaunch push -q -H hostfile {HERE}/. {THERE}/",
-            "rsync": each.format(f"{HERE}/ $n:{THERE}/"),
+            **_rsyncs(f"{HERE}/ $n:{THERE}/"),
         }
         _race(cluster, scripts, theres, _size(here), rounds)
         shutil.rmtree(here)
@@ -82,7 +94,7 @@ def _both_ways(fill: Callable[[Path, int], None], amount: int, rounds: int) -> N
         cluster.run("head", JOB.split(), check=True)
         scripts = {
             "sshlaunch pull": f"sshlaunch pull -q job . --to {HERE}",
-            "rsync": f"mkdir {HERE}; " + each.format(f"$n:{THERE}/ {HERE}/"),
+            **_rsyncs(f"$n:{THERE}/ {HERE}/", before=f"mkdir {HERE}; "),
         }
         _race(cluster, scripts, [here], sum(map(_size, theres)), rounds)
 
