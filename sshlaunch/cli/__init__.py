@@ -21,7 +21,7 @@ def main() -> None:
 
             hand_over()
         except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
+            _leave_after_ctrl_c()
     run_command()
 
 
@@ -35,7 +35,7 @@ def run_command() -> None:
     except LaunchError as error:
         _fail(error)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        _leave_after_ctrl_c()
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
     except OSError as error:
@@ -55,6 +55,15 @@ def _fill_closed_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)
+
+
+def _leave_after_ctrl_c() -> None:
+    """Skip Python's shutdown, in which another Ctrl-C would print a traceback or kill us."""
+    status = 128 + signal.SIGINT
+    signal.signal(signal.SIGINT, lambda *_: os._exit(status))
+    from sshlaunch.cli.screen import leave
+
+    leave(status)
 
 
 def _fail(error: LaunchError) -> None:

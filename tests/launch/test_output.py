@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -59,6 +60,26 @@ def test_a_second_ctrl_c_does_not_wait_for_a_slow_reader(local):
         taken += len(job.send(signal.SIGINT).process.stdout.read1(1 << 14))
         time.sleep(0.01)  # the reader's pace
     assert (job.status, taken < 30 << 20) == (130, True)
+
+
+# Ctrl-C comes once the event loop has removed its signal handlers, and again as Python shuts down.
+LATE_CTRL_C = """
+import asyncio, atexit, signal
+from sshlaunch.cli import run_command
+
+def run_and_interrupt(work, run=asyncio.run):
+    run(work)
+    signal.raise_signal(signal.SIGINT)
+
+asyncio.run = run_and_interrupt
+atexit.register(signal.raise_signal, signal.SIGINT)
+run_command()
+"""
+
+
+def test_ctrl_c_at_the_very_end_exits_with_130_and_no_traceback(local):
+    job = local.run("true", program=[sys.executable, "-c", LATE_CTRL_C], status=130)
+    assert "KeyboardInterrupt" not in job.stderr
 
 
 def test_a_closed_stdout_does_not_change_the_status(local):
