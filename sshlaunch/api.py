@@ -69,7 +69,7 @@ class Job:
 
     async def wait(self) -> Result:
         """Cancelling this leaves the job running."""
-        return _result(await _await(self._handle.in_this_process().wait()))
+        return _result(await _await(_collect(self._handle.in_this_process())))
 
     async def stop(self) -> Result:
         """Stop the job, and return when nothing of it is left on the reachable nodes."""
@@ -92,7 +92,7 @@ class BlockingJob:
             yield from batch
 
     def wait(self) -> Result:
-        return _result(_block(self._handle.in_this_process().wait()))
+        return _result(_block(_collect(self._handle.in_this_process())))
 
     def stop(self) -> Result:
         return _result(_block(self._handle.in_this_process().stop()))
@@ -131,11 +131,18 @@ async def _launch(spec: JobSpec) -> Handle:
         await handle.stop()
         raise
     if not started:
-        outcome = await handle.wait()
+        outcome = await _collect(handle)
         error = LaunchError(outcome.report[-1].text, outcome.report[-1].hint)
         error.exit_code = outcome.exit_code
         raise error
     return handle
+
+
+async def _collect(handle: Handle) -> Outcome:
+    outcome = await handle.wait()
+    if outcome.exit_code:
+        await handle.note_collected()
+    return outcome
 
 
 async def _batches(handle: Handle) -> AsyncIterator[list[Line]]:

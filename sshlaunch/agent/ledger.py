@@ -24,7 +24,10 @@ PUSHED = "pushed"  # used as the digest of a file that `push` has written
 
 
 def digest_of(path: str) -> str:
-    """Return a hash of the content, after l for a link, x for a program or f for a plain file."""
+    """Return a hash of the content, after l for a link, x for a program or f for a plain file.
+
+    If the mode is not the usual one for that kind, it follows in octal, after a colon.
+    """
     mode = os.lstat(path).st_mode
     if stat.S_ISLNK(mode):
         return digest_of_link(os.readlink(path))
@@ -34,7 +37,16 @@ def digest_of(path: str) -> str:
     with open(path, "rb") as file:
         for block in iter(lambda: file.read(1 << 20), b""):
             content.update(block)
-    return ("x" if mode & stat.S_IXUSR else "f") + content.hexdigest()[:32]
+    digest = ("x" if mode & stat.S_IXUSR else "f") + content.hexdigest()[:32]
+    return digest if mode & 0o777 == mode_of(digest) else f"{digest}:{mode & 0o777:o}"
+
+
+def mode_of(digest: str) -> int:
+    return int(digest.partition(":")[2] or ("755" if digest[0] == "x" else "644"), 8)
+
+
+def has_content(path: str, digest: str) -> bool:
+    return digest_of(path).partition(":")[0] == digest.partition(":")[0]
 
 
 def digest_of_link(target: str) -> str:

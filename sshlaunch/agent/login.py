@@ -63,7 +63,7 @@ SHORTEST_MASKED = 6
 class Shell:
     """The state of the shell after the setup text has run."""
 
-    def __init__(self, report: list[str], text: str, needs: dict[str, str]) -> None:
+    def __init__(self, report: list[str], text: str) -> None:
         python_before, names_before, commands_before, names, commands, folder = report[:6]
         pairs = (pair.split("=", 1) for pair in report[REPORTED:] if "=" in pair)
         self.env = {name: value for name, value in pairs if name not in SHELL_OWN}
@@ -78,7 +78,6 @@ class Shell:
         }
         # A variable that the setup text sets and never reads must be meant for the job.
         self.unused = {name for name in re.findall(r"\b([A-Z]\w*)=", text) if text.count(name) == 1}
-        self.needs = needs  # the variables that the text reads
         self._python_before = python_before.strip()
 
     def chosen_python(self) -> str | None:
@@ -113,7 +112,7 @@ def run_setup(
         if not code:
             hint = "look for exit or exec in its text, and in the files that it sources"
         raise _failure(what, output, hint)
-    return Shell(report[1:], text, script.needs())
+    return Shell(report[1:], text)
 
 
 def _run_bash(

@@ -62,6 +62,12 @@ class Process:
         mask = self._read("status").partition(b"SigCgt:")[2].split()[:1]
         return not mask or bool(int(mask[0], 16) >> (number - 1) & 1)
 
+    def effort(self) -> tuple[float, int]:
+        """Return the CPU seconds that the process has used, and the bytes that it has written."""
+        ticks = sum(map(int, self._read("stat").rpartition(b")")[2].split()[11:13]))
+        written = self._read("io").partition(b"wchar:")[2].split()[:1] or [b"0"]
+        return ticks / os.sysconf("SC_CLK_TCK"), int(written[0])
+
     def title(self) -> str:
         """Return the program's and the script's name only: other arguments may be secrets."""
         scripts = [word for word in self.words()[1:4] if word.endswith((".py", ".sh"))]
@@ -184,6 +190,12 @@ def become_subreaper(name: str) -> None:
     if call_function(prctl, (PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)) != 0:
         raise OSError("cannot become a subreaper")
     call_function(prctl, (PR_SET_NAME, name.encode(), 0, 0, 0))
+
+
+def ticks_since_boot() -> float:
+    """Return the time in the form in which a process's identity has its start."""
+    clock = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+    return time.clock_gettime(clock) * os.sysconf("SC_CLK_TCK")
 
 
 def look_up(pid: int) -> Process | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from ..protocol import Refusal
 from .rejections import refuse_encoding, windows_line_ends
@@ -43,7 +44,7 @@ def find_torch(python: str, env: dict[str, str], workdir: str) -> str | None:
 def choose_python(
     candidates: list[str], env: dict[str, str], workdir: str
 ) -> tuple[str | None, str | None]:
-    """Return the first Python that has torch, and torch's version; else the first that exists."""
+    """Return the first Python that has torch, and torch's folder; else the first that exists."""
     tried: dict[tuple[str, str], str] = {}
     for candidate in candidates:
         python = which(candidate, env, workdir)
@@ -52,9 +53,19 @@ def choose_python(
         identity = (os.path.dirname(python), os.path.realpath(python))
         torch = identity not in tried and find_torch(python, env, workdir)
         if torch:
-            return python, read_settings(f"{torch}/version.py").get("__version__", "").strip("'\"")
+            return python, torch
         tried.setdefault(identity, python)
     return next(iter(tried.values()), None), None
+
+
+def torch_version(torch: str) -> str:
+    return read_settings(f"{torch}/version.py").get("__version__", "").strip("'\"")
+
+
+def python_version(python: str, torch: str | None) -> str:
+    """Tell the version from the paths, since starting Python would slow each launch."""
+    found = re.search(r"/python([0-9]+\.[0-9]+)t?(/|$)", f"{torch}/{os.path.realpath(python)}")
+    return found[1] if found else ""
 
 
 def active_prefixes(env: dict[str, str]) -> list[str]:

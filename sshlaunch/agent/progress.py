@@ -6,18 +6,24 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Callable
+
     from ..protocol.hook import Progressed
     from ..protocol.status import Pace, Span
 
 WINDOWS = (15.0, 120.0)  # seconds; the longer one is for slow steps
 PARTS = 3
+BEAT_SECONDS = 10.0
 TEARDOWN_SECONDS = 60.0  # how long an interpreter may take to exit before it counts as hung
 
 
 class ProgressWatch:
-    def __init__(self) -> None:
+    def __init__(self, changed: Callable[[], object] = lambda: None) -> None:
         self.has_moved = False  # whether any rank made progress since the last reset
         self.latest: dict[int, Progressed] = {}  # by pid
+        self.beats = 0  # rises now and then while the job trains
+        self._beat_at = time.monotonic()
+        self._changed = changed
         self._ranks: dict[int, int | None] = {}
         self._history: dict[int, list[tuple[float, Progressed]]] = {}
         self._moved_at: dict[int, float] = {}
@@ -32,12 +38,19 @@ class ProgressWatch:
             for pid, report in self.latest.items()
         )
 
+    def steps(self) -> int:
+        return sum(report["steps"] for report in self.latest.values())
+
     def note_exit(self, pid: int) -> None:
         self._exit_at[pid] = time.monotonic()
 
     def take(self, pid: int, rank: int | None, report: Progressed) -> None:
         now, history = time.monotonic(), self._history.setdefault(pid, [])
         self.has_moved = self.has_moved or report["has_moved"]
+        has_stepped = report["steps"] != self.latest.get(pid, report)["steps"]
+        if (has_stepped or report["has_moved"]) and now > self._beat_at + BEAT_SECONDS:
+            self.beats, self._beat_at = self.beats + 1, now
+            self._changed()
         self.latest[pid], self._ranks[pid] = report, rank
         if report["has_moved"]:
             self._moved_at[pid] = now

@@ -56,7 +56,7 @@ class Ranks:
     ) -> None:
         self.records: dict[int, Rank] = {}
         self.world = WorldWatch(changed)
-        self.progress = ProgressWatch()
+        self.progress = ProgressWatch(changed)
         self.error: Error | None = None  # the latest error of a process that is not a rank
         self.torchrun_code = 0  # the exit code of a torchrun that failed by itself
         self.on_gpus: Callable[[str, str | None], object] = lambda given, visible: None

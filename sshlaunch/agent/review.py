@@ -1,4 +1,4 @@
-"""Compares what the job's scripts need with what they will get on this node."""
+"""Finds what in the job's scripts cannot work on this node."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import os
 import re
 
 from . import programs, rejections
-from .scripts import ACTIVATORS, SHELLS, STARTUP_FILES, Scripts
+from .project import read_start, words_in
+from .scripts import ACTIVATORS, STARTUP_FILES, Scripts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
 
     from ..protocol import messages
+    from ..protocol.status import Objection
     from .login import Shell
 
 COMMAND, TEXT = "the command", "the text of -c"  # in place of a script's name
@@ -20,39 +22,49 @@ COMMAND, TEXT = "the command", "the text of -c"  # in place of a script's name
 ACTIVATION = r"(conda|mamba|micromamba|pyenv) activate\b|(module|spack) load\b|workon "
 # A command that may define such a function.
 HOOK = r"^eval |^(function )?(conda|mamba|micromamba|module|spack)$"
+# After such a command, the script runs a Python of its own choice.
+OWN_PYTHON = (
+    rf"{ACTIVATION}|(source|\.) \S*activate\b|(uv|pixi|poetry|conda|mamba|micromamba) run\b"
+    r"|export PATH=|docker |podman |apptainer "
+)
 
 
 def review(
     request: messages.Survey,
     scripts: Scripts,
+    code: bytes,
     env: dict[str, str],
     workdir: str,
     shell: Shell | None,
-) -> list[tuple[str, str]]:
-    """Refuse what cannot work. Return each warning's text and hint, without variables' values."""
-    kind, argv = request["kind"], request["argv"]
-    # Only these scripts are sure to run. The line that starts another may never be reached.
-    is_shell = kind == "program" and os.path.basename(argv[0]) in SHELLS
-    sure = [TEXT, *(argv if is_shell else argv[:1])]
-    warnings = []
+) -> Iterator[Objection]:
+    """`code` is the text of the command, and of the files that it uses."""
     for name in scripts.windows_line_ends:
         refusal = rejections.windows_line_ends(name)
-        if name in sure:
-            raise refusal
-        warnings.append((refusal.message, refusal.hint or ""))
+        yield "line-ends", refusal.message, refusal.hint or ""
     if request["skips_setup"]:  # without the setup, this is not the job's environment
-        return warnings
+        return
     if request["torchrun"] or scripts.runs_torch:
-        kept = {} if request["torchrun"] else scripts.sets
-        rejections.refuse_torch_values({k: v for k, v in env.items() if k not in kept}, workdir)
-    missing = {name: who for name, who in scripts.needs().items() if name not in env}
-    needs = {**shell.needs, **missing} if shell else missing
-    warnings += _unsent(needs, set(request["unsent"]) - set(env))
+        may_change = set() if request["torchrun"] else words_in(code, env)
+        rejections.refuse_torch_values({k: env[k] for k in env.keys() - may_change}, workdir)
     if shell:
-        warnings += _left_in_setup(shell, missing, scripts)
-    if not scripts.reads_profile:
-        warnings += _failing_activations(scripts, env, workdir)
-    return warnings
+        yield from _left_in_setup(shell, code, scripts)
+    if not (scripts.reads_profile or request["lenient"]):
+        yield from _failing_activations(scripts, env, workdir)
+
+
+def uses_our_python(scripts: Scripts, env: dict[str, str], workdir: str) -> bool:
+    """Whether the command runs the Python that we put first on its PATH."""
+    for _, words in scripts.commands:
+        if re.match(OWN_PYTHON, " ".join(words)):
+            return False
+        if words[0] != "echo" and any(re.fullmatch("python3?|torchrun", word) for word in words):
+            return True
+        program = programs.which(words[0], env, workdir)
+        is_ours = program and os.path.dirname(program) == env.get("PATH", "").partition(":")[0]
+        first_line = rb"#![^\n]*python" if is_ours else rb"#!\S*/env[^\n]* python"
+        if program and re.match(first_line, read_start(program, 200) or b""):
+            return True
+    return False
 
 
 def read_scripts(kind: str, argv: list[str], workdir: str) -> Scripts:
@@ -71,61 +83,64 @@ def read_scripts(kind: str, argv: list[str], workdir: str) -> Scripts:
     return scripts
 
 
-def _unsent(missing: dict[str, str], unsent: set[str]) -> Iterator[tuple[str, str]]:
-    for script in dict.fromkeys(missing.values()):
-        names = sorted(name for name in missing if name in unsent and missing[name] == script)
-        if names:
-            yield (
-                f"{script} reads {', '.join(names)}, which you have set here, but which the job"
-                " does not get",
-                f"add {' '.join('-x ' + name for name in names)}",
-            )
+def _left_in_setup(shell: Shell, code: bytes, scripts: Scripts) -> Iterator[Objection]:
+    text = os.fsdecode(code)
 
+    def is_read(name: str) -> bool:
+        """A name in lower case is a common word, unless it follows a $."""
+        use = rf"\$\{{?{name}\b"
+        assignment = rf"\b{name}=(?!\S*{use})|\b(for|read|local)( -\w+)* {name}\b"
+        return bool(name.isupper() or re.search(use, text)) and not re.search(assignment, text)
 
-def _left_in_setup(
-    shell: Shell, missing: dict[str, str], scripts: Scripts
-) -> Iterator[tuple[str, str]]:
-    names = sorted(shell.unexported & {*missing, *shell.unused})
+    unexported = shell.unexported
+    names = sorted({*filter(is_read, words_in(code, unexported)), *(unexported & shell.unused)})
     if names:
         yield (
+            "setup-only",
             f"--setup sets {', '.join(names)} without export, so the job does not get the value",
             f"add `export {' '.join(names)}` to the setup",
         )
-    names = sorted(shell.private_commands & {words[0] for _, words in scripts.commands})
+    commands = [one for index, one in enumerate(scripts.commands) if index not in scripts.optional]
+    names = sorted(shell.private_commands & {words[0] for _, words in commands})
     names = [name for name in names if not re.match(ACTIVATION, f"{name} activate")]
+    names = [name for name in names if not re.search(rf"\b{re.escape(name)} *\(\)", text)]
     if names and not any(words[0] in ("source", ".") for _, words in scripts.commands):
         yield (
+            "setup-only",
             f"the job runs {', '.join(names)}, a function or alias that only --setup's shell has",
-            "make it a function, and add `export -f NAME` to the setup",
+            "make it a function and add `export -f NAME` to the setup",
         )
 
 
 def _failing_activations(
     scripts: Scripts, env: dict[str, str], workdir: str
-) -> Iterator[tuple[str, str]]:
-    """Warn of an activation that will fail, since the script would go on in the wrong Python."""
+) -> Iterator[Objection]:
+    """Find an activation that is sure to fail. The script would go on in the wrong Python."""
     startup_files = []
     is_untouched = True  # no line so far can have created an environment or changed folder
-    for script, words in scripts.commands:
-        line = " ".join(words)
+    for index, (script, words) in enumerate(scripts.commands):
+        line, is_sure = " ".join(words), index not in scripts.optional
         sourced = words[1] if words[0] in ("source", ".") and words[1:] else ""
         if os.path.basename(sourced) in STARTUP_FILES:
             startup_files.append(os.path.expanduser(sourced))
             continue
         if os.path.basename(sourced) in ACTIVATORS:
-            if is_untouched and not re.search(r"[$*?]", sourced) and _lacks(sourced, env, workdir):
+            is_known = is_sure and is_untouched and not re.search(r"[$*?]", sourced)
+            if is_known and _lacks(sourced, env, workdir):
                 yield (
+                    "activation",
                     f"`{line}` in {script} will fail, as there is no such file, and the script may"
                     " go on in another Python",
-                    "correct the path, or activate the environment with --setup",
+                    "correct the path, activate the environment with --setup",
                 )
             return
         if re.match(HOOK, line) or (sourced and not scripts.has_read(sourced)):
             return  # this line may define the function
         if re.match(ACTIVATION, line):
             is_active = words[-1] in (env.get("CONDA_DEFAULT_ENV"), env.get("CONDA_PREFIX"))
-            if not is_active and not _is_function(words[0], startup_files, env, workdir):
+            if is_sure and not (is_active or _is_function(words[0], startup_files, env, workdir)):
                 yield (
+                    "activation",
                     f"`{line}` in {script} will fail, and the script may go on without that"
                     " environment: a script's shell skips most of ~/.bashrc",
                     f"move that line to --setup '{line}'",

@@ -1,4 +1,4 @@
-"""Reads the job's scripts without running them, to see what they need.
+"""Reads the job's scripts without running them, to see what they run.
 
 This is no full parser. It follows only files that are named literally, and stays silent where it
 cannot tell.
@@ -9,8 +9,7 @@ from __future__ import annotations
 import os
 import re
 
-from .checksums import MOST_BYTES
-from .settings import read_settings
+from .project import MOST_BYTES
 
 MAX_FILES = 20
 MAX_BYTES = 256 * 1024
@@ -20,39 +19,29 @@ ACTIVATORS = ("activate", "conda.sh")
 
 # Patterns are compiled on first use, since most launches need few of them.
 _SHELL_TOKEN = (
-    r"(?s)\\\n|#[^\n]*|(?P<end>[;&|()\n`])|<<<|<<-?[ \t]*(?P<here>[^\s;&|()<>]+)"
+    r"(?s)\\\n|#[^\n]*|(?P<end>&&|\|\||[;&|()\n`])|<<<|<<-?[ \t]*(?P<here>[^\s;&|()<>]+)"
+    r"|[0-9]*[<>]&[0-9-]+|&(?=>)"
     r"""|(?P<word>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\$\(\([^()]*\)\)|\\[^\n]|[^ \t\n;&|()<`'"\\])+)"""
 )
-_QUOTES = r"""(?s)'[^']*'|\\.|"((?:[^"\\]|\\.)*)\""""
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "!", "{", "exec", "time")
-_SETTERS = ("for", "select", "read", "local", "unset", "getopts", "mapfile", "readarray")
+_TESTS = ("[", "[[", "test", "command", "type", "which", "hash")
 _RUNNER = r"(ba|da|z|k)?sh|python[\d.]*|torchrun|accelerate|deepspeed|fabric|uv|\$\{?PYTHON\w*\}?"
 _READS_PROFILE = r" (-[a-z]*[il]|--login)"
-_PYTHON_NOISE = r"""(?s)#[^\n]*|\"\"\".*?\"\"\"|'''.*?'''|("[^"\n]*"|'[^'\n]*')"""
-_PYTHON_USE = (
-    r"""(?:environ\[|(?:environ\.(?:get|setdefault)|getenv)\()\s*["'](\w+)["'](\]\s*=(?!=))?"""
-    r"""|["'](\w+)["']\s+(?:not\s+)?in\s+(?:os\.)?environ\b"""
-)
 
 
 class Scripts:
-    """What the command, and the scripts that it starts, read and run."""
+    """What the command, and the scripts that it starts, run."""
 
     def __init__(self, workdir: str) -> None:
-        self.reads: dict[str, str] = {}  # variable that is read before it is set -> its reader
-        self.sets: set[str] = set()
         self.commands: list[tuple[str, list[str]]] = []  # a script's name, and a command
+        self.optional: set[int] = set()  # indexes of commands that may be skipped, or may fail
         self.windows_line_ends: list[str] = []  # the shell scripts that have CRLF
         self.contents: dict[str, bytes] = {}  # by path, for each file that was read
         self.runs_torch = False
         self.reads_profile = False  # some shell is a login shell, or interactive
         self._workdir = workdir
         self._seen: set[str] = set()
-        self._late_reads: dict[str, str] = {}
-
-    def needs(self) -> dict[str, str]:
-        late = {name: who for name, who in self._late_reads.items() if name not in self.sets}
-        return {**late, **self.reads}
+        self._is_optional = False
 
     def has_read(self, name: str) -> bool:
         return self._path(name) in self._seen
@@ -72,7 +61,7 @@ class Scripts:
         text = os.fsdecode(data[:MAX_BYTES].partition(b"\0")[0])
         first = text.partition("\n")[0] if text.startswith("#!") else ""
         if language == "python" or (not language and ("python" in first or name.endswith(".py"))):
-            self._add_python(name, text)
+            self.runs_torch |= "\nimport torch" in "\n" + text
         elif language or not first or set(re.split(r"[/\s]", first)) & set(SHELLS):
             self.reads_profile |= bool(re.search(_READS_PROFILE, first))
             self.add_shell(name, text)
@@ -81,6 +70,7 @@ class Scripts:
         words: list[str] = []
         documents: list[str] = []  # the words that end the here-documents of this line
         tokens, position, depth = re.compile(_SHELL_TOKEN), 0, 0
+        is_all_optional, is_guarded, text = self._is_optional, False, text + "\n"
         while token := tokens.search(text, position):
             position = token.end()
             if token["word"]:
@@ -89,14 +79,23 @@ class Scripts:
                 documents.append(token["here"])
             elif token["end"]:
                 depth += words.count("{") - words.count("}")
-                self._add_shell_command(name, words, in_function=depth > 0)
+                depth += len({"if", "case"}.intersection(words[:2]))
+                depth -= len({"fi", "esac"}.intersection(words[:1]))
+                may_fail = token["end"] == "||"
+                self._is_optional = is_all_optional or is_guarded or may_fail or depth > 0
+                self._add_shell_command(name, words)
+                if words or token["end"] != "\n":  # a line may end in && or ||
+                    is_test = is_guarded or not set(words[:2]).isdisjoint(_TESTS)
+                    is_guarded = may_fail or (is_test and token["end"] == "&&")
                 words = []
                 while token["end"] == "\n" and documents:
-                    position = self._skip_document(name, text, position, documents.pop(0))
-        self._add_shell_command(name, words, in_function=False)
+                    position = _skip_document(text, position, documents.pop(0))
+        self._is_optional = is_all_optional
 
     def add_command(self, name: str, words: list[str]) -> None:
         """Follow a command into the script that it starts. Its words have no quotes left."""
+        if self._is_optional:
+            self.optional.add(len(self.commands))
         self.commands.append((name, words))
         program = words[0]
         if program in ("source", "."):
@@ -125,53 +124,19 @@ class Scripts:
     def _path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self._workdir, os.path.expanduser(name)))
 
-    def _add_shell_command(self, name: str, words: list[str], *, in_function: bool) -> None:
+    def _add_shell_command(self, name: str, words: list[str]) -> None:
         if words and words[-1].endswith("\r") and name not in self.windows_line_ends:
             self.windows_line_ends.append(name)
-        for word in words:
-            assigned = re.match(r"(\w+)=", word)
-            # A function may run only after a later line has set the variables that it reads.
-            late = in_function and not assigned
-            self._note_reads(name, re.sub(_QUOTES, _expanded_part, word), late=late)
-            if assigned:
-                self.sets.add(assigned[1])
         words = [
             re.sub("['\"]", "", word) if word[0] in "'\"" else word.lstrip("\\") for word in words
         ]
         while words and (words[0] in _KEYWORDS or re.match(r"\w+=", words[0])):
             del words[0]
         if words:
-            if words[0] in _SETTERS:
-                self.sets.update(words[1:])
             self.add_command(name, [re.sub(r"^\$\{?HOME\}?/", "~/", word) for word in words])
 
-    def _skip_document(self, name: str, text: str, start: int, last: str) -> int:
-        bare = re.sub(r"['\"\\]", "", last)
-        end = re.compile(rf"(?m)^\t*{re.escape(bare)}\r?$").search(text, start)
-        if end and bare == last:  # without quotes, a shell expands the document
-            self._note_reads(name, re.sub(r"\\.", "", text[start : end.start()]))
-        return end.end() if end else start
 
-    def _note_reads(self, name: str, text: str, *, late: bool = False) -> None:
-        sums = " ".join(re.findall(r"\$\(\((.*?)\)\)", text))
-        for variable in re.findall(r"\$\{?#?(\w+)", text) + re.findall(r"\w+", sums):
-            if variable not in self.sets:
-                (self._late_reads if late else self.reads).setdefault(variable, name)
-
-    def _add_python(self, name: str, text: str) -> None:
-        self.runs_torch |= "\nimport torch" in "\n" + text
-        if "environ" not in text and "getenv" not in text:
-            return
-        if "load_dotenv(" in text:
-            self.sets.update(read_settings(os.path.join(self._workdir, ".env")))
-        code = re.sub(_PYTHON_NOISE, lambda found: found[1] or "", text)
-        for variable, assigned, tested in re.findall(_PYTHON_USE, code):
-            if assigned:
-                self.sets.add(variable)
-            elif (variable or tested) not in self.sets:
-                self.reads.setdefault(variable or tested, name)
-
-
-def _expanded_part(quoted: re.Match[str]) -> str:
-    """Return the part of a quoted piece that a shell expands: unescaped text in double quotes."""
-    return " " + re.sub(r"\\.", " ", quoted[1] or "") + " "
+def _skip_document(text: str, start: int, last: str) -> int:
+    bare = re.sub(r"['\"\\]", "", last)
+    end = re.compile(rf"(?m)^\t*{re.escape(bare)}\r?$").search(text, start)
+    return end.end() if end else start

@@ -8,7 +8,7 @@ import time
 
 from ..protocol import VERSION, Refusal, frames
 from ..protocol.rules import is_final, objection_to_start
-from . import folders, spawn
+from . import folders, spawn, workdir
 from .channel import Channel, LocalChannel, enlarge_pipe
 from .folders import JobFolder
 from .loop import Loop
@@ -103,6 +103,7 @@ class Agent:
         self.loop.later(TICK_SECONDS, lambda: self.loop.drive(self._tick()))
         self.loop.run()
         self._upkeep.close()
+        workdir.remove_if_empty()
         if self._is_chore or not self.status.get("started"):
             folders.remove_tree(self.folder.path)
 

@@ -172,9 +172,7 @@ class Stopper:
 
     def _note_signal(self, tree: dict[int, Process], pid: int) -> None:
         if self._has_ended_well and self._signalled.isdisjoint({pid, *ancestors(tree, pid)}):
-            process = tree[pid]
-            uses_torch = pid in self._ranks.hooked and process.uses_torch()
-            self.ended.append({"name": process.title(), "uses_torch": uses_torch})
+            self.ended.append({"name": tree[pid].title()})
         self._signalled.add(pid)
         self._ranks.mark_signalled(pid)
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 import socket
-import zlib
 
 from ..protocol import Refusal, ignored_hint
-from . import programs, rejections
-from .checksums import checksums
+from . import accelerators, programs, project, rejections, workdir
 from .folders import JobFolder
 from .interfaces import list_interfaces
-from .review import read_scripts, review
+from .review import read_scripts, review, uses_our_python
 from .settings import logind_hazards, read_settings
 
 TYPE_CHECKING = False
@@ -19,6 +17,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
     from ..protocol import messages
+    from ..protocol.status import Objection
     from .container.place import Container
     from .frozen import FrozenCopy
     from .login import Shell
@@ -59,14 +58,14 @@ class Workplace:
         self, request: messages.Survey, probe_port: int, nonce: str, held_port: int | None = None
     ) -> messages.SurveyFacts:
         try:
-            self.workdir = start = _find_workdir(request["workdirs"])
+            self.workdir = start = workdir.find_workdir(request["workdirs"], request["to_make"])
         except Refusal as refusal:
             if request["container"] and refusal.about == "missing folder":
                 refusal.hint = f"{refusal.hint}; for a folder of the image, use --setup 'cd DIR'"
             raise
         self._login_env = self._login_env or self.env
         self._freeze_copy(request["may_restart"])
-        machine = machine_id()
+        machine, taken_ports = machine_id(), _taken(request["ports"])  # the setup may take one too
         if machine != request["launcher_machine"]:
             request = {**request, "if_launcher_machine": {}}
         try:
@@ -78,9 +77,11 @@ class Workplace:
                     refusal.hint = ignored_hint(name)
             raise
         self._links = request["links"]
-        job["warnings"] = [*job["warnings"], *self._dead_links(self._links)]
+        job["objections"] = [*job["objections"], *self._dead_links(self._links)]
         return {
             **job,
+            "taken_ports": taken_ports,
+            "has_made_folder": workdir.has_made_any(),
             "workdir": start,  # a restart begins here again, and runs the setup's cd again
             "ssh_port": self._login_env.get("SSH_CONNECTION", "").rpartition(" ")[2],
             "has_nvidia_smi": self.find_tool("nvidia-smi") is not None,
@@ -102,32 +103,47 @@ class Workplace:
         variables, lacking = self._usable(request["forwarded"], request["paths"])
         variables.update({**request["if_launcher_machine"], **request["explicit"]})
         rejections.refuse_oversize(request["argv"], {**self.env, **variables})
-        warnings = self._set_up(request, variables)
+        self._set_up(request, variables)
         # With SHLVL=0, a `bash -c` under sshd would read .bashrc again and undo this environment.
         self.env.update(PWD=self.workdir, SHLVL="1")
         self.site_path = self.env.get("PATH", os.defpath)
-        python, torch_version = self._settle_python(request, warnings)
-        entry = request["argv"][0]
+        python, torch, dead_link = self._settle_python(request)
+        kind, argv = request["kind"], request["argv"]
         try:
-            launcher, checksum = self._find_command(request["kind"], entry)
+            launcher = self._find_command(kind, argv[0])
         except Refusal:
             if not request["lenient"]:  # a dry run skips the steps that provide the command
                 raise
-            launcher, checksum = [entry if request["kind"] == "program" else "bash"], None
-        scripts = read_scripts(request["kind"], request["argv"], self.workdir)
-        warnings += review(request, scripts, self.env, self.workdir, self.shell)
-        code = {}
-        if request["compares_code"]:
-            commands = [words for _, words in scripts.commands]
-            code = checksums(scripts.contents, commands, self.workdir, start)
+            launcher = [argv[0] if kind == "program" else "bash"]
+        scripts = read_scripts(kind, argv, self.workdir)
+        commands = [words for _, words in scripts.commands]
+        used = project.used_files(scripts.contents, commands, self.workdir, start)
+        code = b"\n".join([*map(os.fsencode, argv), *scripts.contents.values(), *used.values()])
+        objections = list(review(request, scripts, code, self.env, self.workdir, self.shell))
+        uses_python = uses_our_python(scripts, self.env, self.workdir)
+        if dead_link and uses_python:
+            fix = "install that Python there, name the one to use with --python"
+            objections.append(("other-python", f"{dead_link}, so the job would use {python}", fix))
+        checksums = _checksums(request["code"], list(used), start)
+        if kind in ("script", "bash") and not request["lenient"]:
+            entry = os.path.normpath(os.path.join(self.workdir, argv[0]))
+            name = os.path.relpath(entry, start)
+            checksums[entry if name.startswith("../") else name] = project.checksum(entry)
+        vendor, devices = torch and accelerators.vendor_of(torch), 0
+        if python and vendor and request["counts_devices"] and not request["skips_setup"]:
+            devices = accelerators.count_devices(vendor, python, self.env, self.workdir)
         return {
-            "warnings": warnings,
+            "objections": objections,
             "python": python,
-            "torch_version": torch_version,
+            "python_version": programs.python_version(python, torch) if python else "",
+            "torch_version": torch and programs.torch_version(torch),
+            "uses_python": uses_python,
+            "vendor": vendor,
+            "devices": devices,
             "lacking": lacking,
             "launcher": launcher,
-            "checksum": checksum,
-            "checksums": code,
+            "checksums": checksums,
+            "mentioned": sorted(project.words_in(code, set(request["unsent"]) - set(self.env))),
             "preset_interfaces": self._preset_interfaces(),
             "container": None,
         }
@@ -136,7 +152,7 @@ class Workplace:
         if self.container is None:
             raise Refusal("the job has no container")
         facts = self.container.enter(request["gpus"])
-        facts["warnings"] += self._dead_links(self._links)
+        facts["objections"] += self._dead_links(self._links)
         return facts
 
     def _settle_in_container(
@@ -167,8 +183,8 @@ class Workplace:
         if self.copy and self._folder:
             self.copy.compare_with_earlier_attempts(self._folder)
 
-    def _dead_links(self, names: list[str]) -> list[tuple[str, str]]:
-        """Warn of broken symbolic links. Call this after the setup, which may create targets."""
+    def _dead_links(self, names: list[str]) -> list[Objection]:
+        """Find broken symbolic links. Call this after the setup, which may create targets."""
         paths = {name: f"{self.copy.ledger.copy}/{name}" for name in names if self.copy}
         dead = [
             f"{name} -> {os.readlink(path)}"
@@ -177,20 +193,23 @@ class Workplace:
         ]
         listed = ", ".join(dead[:5]) + (f" and {len(dead) - 5} more" if dead[5:] else "")
         text = f"--sync does not follow links, and {listed} would lead nowhere there"
-        hint = "make the target there too, or put a real file or folder in the link's place"
-        return [(text, hint)] if dead else []
+        fix = "make the target there too, name the link in .sshlaunchignore"
+        return [("dead-link", text, fix)] if dead else []
 
-    def _set_up(self, request: messages.Survey, variables: dict[str, str]) -> list[tuple[str, str]]:
-        """Set the environment and the folder, and return any warnings."""
-        if not request["setup"]:
+    def _set_up(self, request: messages.Survey, variables: dict[str, str]) -> None:
+        """Set the environment and the folder."""
+        # NVIDIA's images turn on their compatibility driver in BASH_ENV, which only a bash reads.
+        needs_bash = self._is_in_container and self.env.get("BASH_ENV")
+        text = request["setup"] or (needs_bash and programs.which("bash", self.env, "/") and ":")
+        if not text:
             self.env.update(variables)
-            return []
+            return
         from .login import run_setup
 
         # Use no login shell in a container: a profile like Debian's would replace the image's PATH.
         is_login = not self._is_in_container
         try:
-            self.shell = run_setup(request["setup"], self.env, variables, self.workdir, is_login)
+            self.shell = run_setup(text, self.env, variables, self.workdir, is_login)
         except Refusal as refusal:
             refusal.about = "setup"
             raise
@@ -198,40 +217,36 @@ class Workplace:
         for word in _script_names(request["kind"], request["argv"]):
             is_here = os.path.isfile(os.path.join(self.workdir, word))
             if is_here and not os.path.exists(os.path.join(folder, word)):
-                text = (
-                    f"--setup ends in {folder}, which has no {word}, so the job does not run there"
-                )
-                return [(text, "end the setup with `cd -`, or give the script's path from there")]
+                return  # the setup's cd was only for the setup itself
         self.workdir = folder
-        return []
 
     def _usable(
         self, forwarded: dict[str, str], paths: dict[str, list[messages.PathNeeds]]
-    ) -> tuple[dict[str, str], list[str]]:
+    ) -> tuple[dict[str, str], dict[str, list[int]]]:
         """Drop the entries of forwarded path variables that do not exist on this node."""
-        usable, lacking = dict(forwarded), []
+        usable = dict(forwarded)
+        lacking: dict[str, list[int]] = {}
         for name, entries in paths.items():
             kept = []
-            for entry in entries:
+            for position, entry in enumerate(entries):
                 moved = entry["inside"] is not None and os.path.join(self.workdir, entry["inside"])
                 if moved and os.path.exists(moved):
                     kept.append(os.path.normpath(moved))
                 elif entry["needs"] is None or os.path.exists(entry["needs"]):
                     kept.append(entry["path"])
+                else:
+                    lacking.setdefault(name, []).append(position)
             usable[name] = os.pathsep.join(kept)
-            if len(kept) < len(entries):
-                lacking.append(name)
             if not kept:
                 del usable[name]
         return usable, lacking
 
-    def _settle_python(
-        self, request: messages.Survey, warnings: list[tuple[str, str]]
-    ) -> tuple[str | None, str | None]:
+    def _settle_python(self, request: messages.Survey) -> tuple[str | None, str | None, str | None]:
+        """Return the Python, its torch's folder, and why a better Python could not be used."""
         named = request["python"] or (self.shell and self.shell.chosen_python())
         candidates = [named] if named else [*request["pythons"], *programs.FALLBACK_PYTHONS]
         candidates = [os.path.expanduser(one) for one in candidates]
-        python, torch_version = programs.choose_python(candidates, self.env, self.workdir)
+        python, torch = programs.choose_python(candidates, self.env, self.workdir)
         if self.shell and not request["python"]:
             active = [f"{prefix}/bin/python" for prefix in programs.active_prefixes(self.env)]
             candidates = [*active[:1], *candidates]
@@ -243,24 +258,19 @@ class Workplace:
             if os.path.isfile(inside := os.path.join(self.workdir, candidates[0], "bin/python")):
                 text, hint = f"{named} is a folder, not a Python", f"use --python {inside}"
             raise Refusal(text, hint, about="python")
-        if why and python:
-            hint = "install that Python there, or name the one to use with --python"
-            warnings.append((f"{why}, so the job uses {python}", hint))
         if python:
             self.env["PATH"] = os.path.dirname(python) + ":" + self.env.get("PATH", os.defpath)
-        return python, torch_version
+        return python, torch, why if python else None
 
-    def _find_command(self, kind: str, entry: str) -> tuple[list[str], int | None]:
-        """Return the argv that starts a once-per-node command, and its script's checksum."""
-        launcher, checksum = [], None
+    def _find_command(self, kind: str, entry: str) -> list[str]:
+        """Return the argv that starts a once-per-node command."""
+        launcher = []
         if kind in ("script", "bash"):
             path = programs.find_entry(entry, self.workdir)
             if not os.access(path, os.R_OK):
                 raise Refusal(f"you have no permission to read {path}", f"run chmod +r {entry}")
-            with open(path, "rb") as file:
-                content = file.read()
-            checksum = zlib.crc32(content)
-            rejections.refuse_encoding(entry, content, is_python=kind == "script")
+            head = project.read_start(path, 4) or b""
+            rejections.refuse_encoding(entry, head, is_python=kind == "script")
         if kind == "program":
             launcher = programs.find_program(entry, self.env, self.workdir)
         elif kind == "bash":
@@ -269,7 +279,7 @@ class Workplace:
             has_bash = programs.which("bash", self.env, self.workdir)
             shell = "sh" if self._is_in_container and not has_bash else "bash"
             launcher = programs.find_program(shell, self.env, self.workdir)
-        return launcher, checksum
+        return launcher
 
     def _preset_interfaces(self) -> dict[str, str]:
         """Use NCCL's order of priority: the environment, the user's file, the site's file."""
@@ -301,22 +311,25 @@ def _script_names(kind: str, argv: list[str]) -> list[str]:
     return [one for one in words if one.endswith((".py", ".sh", ".bash")) or one.startswith("./")]
 
 
-def _find_workdir(candidates: list[str]) -> str:
-    paths = [os.path.join(os.path.expanduser("~"), os.path.expanduser(one)) for one in candidates]
-    for path in paths:
-        if os.path.isdir(path):
-            if not os.access(path, os.X_OK):
-                raise Refusal(
-                    f"you have no permission to enter {path}",
-                    "name another folder with --workdir",
-                    about="closed folder",
-                )
-            return os.path.normpath(path)
-    raise Refusal(
-        f"{paths[0]} does not exist",
-        "copy this folder to the nodes with --sync, or name another with --workdir",
-        about="missing folder",
-    )
+def _checksums(
+    request: messages.CodeRequest | None, used: list[str], folder: str
+) -> dict[str, int | None]:
+    if request is None:
+        return {}
+    tracked = request["tracked"]
+    if tracked is None:
+        tracked = project.tracked_files(folder) or []
+    elif tracked and project.stamp_of(folder, tracked) == request["stamp"]:
+        tracked = []
+    return {name: project.checksum(os.path.join(folder, name)) for name in (*used, *tracked)}
+
+
+def _taken(ports: list[int]) -> list[int]:
+    if not ports:
+        return []
+    from .sockets import listening_on
+
+    return [port for port in ports if listening_on(port)]
 
 
 def machine_id() -> str:

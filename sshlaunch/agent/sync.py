@@ -15,7 +15,19 @@ import os
 import re
 
 from . import folders
-from .ledger import PUSHED, ROOT, Ledger, copy_around, digest_of, is_folder, lock, own_file, stamp
+from .ledger import (
+    PUSHED,
+    ROOT,
+    Ledger,
+    copy_around,
+    digest_of,
+    has_content,
+    is_folder,
+    lock,
+    mode_of,
+    own_file,
+    stamp,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -111,7 +123,7 @@ class _Difference:
                 continue
             if ours or not ledger.is_inside(name) or not os.path.lexists(path) or is_folder(path):
                 self.wanted.append(name)
-            elif digest_of(path) != digest:
+            elif not has_content(path, digest):
                 self.kept.append(name)
         is_in_vain = all(ledger.blocked.get(name) == files[name] for name in self.wanted)
         self.changes_copy = bool(self.obsolete) or not is_in_vain
@@ -180,6 +192,9 @@ class Copy:
         ledger.files = {name: versions for name, versions in ledger.files.items() if versions}
         for name in request["folders"]:
             self._has_room(name + "/")
+        for name, mode in request["folder_modes"].items():
+            if ledger.is_inside(name + "/") and is_folder(os.path.join(self._folder, name)):
+                os.chmod(os.path.join(self._folder, name), mode | 0o700)
         ledger.ignored, ledger.folders = request["ignored"], request["folders"]
         ledger.save()
         folders.remove_tree(self._staging)
@@ -222,7 +237,7 @@ class Copy:
             with open(path, "rb") as file:
                 os.symlink(file.read(), path + ".link")
             return path + ".link"
-        os.chmod(path, 0o755 if kind == "x" else 0o644)
+        os.chmod(path, mode_of(self._offered[name]) | 0o400)
         # Move the mtime on by at least a second: Python checks a .pyc by whole seconds of mtime.
         earlier = max((version[2] for version in self._ledger.files.get(name, [])), default=0)
         time = max(os.stat(path).st_mtime_ns, earlier + 10**9)

@@ -8,6 +8,7 @@ import time
 
 from ..protocol import Refusal
 from .loop import Loop
+from .sockets import listening_on
 from .survey import machine_id
 
 TYPE_CHECKING = False
@@ -89,13 +90,14 @@ class Tunnels:
 
 
 def _connect(port: int) -> socket.socket:
+    """Reach the server at whichever of this node's addresses it listens on, loopback first."""
+    loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+    addresses = [loopback.get(one, one) for one in listening_on(port)]
+    address = min(addresses, key=lambda one: one not in loopback.values(), default="127.0.0.1")
     try:
+        connection = socket.create_connection((address, port), CONNECT_SECONDS)
+    except OSError:  # a node with IPv6 turned off may still listen on ::
         connection = socket.create_connection(("127.0.0.1", port), CONNECT_SECONDS)
-    except ConnectionRefusedError as refusal:
-        try:
-            connection = socket.create_connection(("::1", port), CONNECT_SECONDS)
-        except OSError:
-            raise refusal from None
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection

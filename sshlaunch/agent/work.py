@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import signal
 import time
 
@@ -25,12 +26,15 @@ if TYPE_CHECKING:
     from typing import Callable, Iterator
 
     from ..protocol import messages
-    from ..protocol.status import Status, Stop
+    from ..protocol.status import Objection, Status, Stop
     from .container.place import Container
+    from .leftovers import Leftovers
     from .survey import Workplace
 
 RECENT_SECONDS = 3.0  # an older exception is not why the command has failed
-SETTLE_SECONDS = 1.0  # time for leftover processes to exit, or to exec a torchrun
+EXIT_CODE_SECONDS = 1.0  # time for a container's init to send the last exit codes
+# What shells and their tools say when they cannot read stdin. A script usually goes on.
+FAILED_READ = r"(?i)(std(in|ard input)|read error|reading input|: -: ).*Bad file descriptor"
 
 
 class Work:
@@ -56,8 +60,10 @@ class Work:
         self._neighbours: list[tuple[int, str, int]] = []
         self._stopper: Stopper | None = None
         self._place: Workplace | None = None
-        self._is_outlasted = False  # the command has succeeded, and may have left processes behind
-        self._is_last = False  # no other node's command can still need these leftover processes
+        self._allowed: list[str] = []
+        self._has_unsent_input = False
+        self._leftovers: Leftovers | None = None  # once the command has succeeded
+        self._is_last = False  # no other node's command can still need our leftover processes
         if self.status["phase"] in ("running", "stopping"):
             stop = self.status["stop"] or {"reason": "lost", "detail": "it was restarted"}
             self.status.update({"phase": "finished", "stop": stop})
@@ -66,12 +72,27 @@ class Work:
         if self.status["phase"] != "finished":
             self.status["ranks"] = list(self.ranks.records.values())
             self.status["world"] = self.ranks.world.snapshot()
+            self.status["beats"] = self.ranks.progress.beats
         self.status["end"] = max(self.status.get("end", 0), self.spool.end)
         return self.status
 
     def warn(self, text: str) -> None:
         if text not in self.status["warnings"]:
             self.status["warnings"].append(text)
+            self._changed()
+
+    def applies(self, check: str) -> bool:
+        return check not in self._allowed
+
+    def object(self, check: str, text: str, fix: str) -> None:
+        """Fail the job at its end, unless it has --allow for this check."""
+        if self.applies(check):
+            self.status.setdefault("objections", []).append((check, text, fix))
+            self._changed()
+
+    def _set_lingering(self, is_lingering: bool) -> None:
+        if self.status.get("is_lingering", False) != is_lingering:
+            self.status["is_lingering"] = is_lingering
             self._changed()
 
     def belong_to(self, place: Workplace) -> None:
@@ -85,19 +106,21 @@ class Work:
         self._place = place
         place.on_pull = lambda text: self._loop.post(lambda: show(text))
 
-    def warn_later(self, find: Callable[[], str | None]) -> None:
-        """Run `find` in a thread, and warn with its result. The final status waits for it."""
+    def stop_on(self, find: Callable[[], Objection | None]) -> None:
+        """Run `find` in a thread, and stop the job if it objects. The last status waits for it."""
 
-        def found(text: str | Exception | None) -> None:
+        def found(objection: Objection | Exception | None) -> None:
             self._searches -= 1
-            if isinstance(text, str):
-                self.warn(text)
+            if isinstance(objection, tuple):
+                self.object(*objection)
+                self.stop({"reason": "objection"})
 
         self._searches += 1
         self._loop.in_thread(find, found)
 
     def start(self, order: messages.Start, place: Workplace, hook_files: dict[str, str]) -> None:
         self._grace, self._neighbours = order["grace"], order["neighbours"]
+        self._allowed, self._has_unsent_input = order["allow"], order["has_unsent_input"]
         self._is_last = "," not in order["env"]["SSHLAUNCH_NODES"]
         self.spool.attempt, self.spool.node = order["attempt"], order["node"]
         self.spool.cap = order["spool_cap"] or self.spool.cap
@@ -112,7 +135,8 @@ class Work:
             env["_SSHLAUNCH_SOCKET"] = self._folder.socket  # this marks the job's processes
             self.ranks.oom = OomWatch(container.pid)
             container.watch(self._loop, lambda *exit: self._note_exits([exit]), self._lose)
-            self._loop.drive(container.watch_files(self.warn))
+            if self.applies("unsaved-files"):
+                container.watch_files()
         for name in order["unset"]:
             env.pop(name, None)
         if order["hook"]:
@@ -139,6 +163,8 @@ class Work:
     def stop(self, cause: Stop, hurry: bool = False) -> None:
         if cause["reason"] == "done":
             self._is_last = True
+            if self._leftovers:
+                self._leftovers.is_last = True
         elif self._stopper is None and self.status["phase"] != "finished":
             self.status["stop"] = cause
             self._wind_up()
@@ -155,7 +181,8 @@ class Work:
         self, argv: list[str], env: dict[str, str], process: messages.Process, workdir: str
     ) -> None:
         rank = process["rank"]
-        stdin = self.console.open_stdin() if process["stdin"] else os.open(os.devnull, os.O_RDONLY)
+        mode = os.O_WRONLY if self._has_unsent_input else os.O_RDONLY  # so that a read fails
+        stdin = self.console.open_stdin() if process["stdin"] else os.open(os.devnull, mode)
         (out, stdout), (err, stderr) = os.pipe(), os.pipe()
         self.capture.add(out, rank, STDOUT)
         self.capture.add(err, rank, STDERR)
@@ -192,40 +219,28 @@ class Work:
                 self.status["code"] = self.status["code"] or code
             if rank != NO_RANK:
                 self.ranks.ended(rank, code)
+        for pid, code in exits:
+            if self._leftovers and pid in self._leftovers.awaited and self._stopper is None:
+                self.status["code"] = self.status["code"] or code
         if self.status["code"] or (self.ranks.torchrun_code and not self._roots):
             self._fail()
-        elif not (self._roots or self._is_outlasted):
-            self._is_outlasted = True
+        elif not (self._roots or self._leftovers or self._stopper):
             self._loop.drive(self._wait_for_leftovers())
 
     def _wait_for_leftovers(self) -> Iterator[float]:
-        """Wait for a background torchrun. Other leftovers may run until all nodes have ended."""
-        settled = time.monotonic() + SETTLE_SECONDS
-        wrappers: set[int] = set()
-        while self._stopper is None:
-            tree = processes.descendants()
-            launchers = [pid for pid, process in tree.items() if process.is_launcher()]
-            above = processes.ancestors(tree, *launchers)
-            wrappers = wrappers & tree.keys() | {pid for pid in above if tree[pid].is_shell()}
-            if tree and time.monotonic() < settled:
-                yield 0.02
-            elif launchers or wrappers or (tree and not self._is_last):
-                is_lingering = not (launchers or wrappers)
-                if self.status.get("is_lingering", False) != is_lingering:
-                    self.status["is_lingering"] = is_lingering
-                    self._changed()
-                yield from self._wait_for_change(tree)
-            else:
-                self._wind_up()
+        if processes.descendants():
+            from .leftovers import Leftovers
 
-    def _wait_for_change(self, tree: dict[int, processes.Process]) -> Iterator[float]:
-        """Poll only the topmost processes, because reading all of /proc often is too costly."""
-        was_last = self._is_last
-        topmost = [pid for pid, process in tree.items() if process.parent not in tree]
-        for _ in range(40):
-            if self._is_last != was_last or not all(map(processes.look_up, topmost)):
-                return
-            yield 0.25
+            left = Leftovers(self.ranks, self.applies("background"), self._set_lingering)
+            self._leftovers, left.is_last = left, self._is_last
+            yield from left.steps()
+            if names := ", ".join(left.unfinished):
+                text = f"ended {names}, which the command started in the background and left"
+                self.object("background", text, "end the script with `wait`")
+            yield EXIT_CODE_SECONDS / 10 if self._container() else 0
+            self._reap()
+        if self._stopper is None:
+            self._wind_up()
 
     def _fail(self) -> None:
         if self._stopper is None:
@@ -237,6 +252,8 @@ class Work:
         self.stop({"reason": "failure", "at": time.monotonic()})
 
     def _wind_up(self) -> None:
+        if self._leftovers:
+            self._leftovers.is_stopped = True
         if processes.has_forks() and self.status["stop"]:
             processes.claim_strays(self._folder.socket)
         self._stopper = Stopper(self.ranks, self._roots, self.status["stop"])
@@ -257,10 +274,10 @@ class Work:
         yield 0  # let the loop read the last messages of the hooks
         self._reap()
         if container := self._container():
-            patience = time.monotonic() + SETTLE_SECONDS
+            patience = time.monotonic() + EXIT_CODE_SECONDS
             while self._roots and container.pid and time.monotonic() < patience:
                 yield 0.01  # the container's init has yet to send the exit codes
-            yield from container.remove(self.warn)
+            yield from container.remove(self.spool.node, self.warn, self.object)
         self.capture.drain()
         if self.status["stop"]:
             self.status["tail"] = self.capture.tail(NO_RANK)
@@ -269,6 +286,10 @@ class Work:
                 record.update({"tail": self.capture.tail(rank), "alarm": self.capture.alarm(rank)})
         else:
             self.status["leftovers"] = stopper.ended[:100]
+            tails = map(self.capture.tail, [NO_RANK, *self.ranks.records])
+            if self._has_unsent_input and re.search(FAILED_READ, "\n".join(tails)):
+                text = "the job tried to read its stdin, which does not get your input"
+                self.object("unsent-input", text, "send it to one node or rank with --stdin 0")
         for release in self.on_finish:
             yield from release() or ()
         while len(reaches) < len(asked) or self._searches:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..protocol.status import Meeting, Trainer, World
 
 MOST_KEPT = 256
+LASTING_SECONDS = 60.0  # a shorter run may be a small fit before the real training
 
 
 class WorldWatch:
@@ -29,6 +30,12 @@ class WorldWatch:
         self._waiting: dict[int, Meeting] = {}
         self._joined: dict[tuple[int, int], Trainer] = {}
         self._trainers: dict[int, Trainer] = {}
+        self._steps: dict[int, int] = {}
+
+    @property
+    def trainers(self) -> set[int]:
+        """The live processes that have stepped an optimizer."""
+        return self._alive & self._trainers.keys()
 
     def snapshot(self) -> World:
         return {
@@ -61,6 +68,7 @@ class WorldWatch:
             self._changed()
         self._alive.discard(pid)
         self._members.discard(pid)
+        self._steps.pop(pid, None)
         self._waiting.pop(pid, None)
         if pid == self._torchrun:
             self._flags = ""
@@ -71,14 +79,19 @@ class WorldWatch:
         elif report["op"] == "waiting":
             report.update({"flags": self._flags, "since": time.monotonic()})
             self._waiting[pid] = report
-            if (report["rank"] or 0) >= report["sizes"][1]:
+            # A rendezvous for one node can only be that of the machine which hosts it.
+            is_second = report["backend"] == "c10d" and not report["is_here"]
+            if (report["rank"] or is_second) >= report["sizes"][1]:
                 self._impossible = report
         elif report["op"] == "met":
             self._waiting.pop(pid, None)
         elif report["op"] == "world":
             self._members.add(pid)
             asked = self._waiting.get(pid, {})
+            earlier = self._joined.get((report["rank"], report["size"]), {})
             self._joined[report["rank"], report["size"]] = {
+                "since": time.monotonic(),
+                "has_trained": earlier.get("has_trained", False),
                 "rank": report["rank"],
                 "size": report["size"],
                 "is_grouped": True,
@@ -89,12 +102,26 @@ class WorldWatch:
         elif report["op"] == "stepped":
             if self._alive.isdisjoint(self._trainers):
                 self._trainers = {}  # a later step of the script has begun
-            report.update({"flags": self._flags, "is_rank": is_rank})
+            report.update({"flags": self._flags, "is_rank": is_rank, "since": time.monotonic()})
             self._trainers[pid] = report
+            if report["is_grouped"] and (
+                group := self._joined.get((report["rank"], report["size"]))
+            ):
+                group["has_trained"] = True
+        elif report["op"] == "progress" and self._has_lasted(pid, report["steps"]):
+            self._trainers[pid]["is_lasting"] = True
         else:
             return
         self._is_stuck = False
         self._changed()
+
+    def _has_lasted(self, pid: int, steps: int) -> bool:
+        """A process with no group may yet join one, so it counts only while it goes on stepping."""
+        trainer, before, self._steps[pid] = self._trainers.get(pid), self._steps.get(pid), steps
+        if trainer is None or trainer.get("is_lasting"):
+            return False
+        is_training = trainer["is_grouped"] or steps != before
+        return is_training and time.monotonic() - trainer["since"] > LASTING_SECONDS
 
 
 def _may_more_come(waiting: dict[int, Meeting]) -> bool:

@@ -12,19 +12,20 @@ from sshlaunch.checkup.visit import visit
 from sshlaunch.coordinator.agents.connection import make_job_dialer
 from sshlaunch.coordinator.agents.node import Context, Node
 from sshlaunch.coordinator.agents.pool import Pool
+from sshlaunch.coordinator.launch.code import CodeCheck
 from sshlaunch.coordinator.launch.container import showing_pulls
 from sshlaunch.coordinator.launch.network import NetworkSearch, hold_port
-from sshlaunch.coordinator.launch.survey import input_warnings
 from sshlaunch.coordinator.launch.sync import Sync
 from sshlaunch.diagnose.cluster.model import Cluster, Problem, Seen, Trial
 from sshlaunch.errors import LaunchError, Refused, Unreachable
 from sshlaunch.jobs.local import allow_descriptors, check_before_launch
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice, Say, count
-from sshlaunch.plan.images import about_images
+from sshlaunch.plan.differences import objections_to
 from sshlaunch.plan.model import Facts
 from sshlaunch.plan.network import master_among, usable_interfaces
 from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.tasks import in_thread
 
 STEP_SECONDS = 120.0
 
@@ -32,17 +33,26 @@ STEP_SECONDS = 120.0
 async def examine(spec: JobSpec, say: Say) -> Cluster:
     """`spec.timeout` limits each step. What is wrong with a node is recorded, never raised."""
     limit = spec.timeout or STEP_SECONDS
-    spec = _with_settings_by_host(spec)
+    typed, spec = spec, _with_settings_by_host(spec)
     check_before_launch(spec)
     allow_descriptors(len(spec.hosts))
     cluster = Cluster([Seen(name) for name in _names(spec.hosts)], spec.nnodes, spec.gpu != "none")
     say(Notice("info", f"checking {count(len(spec.hosts), 'host')}"))
-    nodes = await _look_around(spec, cluster, limit, say)
-    surveyed = [(node.host, seen.facts) for node, seen in nodes.items() if seen.facts]
-    images = about_images(spec, [(host.host, facts) for host, facts in surveyed])
-    notices = (*input_warnings(spec, surveyed), *images)
-    found = [(one.text, one.hint or "") for one in notices if one.level == "warning"]
-    cluster.warnings = [Problem("warning", *one, of_all=True) for one in (*spec.warnings, *found)]
+    code = await in_thread(lambda: CodeCheck(spec))
+    nodes = await _look_around(spec, cluster, code, limit, say)
+    # Any job will run Python, though the command of a check does not.
+    surveyed = [
+        (node.host, replace(seen.facts, uses_python=seen.could_run))
+        for node, seen in nodes.items()
+        if seen.facts
+    ]
+    found = list(objections_to(typed, surveyed))
+    found = await in_thread(lambda: code.add_objections(found, surveyed))
+    cluster.objections = [
+        Problem("error", one.text, one.hint, of_all=True)
+        for one in found
+        if one.check not in spec.allow
+    ]
     # A node can run the all-reduce even if the job's folder is missing there.
     excused = set() if spec.sync else {"folder"}
     fit = {
@@ -89,7 +99,9 @@ def _names(hosts: Sequence[Host]) -> list[str]:
     ]
 
 
-async def _look_around(spec: JobSpec, cluster: Cluster, limit: float, say: Say) -> dict[Node, Seen]:
+async def _look_around(
+    spec: JobSpec, cluster: Cluster, code: CodeCheck, limit: float, say: Say
+) -> dict[Node, Seen]:
     sync = Sync(spec, say) if spec.sync else None
     if sync:
         await sync.scan()
@@ -101,7 +113,10 @@ async def _look_around(spec: JobSpec, cluster: Cluster, limit: float, say: Say) 
         for node in nodes.keys() - connected:
             nodes[node].errors["login"] = node.problem or Unreachable("the login failed")
         copies, links = (await sync.send_to(connected), sync.links) if sync else ({}, [])
-        visits = [visit(spec, one, nodes[one], copies.get(one), links, limit) for one in connected]
+        visits = [
+            visit(spec, one, nodes[one], copies.get(one), links, code.request_for(one.host), limit)
+            for one in connected
+        ]
         with showing_pulls(spec, connected, say):
             await asyncio.gather(*visits)
         nodes = _master_first(spec, nodes)

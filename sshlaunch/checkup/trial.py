@@ -18,6 +18,7 @@ from sshlaunch.errors import LaunchError, Refused, Unreachable
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.plan.model import Plan
+from sshlaunch.spec.checks import CHECKS
 from sshlaunch.spec.model import Command, Host, JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
@@ -52,6 +53,8 @@ def _as_job(spec: JobSpec, hosts: Iterable[Host], limit: float) -> JobSpec:
         hosts=chosen,
         nnodes=spec.nnodes and min(spec.nnodes, len(chosen)),
         rank_order="hostfile",
+        # The report has the objections already. Other people's GPUs stay theirs.
+        allow=(*spec.allow, *(CHECKS.keys() - {"busy-gpu", "queue-jump"})),
         environment=replace(spec.environment, explicit=explicit),
         timeout=limit,
         grace=GRACE_SECONDS,

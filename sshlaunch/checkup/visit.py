@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from sshlaunch.coordinator.agents.node import Node
 from sshlaunch.coordinator.launch.reserve import look
-from sshlaunch.coordinator.launch.survey import survey
+from sshlaunch.coordinator.launch.survey import survey, survey_request
 from sshlaunch.diagnose.cluster.model import Clock, Details, Seen
 from sshlaunch.errors import LaunchError, Refused
+from sshlaunch.protocol.messages import CodeRequest
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
 
@@ -24,6 +25,7 @@ async def visit(
     seen: Seen,
     copy: str | LaunchError | None,
     links: Sequence[str],
+    code: CodeRequest | None,
     limit: float,
 ) -> None:
     """`copy` is the folder that --sync has filled on the node, or the error from --sync."""
@@ -33,7 +35,7 @@ async def visit(
     try:
         if isinstance(copy, LaunchError):
             raise copy
-        await _unless_late(_ask(spec, node, seen, copy, links), node, limit)
+        await _unless_late(_ask(spec, node, seen, copy, links, code), node, limit)
     except asyncio.TimeoutError:
         setting_up = node.host.setup and seen.facts is None
         suspect = "--setup waits for something" if setting_up else "a file system or the GPU hangs"
@@ -62,15 +64,22 @@ async def _unless_late(asking: Awaitable[None], node: Node, limit: float) -> Non
 
 
 async def _ask(
-    spec: JobSpec, node: Node, seen: Seen, copy: str | None, links: Sequence[str]
+    spec: JobSpec,
+    node: Node,
+    seen: Seen,
+    copy: str | None,
+    links: Sequence[str],
+    code: CodeRequest | None,
 ) -> None:
     while seen.facts is None:
         try:
-            seen.facts = await survey(spec, node, copy, links=links)
+            request = survey_request(spec, node.host, copy, links=links, code=code)
+            request["counts_devices"] = spec.gpu == "auto" and "GPUs" not in seen.errors
+            seen.facts = await survey(spec, node, request)
         except Refused as error:
             topic, simpler = _do_without(spec, node, error)
             seen.errors.setdefault(topic, error)
-            spec = simpler
+            spec, code = simpler, None
     answer = await node.agent.call({"op": "inspect", "python": seen.facts.python})
     seen.details = Details.from_json(answer)
     readings = [await _read_clock(node) for _ in range(CLOCK_READINGS)]
@@ -91,6 +100,8 @@ def _do_without(spec: JobSpec, node: Node, error: Refused) -> tuple[str, JobSpec
     if about in ("missing folder", "closed folder") and host.workdir != "/":
         node.host = replace(host, workdir="/" if host.workdir == "~" else "~")
         return "folder", spec
+    if about == "devices":
+        return "GPUs", spec
     if about == "python" and host.python:
         node.host = replace(host, python=None)
         return "python", spec

@@ -8,10 +8,16 @@ from typing import NamedTuple
 
 from sshlaunch.chores.tally import describe_failed_hosts
 from sshlaunch.diagnose.verdict import TIMED_OUT
+from sshlaunch.diagnose.withheld import hint_for_withheld
 from sshlaunch.errors import LaunchError, Unreachable
 from sshlaunch.notice import Notice
 from sshlaunch.protocol.status import Status
+from sshlaunch.spec.checks import Objection
+from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
+
+# Programs start these for their own later use, and start them again when they are missing.
+_HELPERS = {"ssh", "ssh-agent", "git", "gpg-agent", "dirmngr", "keyboxd", "dbus-daemon", "sccache"}
 
 
 class Ending(NamedTuple):
@@ -24,7 +30,7 @@ class Ending(NamedTuple):
         return cls(error.exit_code, error.message, error.hint)
 
 
-def ending_of(status: Status, timeout: float | None) -> Ending:
+def ending_of(status: Status, spec: JobSpec) -> Ending:
     stop, code = status.get("stop"), status.get("code", 0)
     reason = stop["reason"] if stop else None
     if survivors := status.get("survivors"):
@@ -33,13 +39,22 @@ def ending_of(status: Status, timeout: float | None) -> Ending:
     if stop and reason == "user":
         return Ending(stop["code"], "stopped")
     if reason == "timeout":
-        return Ending(TIMED_OUT.exit_code, f"timed out after {format_duration(timeout or 0)}")
+        return Ending(TIMED_OUT.exit_code, f"timed out after {format_duration(spec.timeout or 0)}")
     if stop and reason != "failure":
         return Ending(Unreachable.exit_code, f"lost: {stop.get('detail', reason)}")
     if code < 0:
         names_by_number = {one.value: one.name for one in signal.Signals}
         return Ending(128 - code, f"killed by {names_by_number.get(-code, f'signal {-code}')}")
-    return Ending(code, f"exited with {code}" if code else "")
+    if code:
+        return Ending(code, f"exited with {code}", hint_for_withheld(status.get("tail", ""), spec))
+    objections = [Objection(*one) for one in status.get("objections", ())]
+    # Such a process was most likely the purpose of the command.
+    left = {one["name"] for one in status.get("leftovers", ())} - _HELPERS
+    if left and "background" not in spec.allow:
+        text = f"ended {', '.join(sorted(left))}, which the command left running"
+        fix = "keep a program running with `sshlaunch run --detach`"
+        objections.append(Objection("background", text, fix))
+    return Ending(1, objections[0].text, objections[0].hint) if objections else Ending()
 
 
 def summarise(endings: Sequence[tuple[str, Ending]]) -> tuple[int, list[Notice]]:

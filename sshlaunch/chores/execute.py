@@ -13,25 +13,29 @@ from typing import TYPE_CHECKING
 from sshlaunch.chores.ending import Ending, ending_of
 from sshlaunch.coordinator.agents.connection import make_job_dialer
 from sshlaunch.coordinator.agents.node import Context, Node
+from sshlaunch.coordinator.launch.code import CodeCheck
 from sshlaunch.coordinator.launch.container import showing_pulls
 from sshlaunch.coordinator.launch.start import spool_limit
-from sshlaunch.coordinator.launch.survey import input_warnings, survey
+from sshlaunch.coordinator.launch.survey import survey, survey_request
 from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
 from sshlaunch.jobs.local import allow_descriptors
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.output.entries import Entry, notice_entry
 from sshlaunch.plan.build import Member, build_plan
+from sshlaunch.plan.differences import same_machines
 from sshlaunch.plan.environment import STALE
+from sshlaunch.plan.folders import folders_to_make
 from sshlaunch.plan.images import about_images
 from sshlaunch.plan.model import Facts, Interface, Share
 from sshlaunch.plan.network import Route
 from sshlaunch.protocol.frames import NO_RANK
 from sshlaunch.protocol.messages import Start
 from sshlaunch.protocol.status import Result, Stop
-from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.checks import Objection, enforce
+from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import format_duration
-from sshlaunch.tasks import TaskOwner
+from sshlaunch.tasks import TaskOwner, in_thread
 
 if TYPE_CHECKING:
     from sshlaunch.jobs.forward import Ports
@@ -69,6 +73,10 @@ class Chore:
         self._preparing: dict[Node, asyncio.Task[Facts]] = {}
         self._connecting = set(self._nodes)
         self._endings: dict[Node, Ending] = {}
+        self._all_ended = asyncio.Event()
+        # Only the files that the command uses count: `exec git pull` is how one updates the rest.
+        self._code = CodeCheck(spec, whole=False)
+        self._by_machine: dict[tuple[str, str], tuple[Host, Facts]] = {}
         self._remarks: dict[tuple[str, Notice], None] = {}
         self._stop: tuple[int, bool] | None = None
 
@@ -110,7 +118,7 @@ class Chore:
             await asyncio.sleep(0.05)
 
     async def _run_on(self, node: Node) -> None:
-        link = TaskOwner()
+        link, facts = TaskOwner(), None
         try:
             self._preparing[node] = preparation = asyncio.create_task(self._prepare(node))
             await asyncio.wait([preparation])
@@ -126,6 +134,11 @@ class Chore:
         except LaunchError as error:
             self._endings[node] = Ending.from_error(error)
         finally:
+            if len(self._endings) == len(self._nodes):
+                self._all_ended.set()
+            if node in self._endings and facts and facts.has_made_folder:
+                # Its agent removes the folder as it exits, but other hosts may share it.
+                await self._all_ended.wait()
             await link.close()
             if node.drained:
                 node.order({"op": "release", "result": _OVER, "everyone": True})
@@ -140,20 +153,24 @@ class Chore:
             if not self._connecting:
                 self.context.dialer.stop_prompting()
                 self.connected.set()
+        request = survey_request(spec, node.host, code=self._code.request_for(node.host))
+        request["to_make"] = folders_to_make(spec, node.host)
         try:
-            facts = await survey(spec, node)
+            facts = await survey(spec, node, request)
         except Refused as error:
-            lacks_folder = error.about == "missing folder"
-            if lacks_folder and (spec.workdir or node.host.workdir):
-                raise Refused(error.message, "name another folder with --workdir") from None
-            if not lacks_folder:
-                raise
-            facts = await survey(spec, node, workdir="~")
-            self._remark(node, Notice("info", f"{error.message}; using {facts.workdir} instead"))
-        notices = (
-            [*about_images(spec, [(node.name, facts)], leases_none=True)] if spec.image else []
+            if error.about == "missing folder":
+                error.hint = "name another folder with --workdir"
+            raise
+        surveyed = node.host, facts
+        first = self._by_machine.setdefault((facts.machine, facts.ssh_port), surveyed)
+        found = [Objection(*one) for one in facts.objections]
+        found += same_machines(spec, [first, surveyed])
+        if facts.checksums:
+            found = await in_thread(lambda: self._code.add_objections(found, [surveyed]))
+        enforce(
+            (one._replace(text=one.text.removeprefix(f"{node.name} ")) for one in found), spec.allow
         )
-        for notice in (*notices, *input_warnings(spec, [(node.host, facts)])):
+        for notice in about_images(spec, [(node.name, facts)], leases_none=True):
             self._remark(node, notice._replace(text=notice.text.removeprefix(f"{node.name}: ")))
         return facts
 
@@ -163,13 +180,14 @@ class Chore:
         no_network = Route("", [Interface("", "", 0, 0)])
         plan = build_plan(replace(spec, stdin=None), "", 0, alone, no_network, 0)
         asked_for = {*spec.environment.explicit, *node.host.env}
+        mentioned = {name: spec.environment.unsent[name] for name in facts.mentioned}
         place = {"node_rank": str(node.rank), "nnodes": str(len(self._nodes))}
         return {
             "op": "start",
             "attempt": 0,
             "node": node.rank,
             "argv": plan.nodes[0].argv,
-            "defaults": {"PYTHONUNBUFFERED": "1", **place},
+            "defaults": {"PYTHONUNBUFFERED": "1", **place, **mentioned},
             # The agent sees a job with one node. The command does not get this variable.
             "env": {"SSHLAUNCH_NODES": "alone"},
             "unset": ["SSHLAUNCH_NODES", *(name for name in STALE if name not in asked_for)],
@@ -177,6 +195,8 @@ class Chore:
             "per_rank": False,
             "torchrun": False,
             "hook": False,
+            "allow": list(spec.allow),
+            "has_unsent_input": spec.has_unsent_input,
             "warm": None,
             "grace": spec.grace,
             "timeout": spec.timeout,
@@ -207,13 +227,7 @@ class Chore:
             await waker.wait()
         for text in node.status.get("warnings", ()):
             self._remark(node, Notice("warning", text))
-        if names := ", ".join(sorted({one["name"] for one in node.status.get("leftovers", ())})):
-            text = f"stopped these processes, which the command left running: {names}"
-            self._remark(
-                node,
-                Notice("warning", text, "to keep a program running, use `sshlaunch run --detach`"),
-            )
-        return ending_of(node.status, self._spec.timeout)
+        return ending_of(node.status, self._spec)
 
     def _raise_if_lost(self, node: Node, down_for: float) -> None:
         report, limit = node.report(), self._spec.orphan_timeout

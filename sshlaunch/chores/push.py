@@ -16,6 +16,7 @@ from sshlaunch.chores.tally import Tally, describe_amount, describe_failures, pr
 from sshlaunch.errors import InputError, LaunchError, Refused
 from sshlaunch.jobs.record import state_folder
 from sshlaunch.notice import Notice, Say, count, fold_by_text
+from sshlaunch.plan.folders import folders_to_make, workdirs
 from sshlaunch.protocol import transfer
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import in_thread, join
@@ -103,17 +104,14 @@ class Push:
 
     async def _locate(self, link: Link) -> tuple[str, str | None]:
         """The folder to write in, and the name that a lone file gets there."""
-        sources, dest, origin = self._sources, self._dest, self._spec.origin
-        named = link.host.workdir or self._spec.workdir
-        start = named if named and named[0] == "~" else os.path.join(origin.folder, named or "")
-        folders = [start, os.path.realpath(start)] if start[0] != "~" else [start]
-        folders += [f"~{one[len(origin.home) :]}" for one in folders if _holds(origin.home, one)]
+        sources, dest = self._sources, self._dest
         found: transfer.Located = await link.call(
             {
                 "op": "locate",
                 "path": dest,
-                "folders": folders if named else [*folders, "~"],
-                "home": origin.home,
+                "folders": workdirs(self._spec, link.host),
+                "to_make": folders_to_make(self._spec, link.host),
+                "home": self._spec.origin.home,
             }
         )
         path = found["path"]
@@ -242,7 +240,3 @@ def _require_offered(needs: transfer.Needs, offered: list[Entry]) -> None:
     names = {entry.name for entry in offered if entry.is_file}
     if not names.issuperset([*(one[0] for one in needs["wanted"]), *needs["doubtful"]]):
         raise Refused("it asked for a file that was not offered")
-
-
-def _holds(folder: str, path: str) -> bool:
-    return (path + "/").startswith(folder + "/")

@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 
+from sshlaunch.cli.hiding import hide_values
 from sshlaunch.errors import LaunchError
 from sshlaunch.transport import allow_patching
 
 
 def main() -> None:
     _fill_closed_streams()
+    hide_values()
     is_warm = "--warm" in sys.argv or os.environ.get("SSHLAUNCH_WARM") == "1"
     if is_warm and sys.argv[1:2] == ["run"] and sys.platform == "linux":
         try:

@@ -17,7 +17,7 @@ from sshlaunch.errors import InputError, LaunchError, Unreachable
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.catalogue import Catalogue, read_catalogue
 from sshlaunch.jobs.handle import Handle
-from sshlaunch.jobs.record import Damaged
+from sshlaunch.jobs.record import Damaged, Record
 from sshlaunch.jobs.submission import withdraw
 from sshlaunch.notice import Notice, count
 from sshlaunch.output.terminal import Outlet
@@ -33,7 +33,7 @@ def carry_out(command: Coroutine[Any, Any, int]) -> NoReturn:
 
 
 async def wait(options: Mapping[str, object], wanted: Sequence[str], everything: bool) -> int:
-    catalogue, jobs = await _choose(options, wanted, everything)
+    catalogue, jobs = await _choose(options, wanted, everything, with_failures=True)
     status, sweeps, watching = 0, dict[str, list[str]](), TaskOwner()
     known = [catalogue.jobs[job] for job in jobs if job in catalogue.jobs]
     if batches := {one.manifest.batch for one in known if one.state == "queued"}:
@@ -43,11 +43,13 @@ async def wait(options: Mapping[str, object], wanted: Sequence[str], everything:
         if sweep and (ended := catalogue.jobs[job].outcome) and not ended.unreached:
             sweeps.setdefault(sweep, []).append(job)
             status = status or ended.exit_code
+            Record(job).note_collected()
             continue
         try:
             handle = await _open(catalogue, job)
             handle.on_warning = Outlet(2).tell
             outcome = await handle.wait()
+            await handle.note_collected()
             if sweep:
                 catalogue.jobs[job] = await handle.load()
                 sweeps.setdefault(sweep, []).append(job)
@@ -170,8 +172,13 @@ async def remove(
 
 
 async def _choose(
-    options: Mapping[str, object], wanted: Sequence[str], everything: bool
+    options: Mapping[str, object],
+    wanted: Sequence[str],
+    everything: bool,
+    *,
+    with_failures: bool = False,
 ) -> tuple[Catalogue, list[str]]:
+    """With `with_failures`, "everything" includes failures that no command has reported yet."""
     if not (wanted or everything):
         raise InputError("no job was named", "name one or more, or give --all")
     catalogue = await read_catalogue(options, *wanted)
@@ -179,9 +186,10 @@ async def _choose(
     if everything:
         # Take all jobs of a sweep that is still in progress, including those that have failed.
         batches = {one.manifest.batch for one in catalogue.jobs.values() if not one.outcome}
-        jobs += [
-            job for job in catalogue.oldest_first() if catalogue.jobs[job].manifest.batch in batches
-        ]
+        for job in catalogue.oldest_first():
+            stored = catalogue.jobs[job]
+            is_news = with_failures and stored.failed_unwatched and not Record(job).is_collected()
+            jobs += [job] if is_news or stored.manifest.batch in batches else []
         if not jobs:
             _tell([Notice("info", "no jobs are running or queued")])
     return catalogue, list(dict.fromkeys(jobs))

@@ -13,12 +13,11 @@ from sshlaunch.chores.execute import Chore
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.runwords import read_run_words
 from sshlaunch.cli.screen import Screen, leave, on_stop_signals
-from sshlaunch.cli.unsent_input import warn_of_unsent_input
+from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.jobs.placed import find_placed
 from sshlaunch.notice import Notice
 from sshlaunch.output.backlog import Backlog
 from sshlaunch.output.printer import View
-from sshlaunch.output.terminal import Outlet
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.options import EXEC_OPTIONS
@@ -37,9 +36,7 @@ def execute(options: Mapping[str, object]) -> NoReturn:
     spec = build_spec(options, find_placed, EXEC_OPTIONS)
     if "orphan_timeout" not in options:
         spec = replace(spec, orphan_timeout=ORPHAN_SECONDS)
-    if warning := warn_of_unsent_input(spec):
-        Outlet(2).tell(warning)
-    leave(asyncio.run(_watch(spec)))
+    leave(asyncio.run(_watch(note_unsent_input(spec))), may_lose_output="lost-output" in spec.allow)
 
 
 async def _watch(spec: JobSpec) -> int:
@@ -47,9 +44,8 @@ async def _watch(spec: JobSpec) -> int:
     chore = Chore(spec, backlog.add)
     backlog.hold = chore.context.hold_output
     backlog.on_room = lambda: loop.call_soon_threadsafe(backlog.review)
-    screen = Screen(
-        View(lambda chunk: only is None or chunk.label in only, spec.timestamps, spec.quiet)
-    )
+    view = View(lambda chunk: only is None or chunk.label in only, spec.timestamps, spec.quiet)
+    screen = Screen(replace(view, must_be_whole=True))
     signals: list[int] = []
 
     def stop(number: int) -> None:

@@ -28,10 +28,10 @@ def gpus(
     from sshlaunch.coordinator.launch.reserve import take_census
     from sshlaunch.errors import LaunchError
     from sshlaunch.jobs.record import new_job_id
-    from sshlaunch.spec.build import build_hosts, build_spec
+    from sshlaunch.spec.build import build_hosts, build_viewer_spec
 
     build_hosts(options)  # check the hosts first: these errors do not mention a command
-    spec = build_spec({**options, "command": ["true"]})
+    spec = build_viewer_spec(options)
     answers = list(zip(spec.hosts, asyncio.run(take_census(spec, new_job_id())), strict=True))
     seen = [(host, one) for host, one in answers if not isinstance(one, LaunchError)]
     failures = [(host.host, one) for host, one in answers if isinstance(one, LaunchError)]

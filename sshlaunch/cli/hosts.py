@@ -23,11 +23,11 @@ def hosts(
     from sshlaunch.notice import Notice
     from sshlaunch.output.terminal import Outlet
     from sshlaunch.spec.build import build_hosts
-    from sshlaunch.spec.warnings import about_hosts
+    from sshlaunch.spec.slips import about_hosts
 
     listed = build_hosts(options)
-    for warning in about_hosts(listed):
-        Outlet(2).tell(Notice("warning", *warning))
+    for one in about_hosts(listed):
+        Outlet(2).tell(Notice("warning", f"a job would be refused: {one.text}", one.hint))
     if as_json:
         print(json.dumps([_describe(host) for host in listed], indent=2))
     else:

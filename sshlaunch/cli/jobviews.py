@@ -84,6 +84,7 @@ async def attach(handle: Handle, timestamps: bool, ports: Sequence[tuple[int, in
         await screen.abandon(Notice("info", text))
         return 128 + signal.SIGINT
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, screen.cut_short)
+    await handle.note_collected()
     await screen.finish(waiting.result().report)
     return waiting.result().exit_code
 

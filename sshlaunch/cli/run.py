@@ -10,13 +10,13 @@ from typing import NoReturn
 from sshlaunch.api import make_spec
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.screen import Screen, leave, on_stop_signals
-from sshlaunch.cli.unsent_input import warn_of_unsent_input
+from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.diagnose.symptoms import is_communication_error
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice
 from sshlaunch.output.printer import Printer, View
-from sshlaunch.output.terminal import Outlet, for_terminal
+from sshlaunch.output.terminal import for_terminal
 from sshlaunch.spec.build import refuse_queue_options
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
@@ -28,10 +28,9 @@ RECORD_SECONDS = 2.0  # how long a signal waits for the job's record, since a di
 def run_job(options: Mapping[str, object]) -> NoReturn:
     spec = make_spec(**options)
     refuse_queue_options(spec)
-    if warning := warn_of_unsent_input(spec):
-        Outlet(2).tell(warning)
+    spec = note_unsent_input(spec)
     mode = _dry_run if spec.dry_run else _detach if spec.detach else _stay
-    leave(asyncio.run(mode(spec)))
+    leave(asyncio.run(mode(spec)), may_lose_output="lost-output" in spec.allow)
 
 
 class _Stopper:
@@ -82,6 +81,7 @@ async def _stay(spec: JobSpec) -> int:
         timestamps=spec.timestamps,
         quiet=spec.quiet,
         interactive=True,
+        must_be_whole=True,
         is_consequence=is_communication_error,
     )
     screen = Screen(view)
@@ -109,6 +109,7 @@ async def _detach(spec: JobSpec) -> int:
     if not await handle.until_underway() or stopper.stopping:
         outcome = await handle.wait()
         stopper.tasks.check()
+        await handle.note_collected()
         await screen.finish(outcome.report)
         return outcome.exit_code
     job = spec.name or handle.id

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import signal
 import sys
@@ -18,6 +17,8 @@ from sshlaunch.notice import Notice
 from sshlaunch.output.entries import Entry
 from sshlaunch.output.journal import JournalReader
 from sshlaunch.output.printer import Printer, View
+from sshlaunch.output.terminal import Outlet
+from sshlaunch.spec.checks import Objection
 
 T = TypeVar("T")
 
@@ -25,10 +26,19 @@ POLL_SECONDS = 0.05
 STALL_SECONDS = 2.0
 
 
-def leave(status: int) -> NoReturn:
-    """Exit at once. A thread may be stuck on the terminal, and unloading modules is slow."""
-    with contextlib.suppress(OSError, AttributeError):  # stdout may be full or closed
+def leave(status: int, *, may_lose_output: bool | None = None) -> NoReturn:
+    """Exit at once. A thread may be stuck on the terminal, and unloading modules is slow.
+
+    Like any command, we fail if output was lost. `may_lose_output` is None if there is no --allow.
+    """
+    try:
         sys.stdout.flush()
+    except (OSError, AttributeError) as error:  # stdout may be full or closed
+        Outlet.note_failure(1, error)
+    if status == 0 and Outlet.loss and not may_lose_output:
+        lost = Objection("lost-output", f"some output was lost: {Outlet.loss}", "make room")
+        Outlet(2).tell(Notice("error", lost.text, None if may_lose_output is None else lost.hint))
+        status = 1
     restore_terminal()
     os._exit(status)
 

@@ -9,12 +9,14 @@ from dataclasses import replace
 from typing import NoReturn
 
 from sshlaunch.cli.screen import leave, until_signal
+from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.errors import InputError
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.catalogue import Catalogue
 from sshlaunch.jobs.placed import find_placed
 from sshlaunch.jobs.precheck import precheck
+from sshlaunch.jobs.record import Record, new_job_id
 from sshlaunch.jobs.submission import enqueue
 from sshlaunch.notice import Notice, count
 from sshlaunch.output.terminal import Outlet, for_terminal
@@ -27,7 +29,7 @@ from sshlaunch.spec.sweep import Variant
 
 def submit(options: Mapping[str, object]) -> NoReturn:
     spec = build_spec(options, lambda job: find_placed(job, may_be_queued=True))
-    _queue(spec, sweep.variants(spec))
+    _queue(note_unsent_input(spec), sweep.variants(spec))
 
 
 def rerun(wanted: str, options: Mapping[str, object]) -> NoReturn:
@@ -59,6 +61,9 @@ def rerun(wanted: str, options: Mapping[str, object]) -> NoReturn:
     if spec.queued and spec.queued.values:
         command = replace(spec.command, argv=spec.queued.command)
         spec = replace(spec, command=command, name=name or spec.queued.name)
+    for job in jobs:  # whoever reruns a job knows how it ended
+        if catalogue.jobs[job.id].outcome:
+            Record(job.id).note_collected()
     _queue(spec, variants)
 
 
@@ -71,7 +76,7 @@ def _variant(manifest: Manifest, name: str | None) -> Variant:
 def _supply(jobs: list[Manifest], options: Mapping[str, object]) -> NoReturn:
     """Give the missing values of variables to jobs that are still queued."""
     batch = jobs[0].batch
-    if options.keys() - {"env", "env_file", "quiet"}:
+    if options.keys() - {"env", "env_file", "quiet", "allow"}:
         raise InputError(
             f"{batch} is still queued, so it can be given only its variables",
             "to change other options, `sshlaunch stop` it first",
@@ -102,8 +107,10 @@ def _queue(spec: JobSpec, variants: Sequence[Variant]) -> NoReturn:
     def say(notice: Notice) -> None:
         _tell(spec, [notice] if notice.level == "warning" else [])
 
-    if signal := asyncio.run(until_signal(precheck(first, say))):
-        leave(128 + signal)
+    environment = asyncio.run(until_signal(precheck(first, say)))
+    if isinstance(environment, int):
+        leave(128 + environment)
+    spec = replace(spec, environment=environment)
     batch, jobs, notices = enqueue(spec, variants)
     if not (spec.sync or spec.in_job):
         text = "the job runs the files as they are at its start, so later edits will be picked up"
@@ -146,7 +153,6 @@ def _dry_run(spec: JobSpec, variants: Sequence[Variant]) -> NoReturn:
     from sshlaunch.coordinator.launch.prepare import dry_run
     from sshlaunch.coordinator.launch.waiting import Waiting
     from sshlaunch.jobs.precheck import as_checked
-    from sshlaunch.jobs.record import new_job_id
 
     plan = dry_run(as_checked(spec), new_job_id(), lambda one: _tell(spec, [one]), Waiting("check"))
     lines = [asyncio.run(plan)]

@@ -24,7 +24,7 @@ from sshlaunch.cli.topscreen import TopScreen, gpus_of, host_problems, users_of
 from sshlaunch.jobs.overview import Overview, Snapshot
 from sshlaunch.notice import Notice
 from sshlaunch.output.terminal import Outlet, for_terminal
-from sshlaunch.spec.build import build_hosts, build_spec, build_ssh
+from sshlaunch.spec.build import build_hosts, build_ssh, build_viewer_spec
 
 REDRAW_SECONDS = 1.0
 FIRST_SCREEN_SECONDS = 2.0
@@ -37,7 +37,7 @@ def run_top(options: Mapping[str, object], as_json: bool) -> NoReturn:
         "SSHLAUNCH_HOSTFILE"
     ):
         build_hosts(options)  # check the hosts first: these errors do not mention a command
-        named = build_spec({**options, "command": ["true"]})
+        named = build_viewer_spec(options)
     console = Console(highlight=False, markup=False)
     is_live = sys.stdout.isatty() and not (as_json or console.is_dumb_terminal)
 

@@ -1,36 +1,43 @@
-"""Warns of input that was meant for the job, whose stdin is empty."""
+"""Notices input that the job does not get. Nothing is read: it may be for a `while read` loop."""
 
 from __future__ import annotations
 
 import os
 import re
+import select
 import stat
+from dataclasses import replace
 
-from sshlaunch.notice import Notice
+from sshlaunch.errors import InputError
+from sshlaunch.spec.checks import Objection, enforce
 from sshlaunch.spec.model import JobSpec
 
-# Commands that do nothing but read their input: `bash -s`, `python -`, `cat > file`.
+# Commands that do nothing but read their input: `bash -s`, `python -`, `cat > file`. Most of them
+# would take a failed read for the end, and succeed.
 _READER = re.compile(
     r"(\S*/)?((ba|da|z|k)?sh( -\w+)*( -\w*s\w*( .*)?)?|python[\d.]*( -[^\WVh]+)*( -( .*)?)?"
     r"|cat( *>.*)?|tee( .*)?)"
 )
 
 
-def warn_of_unsent_input(spec: JobSpec) -> Notice | None:
-    """Warn if the input seems meant for the job. A pipe is no proof: it may hold our own script."""
-    if spec.stdin is not None:
-        return None
-    try:
-        info = os.fstat(0)
-        is_file = stat.S_ISREG(info.st_mode) and info.st_size > 0
-        is_redirected = is_file and os.lseek(0, 0, os.SEEK_CUR) == 0
-    except OSError:
-        return None
-    if not (is_redirected or _READER.fullmatch(" ".join(spec.command.argv))):
-        return None
-    return Notice(
-        "warning",
-        "the job's stdin is empty: it does not get your input",
-        "--stdin 0 sends it to one node or rank. To run a script on every node, name it as the"
-        ' command, or use -c "$(cat FILE)"',
-    )
+def note_unsent_input(spec: JobSpec) -> JobSpec:
+    """If we were given input and the job is not, make its reads fail, as nohup does."""
+    if spec.stdin is not None or "unsent-input" in spec.allow:
+        return spec
+    has_input = _has_input()
+    if (has_input or os.isatty(0)) and _READER.fullmatch(" ".join(spec.command.argv)):
+        text = "the command reads its stdin, which does not get your input"
+        fix = "send it to one node or rank with --stdin 0, name a script to run it on every node"
+        enforce([Objection("unsent-input", text, fix)], (), InputError)
+    return replace(spec, has_unsent_input=has_input)
+
+
+def _has_input() -> bool:
+    """A pipe counts until it has ended, since its writer may be slow."""
+    info = os.fstat(0)
+    if stat.S_ISREG(info.st_mode):
+        return os.lseek(0, 0, os.SEEK_CUR) < info.st_size
+    poll = select.poll()
+    poll.register(0, select.POLLIN)
+    is_pipe = stat.S_ISFIFO(info.st_mode) or stat.S_ISSOCK(info.st_mode)
+    return is_pipe and poll.poll(0) != [(0, select.POLLHUP)]

@@ -10,6 +10,7 @@ from sshlaunch.diagnose.advice import advise, start_ranks
 from sshlaunch.diagnose.culprit import Evidence, Suspect, all_were_waiting
 from sshlaunch.diagnose.model import NodeState, Outcome
 from sshlaunch.diagnose.symptoms import hint_for, is_hardware_fault, lacks_rank
+from sshlaunch.diagnose.withheld import hint_for_withheld
 from sshlaunch.notice import Notice, name_ranks
 from sshlaunch.plan.build import starts_ranks
 from sshlaunch.plan.model import Plan
@@ -70,7 +71,7 @@ def _hint(plan: Plan, culprit: Suspect, words: str, spec: JobSpec | None) -> str
     if re.search(r"torchrun: error: argument --node.rank|\bRANK: unbound variable", words):
         return "a script gets its node's rank in $node_rank; RANK is set only in the workers"
     if impossible := culprit.node.world["impossible"]:
-        return advise(plan, spec, impossible, has_group=True)
+        return advise(plan, spec, [(culprit.node, impossible)], has_group=True)
     if lacks_rank(words) and not starts_ranks(plan):
         script = re.search(r'File "(?:.*/)?(.*\.py)", line', words)
         return start_ranks(spec, script[1] if script else "train.py")
@@ -81,7 +82,7 @@ def _hint(plan: Plan, culprit: Suspect, words: str, spec: JobSpec | None) -> str
         return (
             "leave out the `--`: it reached your program, which then ignores the options after it"
         )
-    return hint_for(words)
+    return (spec and hint_for_withheld(words, spec)) or hint_for(words)
 
 
 def _ending(culprit: Suspect) -> str:

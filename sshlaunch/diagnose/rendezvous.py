@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from sshlaunch.diagnose.advice import advise
 from sshlaunch.diagnose.model import NodeState
-from sshlaunch.diagnose.world import Finding
 from sshlaunch.notice import Notice, count, first_lines, fold_by_text
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.status import Meeting
@@ -24,6 +23,11 @@ SURE_SECONDS = 1.5
 # An address that we do not know may still lead to rank 0, and a script may start more processes.
 UNSURE_SECONDS = 7.0
 LONGEST_REDIAL = 90.0  # torch retries less often the longer it has waited
+
+
+class Finding(NamedTuple):
+    notice: Notice
+    patience: float = 0.0  # how many seconds the finding must last before it counts
 
 
 class Waiter(NamedTuple):
@@ -48,7 +52,12 @@ def find_deadlock(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec) -> Find
     beyond = next((one for _, one in pairs if (one["rank"] or 0) >= one["sizes"][1]), None)
     if beyond:
         why = f"one has rank {beyond['rank']} in a group of {beyond['sizes'][1]}"
-        return Finding(_describe(pairs, why, advise(plan, spec, beyond, True)), SURE_SECONDS)
+        return Finding(_describe(pairs, why, advise(plan, spec, pairs, True)), SURE_SECONDS)
+    for node in () if spec.independent else nodes:
+        one = node.world["impossible"]
+        if one and one["backend"] == "c10d" and _is_on_a_node(plan, one):
+            why = "they come to one rendezvous, which is for one node only"
+            return Finding(_describe([(node, one)], why, advise(plan, spec, [(node, one)], True)))
     if not pairs or not all(node.world["is_stuck"] or node.has_ended for node in nodes):
         return None
     named = {meeting["host"]: node for node, meeting in pairs if _names_itself(meeting)}
@@ -64,12 +73,17 @@ def find_deadlock(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec) -> Find
     if explained is None:
         return None
     why, hint = explained
-    notice = _describe(pairs, why, hint or advise(plan, spec, pairs[-1][1], True))
+    notice = _describe(pairs, why, hint or advise(plan, spec, pairs, True))
     if all(one.master and one.meeting["backend"] != "worker" for one in waiters):
         return Finding(notice, SURE_SECONDS)
     arrivals = [meeting["since"] + node.clock for node, meeting in pairs]
     redial = min(max(arrivals) - min(arrivals), LONGEST_REDIAL)
     return Finding(notice, UNSURE_SECONDS + redial * any(not one.master for one in waiters))
+
+
+def _is_on_a_node(plan: Plan, meeting: Meeting) -> bool:
+    names = {meeting["host"], *meeting["addresses"]}
+    return any(names & {node.host, node.address} for node in plan.nodes)
 
 
 def _names_itself(meeting: Meeting) -> bool:

@@ -13,9 +13,11 @@ from sshlaunch.diagnose.model import NodeState, Outcome
 from sshlaunch.diagnose.usage import describe_usage, gather_usage
 from sshlaunch.diagnose.world import review_world
 from sshlaunch.notice import Notice, fold_by_text
+from sshlaunch.plan.differences import fold_objections
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol.rules import is_final
 from sshlaunch.protocol.status import JobState, Status, Stop
+from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 
@@ -80,34 +82,41 @@ def judge(
             what = f"process {survivor['pid']} ({survivor['name']}, state {survivor['state']})"
             notes.append(Notice("warning", f"{node.plan.host}: {what} could not be killed"))
     notes += _leftovers(nodes)
-    split = review_world(plan, nodes, spec)
+    errors = [Notice("error", one.text, one.hint) for one in _objections(nodes)]
+    if outcome.state == "succeeded":
+        errors += filter(None, [review_world(plan, nodes, spec)])
+    stops = (node.status.get("stop") for node in nodes)
+    was_stopped_for_it = any(stop and stop["reason"] == "objection" for stop in stops)
+    if errors and (outcome.state == "succeeded" or was_stopped_for_it):
+        outcome = Outcome("failed", 1, errors)
+    else:
+        notes += errors
     usage = gather_usage(nodes)
     return replace(
         outcome,
         gpu_usage=usage,
         survivors=sum(len(node.status.get("survivors", [])) for node in nodes),
-        report=[
-            *describe_usage(usage),
-            *notes,
-            *outcome.report[:-1],
-            *([split] if split else []),
-            outcome.report[-1],
-        ],
+        report=[*describe_usage(usage), *notes, *outcome.report],
         unreached=[node.plan.host for node in unreached],
     )
 
 
 def _leftovers(nodes: Sequence[NodeState]) -> Iterator[Notice]:
-    """Report leftover processes. Warn only if one uses torch, since it may be the real work."""
     found = [(node.plan.host, node.status.get("leftovers", [])) for node in nodes]
     names = [(host, ", ".join(sorted({one["name"] for one in left}))) for host, left in found]
     lines = fold_by_text(
         (host, f"ended {text}, which the command left running") for host, text in names if text
     )
-    if any(one["uses_torch"] for _, left in found for one in left):
-        yield Notice("warning", "\n".join(lines), "to let it finish, end the script with `wait`")
-    elif lines:
+    if lines:
         yield Notice("info", "\n".join(lines))
+
+
+def _objections(nodes: Sequence[NodeState]) -> Iterator[Objection]:
+    return fold_objections(
+        (node.plan.host, Objection(*one))
+        for node in nodes
+        for one in node.status.get("objections", ())
+    )
 
 
 def _unfinished(node: NodeState) -> bool:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 
 MAX_FRAMES = 200
+RETRIED = "_SSHLAUNCH_RETRIED"  # torchrun's hook sets this for its workers
 # The first match is reported. The earlier libraries often import the later ones.
 LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer", "accelerate", "deepspeed")
 
@@ -100,9 +101,7 @@ def mention_gpus() -> None:
 
 def will_be_retried(env: Mapping[str, str] = os.environ) -> bool:
     """Whether the user has asked torchrun itself to start a failed worker again."""
-    names = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
-    count, most = (int(env.get(name, 0)) for name in names)
-    return count < most
+    return bool(env.get(RETRIED))
 
 
 def _start_dumps() -> None:

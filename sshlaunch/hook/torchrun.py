@@ -47,7 +47,7 @@ def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) 
         surround(
             handler,
             "_popen",
-            lambda handler, args, env: started.update(env),
+            lambda handler, args, env: started.update(_count_restarts(env)),
             lambda worker: _watch_worker(worker, started),
         )
     scripts = (word for word in map(str, words) if word.endswith(".py"))
@@ -63,6 +63,17 @@ def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) 
     )
     if reporter.is_fork:
         _shorten_waits(config, place)
+
+
+def _count_restarts(env: dict[str, str]) -> dict[str, str]:
+    """Add our restarts to torchrun's, since a script may resume only if the count is above 0."""
+    names = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
+    count, most = (int(env.get(name, 0)) for name in names)
+    attempt, most_attempts = map(int, env.get("_SSHLAUNCH_RESTARTS", "0 0").split())
+    env[reporter.RETRIED] = "1" * (count < most)
+    counts = attempt * (most + 1) + count, most_attempts * (most + 1) + most
+    env.update(zip(names, map(str, counts)))
+    return env
 
 
 def _shorten_waits(config: Any, place: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import _socket
 import os
 import sys
 
-from . import reporter
+from . import loopback, reporter
 from .process import surround
 
 TYPE_CHECKING = False
@@ -85,10 +85,11 @@ def watch_torchrun_flags(actions: Any) -> None:
 def fit_c10d(config: Any) -> None:
     """Give c10d our addresses. The hostname often resolves to 127.0.1.1 or the wrong network."""
     wiring = ours()
-    if not wiring or config.rdzv_backend != "c10d" or config.max_nodes == 1:
+    if not wiring or config.rdzv_backend != "c10d":
         return
     addresses = os.environ["SSHLAUNCH_NODES"].split(",")
-    config.local_addr = config.local_addr or addresses[int(wiring["node_rank"])]
+    if config.max_nodes > 1 or loopback.is_wanted():
+        config.local_addr = config.local_addr or addresses[int(wiring["node_rank"])]
     package = sys.modules["torch.distributed.elastic.rendezvous"]
     __import__(f"{package.__name__}.c10d_rendezvous_backend")  # torchrun is about to do the same
     backend = package.c10d_rendezvous_backend

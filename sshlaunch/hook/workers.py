@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 
-from . import exceptions, progress, reporter, training, wiring
+from . import exceptions, loopback, progress, reporter, training, wiring
 from .process import quietly, surround
 
 TYPE_CHECKING = False
@@ -51,6 +51,8 @@ def watch_process_group(c10d: Any) -> None:
     surround(c10d, "destroy_process_group", _leaving, _has_left)
     training.watch_exchanges(c10d)
     reporter.orders["watch"] = progress.watch
+    if loopback.is_wanted() or "_SSHLAUNCH_PARENT" in os.environ:  # a warm one serves any launch
+        loopback.confine_store()
 
 
 def _keep_groups_apart(c10d: Any) -> None:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
+from sshlaunch.agent.sockets import owner_of
 from sshlaunch.agent.survey import machine_id
 from sshlaunch.agent.tunnels import ABANDONED_SECONDS, BLOCK
 from sshlaunch.coordinator.agents.connection import make_job_dialer
@@ -23,7 +27,7 @@ from sshlaunch.jobs.record import Stored
 from sshlaunch.notice import Notice, Say
 from sshlaunch.protocol.tunnels import Forward, Forwarded
 from sshlaunch.spec.model import JobSpec
-from sshlaunch.tasks import TaskOwner
+from sshlaunch.tasks import TaskOwner, in_thread
 
 RETRY_SECONDS = 0.2
 MOST_CONNECTIONS = 64  # further ones wait in the listener's backlog
@@ -68,6 +72,9 @@ class Ports:
                 client, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError:  # the client has given up, or we are out of descriptors
                 await asyncio.sleep(RETRY_SECONDS)
+                continue
+            if not await in_thread(functools.partial(_is_ours, client)):
+                client.close()
                 continue
             await self._room.acquire()
             self._tasks.start(self._relay(client, port))
@@ -197,6 +204,20 @@ async def _call(node: Node, step: Any, name: str = "", number: int = 0, data: by
     request = Forward(op="forward", step=step, tunnel=name, number=number, data=data)
     reply: Forwarded = await node.agent.call(cast(Any, request))
     return reply["data"]
+
+
+def _is_ours(client: socket.socket) -> bool:
+    """Whether the connection comes from our own user, or from root. Loopback is open to all."""
+    try:
+        theirs, ours = client.getpeername()[:2], client.getsockname()[:2]
+        if sys.platform == "linux":
+            return owner_of(theirs, ours) in (os.getuid(), 0)
+        argv = ["lsof", "-nPa", "-Fn", f"-u{os.getuid()}", f"-iTCP:{theirs[1]}"]
+        listed = subprocess.run(argv, capture_output=True, text=True).stdout
+    except OSError:
+        return False
+    ends = "n{}:{}->{}:{}".format(*theirs, *ours)
+    return ends in listed.replace("[", "").replace("]", "").split()
 
 
 def _listen(local: int, remote: int, taken: contextlib.ExitStack) -> list[socket.socket]:

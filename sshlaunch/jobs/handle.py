@@ -199,6 +199,9 @@ class Handle:
             await asyncio.wait([self._visitor.task])
         return outcome
 
+    async def note_collected(self) -> None:
+        await in_thread(self.record.note_collected)
+
     async def stop(self, code: int = STOPPED, *, hurry: bool = False) -> Outcome:
         """Stop the job, and return when nothing of it is left on the reachable nodes."""
         self._stop = (self._stop[0], hurry or self._stop[1]) if self._stop else (code, hurry)

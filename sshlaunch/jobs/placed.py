@@ -64,7 +64,6 @@ def as_placed(manifest: Manifest, spec: JobSpec | None = None) -> JobSpec:
         host = next(same, login)
         if host in unused:
             unused.remove(host)
-        hosts.append(
-            replace(host, slots=node.nproc, slots_from_repeats=False, workdir=node.workdir)
-        )
+        host = replace(host, slots=node.nproc, slots_from_repeats=False, workdir=node.workdir)
+        hosts.append(replace(host, defaulted=tuple(set(host.defaulted) - {"workdir"})))
     return replace(spec, hosts=tuple(hosts), in_job=manifest.id, awaits_place=False, warnings=())

@@ -19,14 +19,17 @@ from sshlaunch.errors import LoginRefused, Refused
 from sshlaunch.jobs.local import allow_descriptors, check_before_launch
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice, Say
-from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.model import Environment, JobSpec
 from sshlaunch.transport import caller
 
 OWN_KEY = "give this machine a key of its own, or let an ssh-agent here hold one"
 
 
-async def precheck(spec: JobSpec, say: Say) -> None:
-    """Do a dry run as if the hosts were empty. Raise an error if the job is sure to fail."""
+async def precheck(spec: JobSpec, say: Say) -> Environment:
+    """Do a dry run as if the hosts were empty. Raise an error if the job is sure to fail.
+
+    Return the job's variables, with those that only the nodes' scripts mention.
+    """
     check_before_launch(spec)
     allow_descriptors(len(spec.hosts))
     _check_script(spec)
@@ -52,6 +55,7 @@ async def precheck(spec: JobSpec, say: Say) -> None:
             " then on no job starts, until you log in again and type a command of sshlaunch"
         )
         say(Notice("warning", text, OWN_KEY))
+    return context.spec.environment
 
 
 def as_checked(spec: JobSpec) -> JobSpec:

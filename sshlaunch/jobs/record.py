@@ -61,6 +61,7 @@ class Stored:
     ended: float | None = None
     journal_size: int = 0  # the size at the job's end, to detect later truncation
     reason: str | None = None  # why the job is waiting
+    failed_unwatched: bool = False  # it failed in the background, so `wait --all` must tell of it
 
 
 class Record:
@@ -75,6 +76,7 @@ class Record:
         self._reserve = self.folder / "reserve"
         self._verdict = self.folder / "verdict.json"
         self._last_error = self.folder / "trouble.json"
+        self._collected = self.folder / "collected"
 
     @classmethod
     def all(cls) -> list[Record]:
@@ -144,6 +146,14 @@ class Record:
             return Unreachable(*json.loads(self._last_error.read_bytes()))
         return None
 
+    def note_collected(self) -> None:
+        """Note that a command has given the job's result to the user."""
+        with contextlib.suppress(OSError):
+            self._collected.touch()
+
+    def is_collected(self) -> bool:
+        return os.path.exists(self._collected)
+
     def note_verdict(self, outcome: Outcome) -> None:
         """Store the nodes' verdict while the coordinator, which alone writes job.json, hangs."""
         with contextlib.suppress(OSError):
@@ -160,7 +170,8 @@ class Record:
             manifest = Manifest.from_json(data)
             outcome = Outcome.from_json(data["result"]) if data["result"] else None
             size, reason = data.get("journal_size", 0), data.get("reason")
-            return Stored(manifest, data["state"], outcome, data["ended"], size, reason)
+            unwatched = data.get("failed_unwatched", False)
+            return Stored(manifest, data["state"], outcome, data["ended"], size, reason, unwatched)
         except (OSError, *_DAMAGE) as error:
             reason = error.strerror if isinstance(error, OSError) else "it is damaged"
             hint = "if the job may still be running, name its hosts with -H or -w"
@@ -176,8 +187,10 @@ class Record:
 
     def save(self, stored: Stored) -> None:
         """Write job.json. A running job reserves room, so that its result fits on a full disk."""
+        has_failed = stored.outcome and stored.outcome.state not in ("succeeded", "stopped")
         data = {
             **stored.manifest.to_json(),
+            "failed_unwatched": bool(has_failed and stored.manifest.spec.get("detach")),
             "state": stored.state,
             "ended": stored.ended,
             "result": stored.outcome and stored.outcome.to_json(),

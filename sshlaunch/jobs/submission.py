@@ -114,13 +114,11 @@ def _new_ids(number: int) -> list[str]:
 
 
 def _freeze_code(spec: JobSpec, batch: str) -> list[Notice]:
-    from sshlaunch.coordinator.launch.filetree import scan
     from sshlaunch.coordinator.launch.snapshot import snapshot_folder, take_snapshot
-    from sshlaunch.coordinator.launch.sync import scan_remarks
+    from sshlaunch.coordinator.launch.sync import scan_for, scan_remarks
 
-    root = Path(spec.origin.folder)
-    tree = scan(root)
-    take_snapshot(root, tree, batch)
+    tree = scan_for(spec)
+    take_snapshot(Path(spec.origin.folder), tree, batch)
     copies = [path for path in snapshot_folder(batch).rglob("*") if not path.is_symlink()]
     _in_threads(flush_to_disk, [str(path) for path in copies])
     return scan_remarks(tree)

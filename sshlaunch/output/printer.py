@@ -30,6 +30,7 @@ class View:
     quiet: bool = False
     notices: bool = True
     interactive: bool = False  # somebody can answer a debugger
+    must_be_whole: bool = False  # a gap fails the command
     # Tells whether another rank's failure caused a traceback. With None, all tracebacks are shown.
     is_consequence: Callable[[str], bool] | None = None
 
@@ -129,6 +130,8 @@ class Printer:
             elif entry["op"] == "gap":
                 where = "" if entry["node"] is None else f"{self._lines.host(entry['node'])}: "
                 self.tell(Notice("warning", f"{where}gap in the output: {entry['why']}"))
+                if self._view.must_be_whole:
+                    Outlet.loss = where + entry["why"]
 
     def _debug(self, chunk: Chunk) -> None:
         if self.debugger is None and chunk.data:

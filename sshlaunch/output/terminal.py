@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import select
+import stat
 import sys
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from sshlaunch.agent.channel import enlarge_pipe
 from sshlaunch.notice import Notice
 
 BUSY_BYTES = 1 << 20
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PALETTE = (36, 32, 35, 34, 33, 96, 92, 95, 94, 93)
 _LABELS = {"info": ("sshlaunch:", 1), "warning": ("warning:", 33), "error": ("error:", 31)}
 _NO_WRAP, _WRAP, _ERASE_BELOW, _PLAIN = b"\x1b[?7l", b"\x1b[?7h", b"\r\x1b[J", b"\x1b[0m"
@@ -24,6 +28,16 @@ def for_terminal(text: str) -> bytes:
 
 class Outlet:
     """A descriptor that may stall or close. Writing blocks, so keep it off the event loop."""
+
+    loss: ClassVar[str | None] = None  # why this process has lost output, if it has
+
+    @classmethod
+    def note_failure(cls, fd: int, error: Exception) -> None:
+        """A reader that has left, or a terminal that has hung up, wants no more output."""
+        with contextlib.suppress(OSError):
+            is_file = stat.S_ISREG(os.fstat(fd).st_mode)
+            if isinstance(error, OSError) and (is_file or error.errno in _FULL):
+                cls.loss = f"cannot write to {'stdout' if fd == 1 else 'stderr'} ({error.strerror})"
 
     def __init__(self, fd: int, on_closed: Callable[[], None] = lambda: None) -> None:
         self.fd = fd
@@ -50,7 +64,8 @@ class Outlet:
                 self._on_closed()
                 return
             except OSError as error:  # a full disk, or a terminal that has hung up: the job goes on
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                self.note_failure(self.fd, error)
+                if error.errno in _FULL:
                     self._gap_mark = (
                         f"\n# gap: output was dropped here ({error.strerror})\n".encode()
                     )

@@ -45,6 +45,8 @@ def demand_of(spec: JobSpec, host: Host, inventory: Inventory) -> Demand:
     if spec.gpu == "none" or (spec.gpu == "auto" and not visible):
         return limits
     request = GpuRequest(per_task=True, j_exclusive=True) if spec.gpu == "auto" else spec.gpu
+    if "busy-gpu" in spec.allow:
+        request = replace(request, joins_others=True)
     if request.rank_each:
         return replace(limits, request=request, ranks=request.num, gpus=request.num)
     usable = [g for g in visible if not g.fault and (host.gpus is None or g.index in host.gpus)]

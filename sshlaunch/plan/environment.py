@@ -23,11 +23,16 @@ class NodeVariables(NamedTuple):
 
 
 def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> NodeVariables:
-    defaults = {"PYTHONUNBUFFERED": "1"}
+    # These come late: only the survey has shown that the node's scripts mention them.
+    defaults = {name: spec.environment.forwarded[name] for name in member.facts.mentioned}
+    defaults["PYTHONUNBUFFERED"] = "1"
     env = {
         "SSHLAUNCH_JOB_ID": plan.job_id,
         "SSHLAUNCH_NODES": ",".join(one.address for one in plan.nodes),
         "SSHLAUNCH_RESTART_COUNT": str(plan.attempt),
+        # The hook adds these to torchrun's own counts.
+        "_SSHLAUNCH_RESTARTS": f"{plan.attempt} {spec.max_restarts}",
+        **({"_SSHLAUNCH_LOOPBACK": "1"} if spec.local else {}),
         **interface_variables(member.facts, node.interface),
         **member.share.env,
     }
@@ -43,7 +48,7 @@ def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> 
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         for local in range(node.nproc):
             own = member.share.rank_env[local] if member.share.rank_env else {}
-            by_rank[node.first_rank + local] = {**_as_torchrun(plan, node, local), **own}
+            by_rank[node.first_rank + local] = {**_as_torchrun(spec, plan, node, local), **own}
     elif is_python(spec.command):
         env.update(wiring)
         if input_node(spec, plan) == node.rank:
@@ -60,7 +65,7 @@ def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> 
     return NodeVariables(defaults, env, [*unset, *member.share.unset], by_rank, container)
 
 
-def _as_torchrun(plan: Plan, node: NodePlan, local: int) -> dict[str, str]:
+def _as_torchrun(spec: JobSpec, plan: Plan, node: NodePlan, local: int) -> dict[str, str]:
     values = {
         "RANK": node.first_rank + local,
         "LOCAL_RANK": local,
@@ -75,7 +80,7 @@ def _as_torchrun(plan: Plan, node: NodePlan, local: int) -> dict[str, str]:
         "MASTER_ADDR": plan.master_addr,
         "MASTER_PORT": plan.master_port,
         "TORCHELASTIC_RUN_ID": plan.job_id,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_RESTART_COUNT": plan.attempt,
+        "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
     }
     return {name: str(value) for name, value in values.items()}

@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.plan.model import Facts
+from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 
-_PULL_AGAIN = "pull it again on each node, or name it by its digest, as in NAME@sha256:..."
+_PULL_AGAIN = "pull it again on each node, name it by its digest, as in NAME@sha256:..."
 _WAYS_OUT = {
     "file": "copy one file to all nodes with `sshlaunch push`",
-    "pull": "name it by its digest, as in NAME@sha256:...; or remove the files in"
-    " ~/.apptainer/sshlaunch there, so that it is pulled again",
+    "pull": "name it by its digest, as in NAME@sha256:..., remove the files in"
+    " ~/.apptainer/sshlaunch there so that it is pulled again",
 }
 
 
@@ -32,12 +33,15 @@ def about_images(
     if missing := [host for host, one in found if one["is_missing"]]:
         text = "the image is not there yet, so its Python is not known"
         yield Notice("info", f"{fold_names(missing)}: {text}")
+
+
+def other_images(spec: JobSpec, nodes: Sequence[tuple[str, Facts]]) -> Iterator[Objection]:
     kinds: dict[str, dict[str, list[str]]] = {}
-    for host, one in found:
-        if one["identity"]:
+    for host, facts in nodes:
+        if (one := facts.container) and one["identity"]:
             kinds.setdefault(one["kind"], {}).setdefault(one["identity"], []).append(host)
     for kind, groups in kinds.items():
         if len(groups) > 1:
             first, *others = map(fold_names, groups.values())
             text = f"the image {spec.image} differs between {first} and {' and '.join(others)}"
-            yield Notice("warning", text, _WAYS_OUT.get(kind.split()[0], _PULL_AGAIN))
+            yield Objection("other-image", text, _WAYS_OUT.get(kind.split()[0], _PULL_AGAIN))

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from sshlaunch.agent.resources.occupants import IDLE_MEMORY
 from sshlaunch.protocol.queue import Resources
 from sshlaunch.spec.units import format_size
-
-IDLE_MEMORY = 1 << 30  # more unexplained memory than this means that a container hides a process
 
 
 class Occupant(NamedTuple):
@@ -123,6 +122,15 @@ class Inventory:
         """Processes that belong to no job with a lease on this GPU."""
         holders = {job.job for job in self.jobs_on(gpu)}
         return [process for process in gpu.processes if process.job not in holders]
+
+    def has_others_on(self, gpu: Gpu) -> bool:
+        """Whether anything but the user's own jobs is on a GPU."""
+        jobs = [job for job in self.jobs_on(gpu) if not job.waits]
+        if not jobs:
+            return bool(gpu.processes or gpu.has_hidden_process)
+        # A process without a user is hidden from us, and may well belong to those jobs.
+        is_visited = any(process.user for process in self.strangers_on(gpu))
+        return is_visited or not all(job.mine for job in jobs)
 
     def users_of(self, gpu: Gpu) -> list[str]:
         """Everyone who is on a GPU, in words."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from sshlaunch.protocol.messages import ContainerFacts, JobFacts, SurveyFacts
+from sshlaunch.protocol.status import Objection
 
 VISIBLE, PIPES = "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"
 LAUNCHER = -1  # in place of a node's rank
@@ -28,8 +29,8 @@ class Facts:
     python: str | None
     torch_version: str | None  # None without torch; empty if the version is unknown
     launcher: list[str]  # the words that start a once-per-node command
-    checksum: int | None  # of the entry script
-    lacking: list[str]  # forwarded variables that name a path which the node lacks
+    # For a forwarded variable, the positions of those of its paths that the node lacks.
+    lacking: Mapping[str, Sequence[int]]
     has_nvidia_smi: bool
     machine: str
     folder_identity: list[int]
@@ -41,14 +42,32 @@ class Facts:
     nonce: str
     logind: list[str]
     ssh_port: str = ""  # as its sshd sees it
-    warnings: Sequence[tuple[str, str]] = ()  # about the job's input, each with its hint
-    checksums: Mapping[str, int] = field(default_factory=dict)  # of its code, by relative path
+    python_version: str = ""  # such as 3.11; empty if unknown
+    uses_python: bool = False  # the command runs `python`, and no environment of its own choice
+    objections: Sequence[Objection] = ()
+    # Of its code, by relative path. None is for a file that git tracks and the node lacks.
+    checksums: Mapping[str, int | None] = field(default_factory=dict)
+    mentioned: Sequence[str] = ()  # the launcher's unsent variables that its scripts mention
+    vendor: str | None = None  # AMD, Intel or Ascend, if its torch is built for their devices
+    devices: int = 0  # how many of those its torch counts, if the job needs to know
+    taken_ports: Sequence[int] = ()  # ports of --forward on which something listens already
+    has_made_folder: bool = False
     held_port: int | None = None  # becomes the master port if the node is rank 0
     container: ContainerFacts | None = None
 
     @property
     def has_torch(self) -> bool:
         return self.torch_version is not None
+
+    @property
+    def is_surveyed(self) -> bool:
+        """False while the job's container, and so its Python and command, are not known."""
+        return self.container is None or self.container["is_surveyed"]
+
+    def describe_python(self) -> str:
+        versions = [("Python", self.python_version), ("torch", self.torch_version)]
+        known = ", ".join(f"{name} {version}" for name, version in versions if version)
+        return (self.python or "no Python") + (f" ({known})" if known else "")
 
     def updated(self, data: JobFacts) -> Facts:
         reply: Mapping[str, Any] = data

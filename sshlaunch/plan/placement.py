@@ -102,6 +102,7 @@ def as_holder(job_id: str, demand: Demand, grant: Grant) -> Holder:
         cpus=grant.cpus,
         memory=grant.memory,
         mps=demand.mps_key,
+        mine=True,
     )
 
 
@@ -198,7 +199,8 @@ def _obstacle(demand: Demand, inventory: Inventory, gpu: Gpu) -> str | None:
         return "in compute mode Exclusive_Process, which only mps=yes can share"
     joins = any(_shares_daemon(demand, job) for job in inventory.jobs_on(gpu))
     alone = request.j_exclusive or (one_context and not joins)
-    if gpu.lock == "exclusive" or (alone and not gpu.is_free):
+    is_barred = not request.joins_others and inventory.has_others_on(gpu)
+    if gpu.lock == "exclusive" or is_barred or (alone and not gpu.is_free):
         return ", ".join(inventory.users_of(gpu))
     room = _room(inventory, gpu)
     if request.gmem and room is not None and room < request.gmem:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from sshlaunch.notice import Notice, count, fold_by_text
 from sshlaunch.plan.build import is_python
 from sshlaunch.plan.demand import Demand
-from sshlaunch.plan.inventory import Holder, Inventory
+from sshlaunch.plan.inventory import Inventory
 from sshlaunch.plan.placement import Grant, Obstacles, Shortfall
+from sshlaunch.spec.checks import how_to_allow
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_numbers
 from sshlaunch.spec.units import format_size
@@ -73,6 +74,9 @@ def way_out(spec: JobSpec, shortfall: Shortfall) -> str:
         return "ask for less with --gpu, or for --gpu none; `sshlaunch gpus` shows what there is"
     if isinstance(spec.gpu, str) or spec.gpu.j_exclusive:
         return f"{queue}share with --gpu mode=shared:num=N, or use --gpu none"
+    if not spec.gpu.joins_others:
+        joining = f"add mode=shared to the request, or {how_to_allow('busy-gpu')}"
+        return f"{queue}ask for less with --gpu, {joining}"
     return f"{queue}ask for less with --gpu, or use --gpu none"
 
 
@@ -89,21 +93,7 @@ def remarks(spec: JobSpec, nodes: Sequence[Placed]) -> Iterator[Notice]:
             last = hint if position == len(lines) else None
             yield Notice("info" if level == "info" else "warning", line, last)
     if not isinstance(spec.gpu, str) and spec.gpu.mps_shared and spec.gpu.j_exclusive:
-        yield Notice("warning", "no other job can join the MPS daemon of an exclusive job")
-
-
-def on_jumping_the_queue(nodes: Sequence[Placed], places: Sequence[list[Holder]]) -> list[Notice]:
-    """Warn if the job takes GPUs that others wait for. `places` has each node's waiting jobs."""
-    found = []
-    for node, waiting in zip(nodes, places, strict=True):
-        uuids, is_alone = {gpu.uuid for gpu in node.grant.gpus}, node.demand.is_exclusive
-        passed = (one for one in waiting if uuids & set(one.gpus) and (one.exclusive or is_alone))
-        if first := next(passed, None):
-            who = ", ".join(filter(None, [first.user, first.name]))
-            text = f"this job takes GPUs that job {first.job} ({who}) is waiting for in the queue"
-            found.append((node.host, text))
-    hint = "to wait for your turn, add --wait or use `sshlaunch submit`"
-    return [Notice("warning", line, hint) for line in fold_by_text(found)[:MOST_HOSTS]]
+        yield Notice("info", "no other job can join the MPS daemon of an exclusive job")
 
 
 def _on_gpus(spec: JobSpec, node: Placed) -> Iterator[Notice]:
@@ -120,41 +110,25 @@ def _on_gpus(spec: JobSpec, node: Placed) -> Iterator[Notice]:
         yield Notice("info", f"{text} at {count(grant.ranks, 'rank')}")
     if demand.gpus is None and grant.obstacles:
         text = f"taking only {len(gpus)} of {count(len(gpus) + len(grant.obstacles), 'GPU')}"
-        hint = "for an exact number, give --nproc-per-node or slots=; --wait then queues for it"
-        yield Notice("warning", "\n    ".join([text, *_by_gpu(grant.obstacles)]), hint)
-    else:
-        faults = {gpu.index for gpu in inventory.gpus if gpu.failure or gpu.needs_reset}
-        for line in _by_gpu(tuple(one for one in grant.obstacles if one[0] in faults)):
-            yield Notice("warning", f"passing over {line}")
+        yield Notice("info", "\n    ".join([text, *_by_gpu(grant.obstacles)]))
+    faults = {gpu.index for gpu in inventory.gpus if gpu.failure or gpu.needs_reset}
+    for line in _by_gpu(tuple(one for one in grant.obstacles if one[0] in faults)):
+        yield Notice("warning", f"passing over {line}")
     for line in _by_gpu(tuple((g.index, warnings[g.uuid]) for g in gpus if g.uuid in warnings)):
         yield Notice("warning", f"DCGM warns of {line}")
-    yield from _on_sharing(inventory, grant)
+    sharers = ((gpu.index, ", ".join(inventory.users_of(gpu))) for gpu in gpus)
+    for line in _by_gpu(tuple((index, f"shared with {who}") for index, who in sharers if who)):
+        yield Notice("info", line)
     if grant.ranks > len(gpus):
         text = f"{grant.ranks} ranks share {count(len(gpus), 'GPU')}, which NCCL refuses"
-        yield Notice(
-            "warning", text, "use the gloo backend, or give each rank a GPU with --gpu num=1/task"
-        )
+        yield Notice("info", f"{text}; gloo does not")
     if request.mode == "exclusive_process" and any(g.compute_mode == "Default" for g in gpus):
         text = "exclusive_process keeps other sshlaunch jobs off, but only root can"
         yield Notice("info", f"{text} set the compute mode, which stays Default")
     once_per_node = not (spec.per_rank or is_python(spec.command))
     if request.mps == "per_gpu" and len(gpus) > 1 and once_per_node:
         text = "a rank uses MPS only if the command gives it its CUDA_MPS_PIPE_DIRECTORY<n>"
-        yield Notice("warning", text, "--per-rank does that")
-
-
-def _on_sharing(inventory: Inventory, grant: Grant) -> Iterator[Notice]:
-    """Report shared GPUs. Sharing with the user's own jobs is intended, so it is not a warning."""
-    own, foreign = list[tuple[int, str]](), list[tuple[int, str]]()
-    for gpu in grant.gpus:
-        if users := ", ".join(inventory.users_of(gpu)):
-            jobs = inventory.jobs_on(gpu)
-            is_own = jobs and all(job.mine for job in jobs) and not inventory.strangers_on(gpu)
-            (own if is_own else foreign).append((gpu.index, f"shared with {users}"))
-    for line in _by_gpu(tuple(own)):
-        yield Notice("info", line)
-    for line in _by_gpu(tuple(foreign)):
-        yield Notice("warning", line, "to take only free GPUs, use --gpu N or j_exclusive=yes")
+        yield Notice("info", f"{text}; --per-rank does that")
 
 
 def _on_limits(spec: JobSpec, node: Placed) -> Iterator[Notice]:

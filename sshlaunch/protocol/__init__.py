@@ -22,8 +22,8 @@ class Refusal(Exception):
     """A request that the node turns down, with a reason meant for the user.
 
     `about` tells code which setting is at fault, so that nothing depends on the message's words:
-    setup, python, missing folder, closed folder, missing command, master_addr or addr. With
-    lost, no setting is at fault: the node counts as lost.
+    setup, python, devices, missing folder, closed folder, missing command, master_addr or addr.
+    With lost, no setting is at fault: the node counts as lost.
     """
 
     def __init__(
@@ -39,6 +39,6 @@ class Refusal(Exception):
 def ignored_hint(name: str) -> str:
     """Return the hint for a setup or a job that fails on a path that --sync left out."""
     return (
-        f"--sync left out {name}, since .gitignore or .sshlaunchignore names it. To send it, let"
-        " git track it (`git add -f`), and make sure that .sshlaunchignore does not name it"
+        f"--sync left out {name}, since it is ignored or holds a secret. To send it, add the line"
+        f" !{name} to .sshlaunchignore"
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, TypeVar
 
-from .status import Epoch, Marks, Result, Stack, Status, Stop
+from .status import Epoch, Marks, Objection, Result, Stack, Status, Stop
 
 T = TypeVar("T")
 Reply = Callable[[T | Exception], object]  # how the agent answers a request, now or later
@@ -147,6 +147,7 @@ class PutFiles(TypedDict):
 class CommitFiles(TypedDict):
     op: Literal["commit_files"]
     folders: list[str]
+    folder_modes: dict[str, int]
     ignored: list[str]
     is_for_a_job: bool  # False for `check`, whose start must not count as a use of the copy
 
@@ -188,10 +189,18 @@ class EnterContainer(TypedDict):
     gpus: list[tuple[int, str]]  # each GPU's index and UUID
 
 
+class CodeRequest(TypedDict):
+    """Asks for checksums of the files that the command uses, and of these."""
+
+    tracked: list[str] | None  # None stands for what the node's own git tracks
+    stamp: str  # where `tracked` have this stamp, they are the launcher's very files
+
+
 class Survey(TypedDict):
     op: Literal["survey"]
     container: ContainerRequest | None
     workdirs: list[str]
+    to_make: list[str]  # if none of `workdirs` exists, one of these is made
     forwarded: dict[str, str]
     paths: dict[str, list[PathNeeds]]
     explicit: dict[str, str]
@@ -212,7 +221,9 @@ class Survey(TypedDict):
     logind: bool
     may_restart: bool
     links: list[str]  # symbolic links in the copy whose targets exist on the launcher
-    compares_code: bool
+    code: CodeRequest | None
+    counts_devices: bool
+    ports: list[int]  # the ports that --forward leads to
     holds_port: bool  # any node may turn out to be rank 0, so each holds a master port
 
 
@@ -229,12 +240,16 @@ class JobFacts(TypedDict):
 
     python: str | None
     torch_version: str | None
+    python_version: str
+    uses_python: bool
+    vendor: str | None
+    devices: int
     launcher: list[str]
-    checksum: int | None
-    checksums: dict[str, int]
-    lacking: list[str]
+    checksums: dict[str, int | None]
+    mentioned: list[str]
+    lacking: dict[str, list[int]]
     preset_interfaces: dict[str, str]
-    warnings: list[tuple[str, str]]
+    objections: list[Objection]
     container: ContainerFacts | None
 
 
@@ -253,6 +268,8 @@ class SurveyFacts(JobFacts):
     nonce: str
     logind: list[str]
     ssh_port: str
+    taken_ports: list[int]
+    has_made_folder: bool
 
 
 class Inspect(TypedDict):
@@ -403,6 +420,8 @@ class Start(TypedDict):
     per_rank: bool
     torchrun: bool
     hook: bool
+    allow: list[str]  # the checks that do not apply
+    has_unsent_input: bool
     warm: Warm | None
     grace: float
     timeout: float | None

@@ -12,13 +12,15 @@ StopReason = Literal[
     "orphaned",  # the launcher of a foreground job went away
     "lost",  # a node or an agent went away
     "limit",  # the job used more memory than it may
-    "wiring",  # the nodes wait for each other in ways that can never meet
+    "wiring",  # the nodes train apart, or wait for each other in ways that can never meet
+    "objection",  # a check on this node has failed
     "hang",  # --hang-timeout ran out
     "done",  # not a failure: every node's command has ended, so leftovers may be stopped
 ]
 EndState = Literal["succeeded", "failed", "stopped", "timed-out", "lost"]
 JobState = Literal["queued", "starting", "running", "restarting"] | EndState
 Frame = tuple[str, int, str]  # file, line, function
+Objection = tuple[str, str, str]  # as `spec.checks.Objection`: the check, the fault, the fix
 
 
 class _Stop(TypedDict):
@@ -76,6 +78,9 @@ class Trainer(Program, total=False):
     is_rank: bool  # a launcher started it as one of several
     is_mute: bool  # it has exchanged nothing with its group
     is_sure: bool  # its library has also decided to exchange nothing
+    is_lasting: bool  # it has trained like this for a minute
+    has_trained: bool  # in `joined`: a process has stepped an optimizer in this group
+    since: float
     flags: str
 
 
@@ -86,7 +91,7 @@ class World(TypedDict):
     is_stuck: bool  # processes wait at a rendezvous, and no other process here can still come
     joined: list[Trainer]  # each (rank, size) that a process here has ever had in a group
     trainers: list[Trainer]  # the processes of the latest training run
-    impossible: Meeting | None  # the last rendezvous whose rank was too high for its size
+    impossible: Meeting | None  # the last rendezvous that had no room for this node
 
 
 class Span(TypedDict):
@@ -119,7 +124,6 @@ class Stack(_Stack, total=False):
 
 class Leftover(TypedDict):
     name: str
-    uses_torch: bool
 
 
 class _Rank(TypedDict):
@@ -174,6 +178,7 @@ class Status(TypedDict, total=False):
     code: int  # the exit code of the first command that failed
     ranks: list[Rank]
     world: World
+    beats: int  # rises now and then while its ranks step or complete collectives
     stall: list[Stack]  # where the ranks were at half of --hang-timeout, or at all of it
     written: str  # a file that the job wrote in its folder. Empty if there are too many to check
     writers: list[int]  # the nodes known to have written a file. Only for a job with spares
@@ -186,6 +191,7 @@ class Status(TypedDict, total=False):
     survivors: list[Survivor]  # processes that could not be killed
     reaches: list[tuple[int, bool]]  # whether it could reach these nodes when the stop began
     warnings: list[str]
+    objections: list[Objection]  # any of these fails the job
     gpu_usage: list[dict[str, Any]]
     end: int  # the offset after the last output
     epoch: Epoch  # the newest epoch that the agent has seen

@@ -31,6 +31,7 @@ class Locate(TypedDict):
     op: Literal["locate"]
     path: str
     folders: list[str]  # a relative path starts from the first of these that exists
+    to_make: list[str]  # if none exists, one of these is made
     home: str  # the launcher's home. If the node lacks that folder, the node's own home is used
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from sshlaunch.errors import InputError
 from sshlaunch.spec.build import build_hosts, change_options
+from sshlaunch.spec.checks import enforce
 from sshlaunch.spec.codec import spec_from_json
 from sshlaunch.spec.envfile import read_env_file
 from sshlaunch.spec.environment import add_own_variables, build_environment, read_variables
@@ -71,8 +72,12 @@ def restore(
 def read_supplied(options: Mapping[str, object]) -> Environment:
     """What -x and --env-file say."""
     given = gather_options(options)
-    files, variables = (given[key].items() if key in given else [] for key in ("env_file", "env"))
-    return build_environment(files, variables)[0]
+    files, variables, allowed = (
+        given[key].items() if key in given else [] for key in ("env_file", "env", "allow")
+    )
+    environment, objections = build_environment(files, variables)
+    enforce(objections, [one.text() for one in allowed], InputError)
+    return environment
 
 
 def for_rerun(stored: Mapping[str, Any], options: Mapping[str, object]) -> Restored:
@@ -84,16 +89,16 @@ def for_rerun(stored: Mapping[str, Any], options: Mapping[str, object]) -> Resto
     restored = restore(named, supplied.explicit)
     was = restored.spec.environment
     environment = replace(
-        add_own_variables(dict(was.explicit)),
+        was,
         files=tuple(dict.fromkeys([*was.files, *supplied.files])),
-        job_file=was.job_file,
-        hostfile=was.hostfile,
         named=(*(name for name in was.named if name not in supplied.explicit), *supplied.named),
         differing=(*was.differing, *supplied.differing),
     )
-    has = {*environment.explicit, *environment.forwarded}
+    spec = change_options(replace(restored.spec, environment=environment), options)
+    spec = add_own_variables(spec)
+    has = {*spec.environment.explicit, *spec.environment.forwarded, *spec.environment.unsent}
     return restored._replace(
-        spec=change_options(replace(restored.spec, environment=environment), options),
+        spec=spec,
         dropped=tuple(name for name in names.get("forwarded", []) if name not in has),
     )
 

@@ -34,6 +34,8 @@ _OUR_KEYS = {
 }
 # These change how Ansible logs in. Other variables are for playbooks, and mean nothing here.
 _LOGIN_KEY = re.compile(r"ansible_(ssh_)?(private_key(_file)?|pass(word)?|(common_|extra_)?args)")
+# Arguments of ssh that lead to another machine or account.
+_REDIRECTS = re.compile(r"(^|[\s\"'])-[JplF]|(?i:proxy|\b(hostname|port|user)\b)")
 
 _Variables = dict[str, Given]
 
@@ -64,7 +66,7 @@ class _Inventory:
         self._mentions = 0
 
     def read(self, source: Given) -> None:
-        line = source.raw()
+        line = str(source.value)  # its comment may hold any bytes
         if len(line) > MAX_LINE:
             raise source.error(f"the line has more than {MAX_LINE:,} characters", "shorten it")
         if section := _SECTION.fullmatch(line):
@@ -89,7 +91,7 @@ class _Inventory:
 
     def _add_hosts(self, source: Given) -> None:
         try:
-            line = re.sub(" ?= (?![^ ]*=)| =", "=", source.raw())
+            line = re.sub(" ?= (?![^ ]*=)| =", "=", str(source.value))
             pattern, *words = shlex.split(line, comments=True)
         except ValueError:
             raise source.error("a quote is not closed", "close it, or remove it") from None
@@ -103,7 +105,7 @@ class _Inventory:
                     f"{port} after {name} is an ssh port in an inventory, but looks like slots",
                     f"write '{name} slots={port}' or '{name} ansible_port={port}'",
                 )
-        names = list(_expand(pattern, source))
+        names = list(_expand(source.part(pattern).raw(), source))
         for word in itertools.takewhile(lambda word: word[:1] != ";", words):
             variables |= _variable(word, source)
         for name in names:
@@ -184,14 +186,16 @@ def _host(variables: _Variables, unread_folders: tuple[str, ...]) -> Host:
         if "{{" in given.raw():
             raise given.error("templates are not filled in", "write the value itself")
     name = address(pairs.pop("host"))
-    unread = [key for key in variables if _LOGIN_KEY.fullmatch(key)]
+    logins = [key for key in variables if _LOGIN_KEY.fullmatch(key)]
+    unread = [key for key in logins if "args" in key and _REDIRECTS.search(variables[key].raw())]
     connection = variables.get("ansible_connection")
     kind = connection.raw().rpartition(".")[2] if connection else "ssh"
     if kind == "local":
         name = "localhost"
     elif kind not in ("ssh", "smart", "paramiko", "paramiko_ssh"):
         unread.append("ansible_connection")
-    return Host(name, **parse_settings(pairs), unread=(*unread, *unread_folders))
+    settings = parse_settings(pairs)
+    return Host(name, **settings, unread=(*unread, *unread_folders), unread_keys=tuple(logins))
 
 
 def _expand(pattern: str, source: Given) -> Iterator[str]:

@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from sshlaunch.errors import InputError, needs_the_queue
-from sshlaunch.spec import container, selection, sweep, warnings
+from sshlaunch.spec import container, selection, slips, sweep
+from sshlaunch.spec.checks import CHECKS, enforce
 from sshlaunch.spec.command import build_command
-from sshlaunch.spec.environment import build_environment
+from sshlaunch.spec.environment import add_own_variables, build_environment
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.hostlist import parse_hosts, read_hostfile
+from sshlaunch.spec.hostlist import parse_hosts, read_hostfile, without_defaults
 from sshlaunch.spec.injob import inherit, without_overruled
 from sshlaunch.spec.jobfile import Options, gather_options
 from sshlaunch.spec.lostvalues import refuse_lost_values
@@ -26,6 +27,8 @@ _MAX_LOCAL = 256
 _HOST_SOURCES = [option for option in RUN_OPTIONS if option.names == "hosts"]
 _OWN_FIELDS = [option for option in SUBMIT_OPTIONS if option not in SSH_OPTIONS]
 _HOST_FLAGS = [flag for option in _HOST_SOURCES for flag in option.flags]
+# Each option that a host list's `defaults` can set too, with its name there.
+_SETTINGS = {"ssh_port": "port", **{key: key for key in ("user", "python", "workdir", "setup")}}
 
 
 def _no_jobs(wanted: str) -> JobSpec:
@@ -68,13 +71,18 @@ def build_spec(
         fields.setdefault("gpu", "none")
     if os.environ.get("SSHLAUNCH_WARM"):
         fields.setdefault("warm", Given(os.environ["SSHLAUNCH_WARM"], "$SSHLAUNCH_WARM").flag())
-    hosts = _hosts(given, earlier.hosts if earlier else ())
-    environment, doubts = build_environment(_all(given, "env_file"), _all(given, "env"))
+    environment, objections = build_environment(_all(given, "env_file"), _all(given, "env"))
+    has_typed_file = any(not one.file for one in _all(given, "env_file"))
+    typed = [
+        f"env.{name}" for name in (environment.explicit if has_typed_file else environment.named)
+    ]
+    typed += ["python"] if python and not given["command"].file else []
+    hosts = _hosts(given, earlier.hosts if earlier else (), typed)
     job_file = os.path.abspath(Given(options["job"]).path()) if options.get("job") else None
     environment = replace(environment, job_file=job_file, hostfile=_hostfile(given))
-    doubts += [] if earlier else warnings.about_hosts(hosts)
-    doubts += warnings.about_command(command, given.get("command"))
-    doubts += warnings.about_the_hook(fields)
+    objections += [] if earlier else slips.about_hosts(hosts, counts_gpus="gpu" in keys)
+    objections += slips.about_job_file(command, given)
+    enforce(objections, fields.get("allow", ()), InputError)
     spec = JobSpec(
         command=command,
         hosts=hosts,
@@ -82,7 +90,7 @@ def build_spec(
         local="local" in given,
         keeps_order="rank_order" not in given,
         environment=environment,
-        warnings=tuple(doubts),
+        warnings=tuple(slips.about_the_hook(fields)),
         ssh=SshOptions(**_read_fields(given, SSH_OPTIONS)),
         **fields,
     )
@@ -92,22 +100,33 @@ def build_spec(
         spec = container.settle(spec, given, earlier)
     _refuse_conflicts(spec, given)
     spec = replace(spec, warnings=(*spec.warnings, *sweep.doubts(spec)))
+    spec = add_own_variables(spec) if "env" in keys else spec
     return _aim_at_copy(spec) if spec.sync else spec
+
+
+def build_viewer_spec(options: Mapping[str, object]) -> JobSpec:
+    """Build the spec of a command that only looks at the hosts, and so has no result to guard."""
+    table = [option for option in RUN_OPTIONS if option.key != "env"]
+    return build_spec({**options, "command": ["true"], "allow": list(CHECKS)}, table=table)
 
 
 def change_options(spec: JobSpec, options: Mapping[str, object]) -> JobSpec:
     """Return a stored job with `options` applied, for `rerun`. Variables are not handled here."""
     given = gather_options(options)
     fields = {"quiet": False, "forward": (), **_read_fields(given, _OWN_FIELDS)}
+    fields["allow"] = tuple(dict.fromkeys([*spec.allow, *fields.get("allow", ())]))
+    typed = [f"env.{name}" for name in spec.environment.named]
     if any(option.key in given for option in _HOST_SOURCES):
         if spec.in_job:
             raise InputError(f"the job runs --in {spec.in_job}, so it cannot have other hosts")
         if spec.gpu == ("none" if spec.local else "auto"):  # the job had the default
             fields.setdefault("gpu", "none" if "local" in given else "auto")
         environment = replace(spec.environment, hostfile=_hostfile(given))
-        fields |= {"hosts": _hosts(given), "local": "local" in given, "environment": environment}
+        hosts = _hosts(given, (), typed)
+        enforce(slips.about_hosts(hosts), fields["allow"], InputError)
+        fields |= {"hosts": hosts, "local": "local" in given, "environment": environment}
     else:
-        fields["hosts"] = _hosts(given, spec.hosts)
+        fields["hosts"] = _hosts(given, spec.hosts, typed)
     if spec.in_job and (clash := next((k for k in ("sync", "workdir") if k in given), None)):
         raise given[clash].error(f"the job runs --in {spec.in_job}, in that job's folder")
     fields["keeps_order"] = spec.keeps_order and "rank_order" not in given
@@ -145,13 +164,18 @@ def _read_fields(given: Options, options: Iterable[Option]) -> dict[str, Any]:
     }
 
 
-def _hosts(given: Options, of_job: tuple[Host, ...] = ()) -> tuple[Host, ...]:
+def _hosts(
+    given: Options, of_job: tuple[Host, ...] = (), typed: Iterable[str] = ()
+) -> tuple[Host, ...]:
+    """`typed` names further settings that were given on the command line."""
     hosts = listed = of_job or _listed_hosts(given)
     if "include" in given:
         hosts = selection.include(hosts, given["include"])
     if "exclude" in given:
         hosts = selection.exclude(hosts, given["exclude"], listed)
-    return hosts
+    flags = (name for key, name in _SETTINGS.items() if key in given and not given[key].file)
+    overridden = {*typed, *flags}
+    return tuple(without_defaults(host, overridden) for host in hosts)
 
 
 def _hostfile(given: Options) -> str | None:

@@ -22,7 +22,8 @@ from sshlaunch.spec.model import (
 _Model = TypeVar(
     "_Model", Command, Environment, GpuRequest, Host, JobSpec, Origin, Queued, SshOptions
 )
-_VARIABLES = ("env", "explicit", "forwarded", "this_machine")  # fields whose values are secrets
+# The fields whose values are secrets.
+_VARIABLES = ("env", "explicit", "forwarded", "this_machine", "unsent")
 
 
 def spec_to_json(spec: JobSpec, *, values: bool) -> dict[str, Any]:

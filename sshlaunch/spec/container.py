@@ -9,9 +9,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from sshlaunch.spec.environment import is_secret
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.model import JobSpec, Mount
+from sshlaunch.spec.secrets import is_secret
 
 _COMPANIONS = ("runtime", "mount", "runtime_arg")
 _ENV_HINT = "pass variables with -x NAME or --env-file, which keep values out of command lines"

@@ -8,11 +8,13 @@ from __future__ import annotations
 import os
 import re
 
+from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.model import InputWarning
 from sshlaunch.spec.textfile import INVISIBLE, read_text
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# As in `A=1 B=2` and `A=1; export b=2`. Words such as lr=1 are more likely a list of options.
+SECOND_ASSIGNMENT = re.compile(r"[\s;][A-Z][A-Z0-9_]*=|(;\s+|\sexport\s+|&&\s*)\w+=")
 
 _GAP = rf"(?:[^\S\n]|[{INVISIBLE}])"
 _END = r"(?:#.*)?(?:\n|\Z)"
@@ -22,23 +24,22 @@ _START = re.compile(rf"{_GAP}*(?:export{_GAP}+)?({VARIABLE_NAME.pattern}){_GAP}*
 _PIECE = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\[\s\S])*)"|\\(['"])""")
 _QUOTED = re.compile(rf"{_GAP}*(?P<pieces>(?:{_PIECE.pattern})+){_GAP}*{_END}")
 _ESCAPES = {"n": "\n", "t": "\t", "\n": "", '"': '"', "\\": "\\", "$": "$", "`": "`"}
-_EXPANSION = r"\$[\w{(@*#?$!-]|`"
-# What a shell would do with a value, but we do not: outside quotes, and inside double quotes.
+_EXPANSION = r"\$[A-Za-z_{(]|`.*`"
+# What the writer of a value seems to expect of a shell: outside quotes, and inside double quotes.
+_SHELL_QUOTED = {_EXPANSION: "expand the $ or `"}
 _SHELL_UNQUOTED = {
-    r"(^|:)~": "expand the ~",
-    _EXPANSION: "expand the $ or `",
-    r"['\"\\]": "remove the quotes or backslashes",
-    r"[ \t]": "stop at the space",
-    r"[;&|<>()]": "stop at the ; & | < > or bracket",
+    r"(^|:)~([\w.-]*/|$)": "expand the ~",
+    **_SHELL_QUOTED,
+    SECOND_ASSIGNMENT.pattern + r"|^[^=\s]*\s+\w+=\S*$": "see a second assignment",
+    r"^[^;]*;$": "drop the last ;",
 }
-_SHELL_QUOTED = {_EXPANSION: "expand the $ or `", r"\\[nt]": "keep \\n and \\t as two characters"}
 
 
-def read_env_file(source: Given) -> tuple[dict[str, str], dict[str, InputWarning]]:
-    """Return the variables, and a warning for each that a shell would read differently."""
+def read_env_file(source: Given) -> tuple[dict[str, str], dict[str, Objection]]:
+    """Return the variables, and an objection to each that was written for a shell to read."""
     text, path = read_text(source), source.path()
     variables = {}
-    warnings: dict[str, InputWarning] = {}
+    objections: dict[str, Objection] = {}
     position, line = 0, 1
     while position < len(text):
         if blank := _BLANK_LINE.match(text, position):
@@ -46,17 +47,18 @@ def read_env_file(source: Given) -> tuple[dict[str, str], dict[str, InputWarning
         else:
             place = Given(None, file=path, line=line)
             name, written, value, end = _assignment(text, position, place)
-            variables[name] = value
-            warnings.pop(name, None)
+            variables[name] = place.part(value, name).raw()
+            objections.pop(name, None)
             if difference := _shell_difference(written):
-                warnings[name] = InputWarning(
+                objections[name] = Objection(
+                    "unexpanded",
                     f"{place.place}: a shell would {difference} in {name}, but sshlaunch does not",
-                    "write the final value in single quotes, or let a shell read the file with"
+                    "write the final value in single quotes, let a shell read the file with"
                     " --setup 'set -a; source FILE'",
                 )
         line += text.count("\n", position, end)
         position = end
-    return variables, warnings
+    return variables, objections
 
 
 def _shell_difference(written: str) -> str | None:
@@ -64,7 +66,7 @@ def _shell_difference(written: str) -> str | None:
     if re.fullmatch(f"(?:{_PIECE.pattern})+", written):
         rules = _SHELL_QUOTED
         in_double_quotes = " ".join(piece[2] or "" for piece in _PIECE.finditer(written))
-        written = re.sub(r"\\[^nt]", " ", in_double_quotes)
+        written = re.sub(r"\\.", " ", in_double_quotes)
     return next((what for pattern, what in rules.items() if re.search(pattern, written)), None)
 
 

@@ -4,90 +4,125 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.envfile import VARIABLE_NAME, read_env_file
 from sshlaunch.spec.given import Given, suggest
-from sshlaunch.spec.model import Environment, InputWarning
-from sshlaunch.spec.warnings import about_variables
+from sshlaunch.spec.mentions import mentioned
+from sshlaunch.spec.model import Environment, JobSpec
+from sshlaunch.spec.secrets import is_secret
+from sshlaunch.spec.slips import about_variable
 
-_MOST_WARNINGS = 10
+# Libraries read these, so they are sent whether or not the project mentions them.
 _FORWARDED = re.compile(
     r"(NCCL|RCCL|GLOO|UCX|UCC|FI|OFI_NCCL|NVSHMEM|CUDA|CUBLAS|CUDNN|NVTE|TRITON|OMP"
+    r"|HSA|HIP|ROCR|MIOPEN|CCL|ZE|HCCL|ASCEND"
     r"|TORCH|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR|HF|WANDB|MLFLOW)_\w+|PYTHONPATH"
 )
-# No warning if these are not sent: they describe a login or a machine, or we set them ourselves.
+# These describe a login or a machine, or we set them ourselves.
 _ORDINARY = re.compile(
     r"_.*|HOME|USER(NAME)?|LOGNAME|HOST(NAME)?|SHELL|SHLVL|(OLD)?PWD|MAIL|TZ|LANG(UAGE)?|TE?MP(DIR)?"
-    r"|(MAN|INFO|C|LIBRARY_|LD_LIBRARY_|PKG_CONFIG_|MODULE)?PATH|LD_PRELOAD|EDITOR|VISUAL|PAGER"
-    r"|(COLOR)?TERM|DISPLAY|COLUMNS|LINES|PS[1-4]|STY|TMUX|E?UID|(NO|FORCE)_COLOR"
+    r"|(MAN|INFO|C|LIBRARY_|PKG_CONFIG_|MODULE|GO)?PATH|EDITOR|VISUAL|PAGER|BROWSER"
+    r"|(COLOR)?TERM|(WAYLAND_)?DISPLAY|COLUMNS|LINES|PS[1-4]|STY|TMUX|E?UID|(NO|FORCE)_COLOR"
     r"|(LC|SSH|XDG|DBUS|TERM|TMUX|BASH|CONDA|MAMBA|PYENV|LMOD|SLURM|PBS|LSB|SSHLAUNCH|PET)_.*"
-    r"|TORCHELASTIC_.*|PYTHONUNBUFFERED|FORCE_TORCHRUN|RDZV_ID|VIRTUAL_ENV.*|(LOADED)?MODULES.*"
-    r"|nnodes|nproc_per_node|node_rank|master_addr|master_port"
+    r"|(DYLD|HOMEBREW|NVM|VSCODE|WSL|JPY|NVIDIA)_.*|(JAVA|CARGO|RUSTUP|ROCM|MPI)_HOME|ROCM_PATH"
+    r"|TORCHELASTIC_.*|PYTHON(UNBUFFERED|HOME|STARTUP|USERBASE)|FORCE_TORCHRUN|RDZV_ID|XAUTHORITY"
+    r"|VIRTUAL_ENV.*|(LOADED)?MODULES.*|nnodes|nproc_per_node|node_rank|master_addr|master_port"
 )
+# These describe this machine too, but a job may fail for want of them.
+_MAY_BE_MISSED = re.compile(r"LD_LIBRARY_PATH|LD_PRELOAD|(?i:(https?|ftp|all|no)_proxy)")
 _OF_ANOTHER_JOB = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
     r"|NNODES|NPROC_PER_NODE|NCCL_COMM_ID"
 )
-_OF_THIS_MACHINE = re.compile(r"CUDA_VISIBLE_DEVICES[0-9]*|NCCL_HOSTID|WANDB_SERVICE")
-# Match whole words, so that TOKENIZERS, MAX_TOKENS and InfiniBand's PKEY do not count as secrets.
-_SECRET_WORD = re.compile(
-    r".*(TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?)"
-    r"|(API|ACCESS|SECRET|PRIVATE)?KEYS?|PASS|PWD|AUTH|AUTHORIZATION|COOKIE|JWT"
+_CHOOSES_DEVICES = re.compile(
+    r"(CUDA|HIP|ROCR|ASCEND|ASCEND_RT)_VISIBLE_DEVICES|ZE_AFFINITY_MASK|ONEAPI_DEVICE_SELECTOR"
+    r"|GPU_DEVICE_ORDINAL"
 )
-_SECRET_VALUE = re.compile(
-    r"://[^/\s:@]*:(?![0-9]+/)[^\s@]+@|https?://[^/\s@]+@"  # a login inside a URL
-    r"|(token|password|passwd|pwd|secret|api.?key|signature|[?&]sig)[\"']?\s*[=:]"
-    r"|\bhf_[a-z0-9]{30}|\bbearer\s",
-    re.IGNORECASE,
-)
+_OF_THIS_MACHINE = re.compile(r"CUDA_VISIBLE_DEVICES[0-9]+|NCCL_HOSTID|WANDB_SERVICE")
 
 
 def build_environment(
     files: Sequence[Given], variables: Sequence[Given]
-) -> tuple[Environment, list[InputWarning]]:
-    sources = [read_env_file(file) for file in files]
-    sources += [(values, about_variables(values)) for values in map(read_variables, variables)]
+) -> tuple[Environment, list[Objection]]:
+    """Read what --env-file and -x set. `add_own_variables` adds the rest."""
+    sources = [*map(read_env_file, files), *map(_read_and_check, variables)]
     explicit: dict[str, str] = {}
-    doubts: dict[str, InputWarning] = {}
+    objections: dict[str, Objection] = {}
     for values, found in sources:
         explicit |= values
-        doubts = {name: doubt for name, doubt in doubts.items() if name not in values} | found
-    warnings = list(doubts.values())
-    if more := warnings[_MOST_WARNINGS:]:
-        text = f"there are {len(more):,} more such warnings about variables"
-        warnings[_MOST_WARNINGS:] = [InputWarning(text, more[0].hint)]
-    environment = replace(
-        add_own_variables(explicit),
+        objections = {name: one for name, one in objections.items() if name not in values} | found
+    environment = Environment(
+        explicit,
         files=tuple(os.path.abspath(file.path()) for file in files),
         named=tuple(name for one in variables if not one.file for name in read_variables(one)),
         differing=tuple(k for k, value in explicit.items() if os.environ.get(k, value) != value),
     )
-    return environment, warnings
+    return environment, list(objections.values())
 
 
-def add_own_variables(explicit: dict[str, str]) -> Environment:
-    this_machine, unsent = {}, []
-    forwarded, withheld = {}, {}
-    for name, value in sorted(os.environ.items()):
-        if name in explicit:
-            continue
+def _read_and_check(given: Given) -> tuple[dict[str, str], dict[str, Objection]]:
+    values = read_variables(given)
+    return values, {
+        name: objection
+        for name, value in values.items()
+        if value != os.environ.get(name)  # a shell has read our own values already
+        for objection in about_variable(name, value, is_from_file=bool(given.file))
+    }
+
+
+def add_own_variables(spec: JobSpec) -> JobSpec:
+    """Sort this process's variables into those that the job gets, and those that stay here."""
+    own = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name not in spec.environment.explicit
+        and VARIABLE_NAME.fullmatch(name)
+        and not _ORDINARY.fullmatch(name)
+    }
+    withheld, this_machine, private, others = {}, {}, [], {}
+    for name, value in own.items():
         if _OF_ANOTHER_JOB.fullmatch(name):
             withheld[name] = "left from another job"
+        elif chooses_devices(name):
+            withheld[name], this_machine[name] = "describes this machine", value
         elif _OF_THIS_MACHINE.fullmatch(name):
             withheld[name] = "describes this machine"
-            if name == "CUDA_VISIBLE_DEVICES":
-                this_machine[name] = value
-        elif _FORWARDED.fullmatch(name):
-            if is_secret(name, value):
-                withheld[name] = "looks like a secret"
-                unsent.append(name)
-            else:
-                forwarded[name] = value
-        elif VARIABLE_NAME.fullmatch(name) and not _ORDINARY.fullmatch(name):
-            unsent.append(name)
-    return Environment(explicit, forwarded, withheld, this_machine, tuple(unsent))
+        elif _MAY_BE_MISSED.fullmatch(name):
+            private.append(name)
+        else:
+            others[name] = value
+    wanted = {name for name in others if _FORWARDED.fullmatch(name)}
+    texts = [*spec.command.argv, spec.setup or "", *{host.setup or "" for host in spec.hosts}]
+    wanted |= mentioned(others.keys() - wanted, texts, spec.origin.folder)
+    secrets = [name for name, value in others.items() if is_secret(name, value)]
+    harmless = {name: value for name, value in others.items() if name not in secrets}
+    environment = replace(
+        spec.environment,
+        forwarded={name: value for name, value in harmless.items() if name in wanted},
+        unsent={name: value for name, value in harmless.items() if name not in wanted},
+        withheld=withheld | {name: "looks like a secret" for name in secrets if name in wanted},
+        this_machine=this_machine,
+        private=(*private, *secrets),
+    )
+    return replace(spec, environment=environment)
+
+
+def forward_too(spec: JobSpec, names: Collection[str]) -> JobSpec:
+    """Forward the unsent variables that the nodes' own scripts mention, and forget the others."""
+    was = spec.environment
+    forwarded = {**was.forwarded, **{name: was.unsent[name] for name in names}}
+    return replace(spec, environment=replace(was, forwarded=forwarded, unsent={}))
+
+
+def chooses_devices(name: str) -> bool:
+    return _CHOOSES_DEVICES.fullmatch(name) is not None
+
+
+def is_for_libraries(name: str) -> bool:
+    return _FORWARDED.fullmatch(name) is not None
 
 
 def read_variables(given: Given) -> dict[str, str]:
@@ -124,14 +159,3 @@ def _value(name: str, given: Given) -> str:
         raise given.error("no variable of that name is set here", "write the name without a $")
     hint = f"export it first, or give it a value: {name}=VALUE"
     raise given.error(f"{name} is not set here", suggest(name, os.environ, hint))
-
-
-def is_secret(name: str, value: str) -> bool:
-    if _SECRET_VALUE.search(value):
-        return True
-    words = name.upper().split("_")
-    if value.lower() in ("", "0", "1", "true", "false"):  # HF_HUB_DISABLE_IMPLICIT_TOKEN=1
-        return False
-    if words[-1] in ("PATH", "FILE", "DIR") or ("MAX" in words and value.isdigit()):
-        return False
-    return any(_SECRET_WORD.fullmatch(word.rstrip("0123456789")) for word in words)

@@ -41,6 +41,9 @@ class Given:
     def error(self, message: str, hint: str | None = None) -> InputError:
         return InputError(_shorten(f"{self.place}: {message}"), hint and _shorten(hint))
 
+    def not_utf8(self) -> InputError:
+        return self.error("holds bytes that are not UTF-8", "save the file as UTF-8")
+
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Add this place to the errors of a parser that does not know where its input is from."""
@@ -97,6 +100,8 @@ class Given:
                 "holds a NUL, or an incomplete Unicode character",
                 "no program can receive that; remove it",
             )
+        if self.file and "\ufffd" in str(value):
+            raise self.not_utf8()
         return str(value)
 
     def text(self) -> str:

@@ -41,6 +41,7 @@ def parse_gpu_request(given: Given) -> GpuRequest | Literal["auto", "none"]:
             raise given.error(f"{key} is given twice", "keep one")
         seen.add(key)
         fields |= _KEYS[key](value.part(value.value, f"{given.label} {key}"))
+    fields["joins_others"] = fields.get("mode") == "shared"
     if fields.get("mode") == "exclusive_process":
         fields["j_exclusive"] = True
     if fields.get("block"):

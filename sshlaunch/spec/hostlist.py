@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -122,7 +122,19 @@ def _with_settings(entry: Entry, own: Mapping[str, Any], defaults: Mapping[str, 
     settings = {**defaults, **entry.settings, **own}
     if "env" in defaults and "env" in own:
         settings["env"] = defaults["env"] | own["env"]
-    return replace(entry, settings=settings)
+    defaulted = [key for key in defaults if key not in {*entry.settings, *own, "env"}]
+    defaulted += [
+        f"env.{name}" for name in defaults.get("env", ()) if name not in own.get("env", ())
+    ]
+    return replace(entry, settings=settings | ({"defaulted": tuple(defaulted)} if defaults else {}))
+
+
+def without_defaults(host: Host, overridden: Collection[str]) -> Host:
+    """Drop those of the host's settings that came from `defaults`, and that a flag overrides."""
+    dropped = set(host.defaulted).intersection(overridden)
+    unset: dict[str, Any] = {key: None for key in dropped if not key.startswith("env.")}
+    env = {name: value for name, value in host.env.items() if f"env.{name}" not in dropped}
+    return replace(host, **unset, env=env) if dropped else host
 
 
 def _expand(entries: Iterable[Entry], whole: Given) -> tuple[Host, ...]:

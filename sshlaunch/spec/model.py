@@ -39,7 +39,10 @@ class Host:
     setup: str | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     aliases: tuple[str, ...] = ()  # its name and groups in an Ansible inventory
-    unread: tuple[str, ...] = ()  # that inventory's login settings, which we do not follow
+    unread: tuple[str, ...] = ()  # that inventory's settings for reaching it, which we ignore
+    unread_keys: tuple[str, ...] = ()  # the same for keys and passwords
+    # The settings that came from `defaults`, which a flag overrides. A variable is `env.NAME`.
+    defaulted: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,15 @@ class Environment:
     """Variables for the job. Their values are secrets: never shown, never stored."""
 
     explicit: Mapping[str, str] = field(default_factory=dict, repr=False)  # env files, then -x
-    forwarded: Mapping[str, str] = field(default_factory=dict, repr=False)  # NCCL_* and the like
+    # NCCL_* and the like, and those that the project mentions.
+    forwarded: Mapping[str, str] = field(default_factory=dict, repr=False)
     withheld: Mapping[str, str] = field(default_factory=dict)  # name -> why it is not sent
-    # For the nodes that are the launcher's own machine: CUDA_VISIBLE_DEVICES.
+    # For the nodes that are the launcher's own machine: CUDA_VISIBLE_DEVICES and the like.
     this_machine: Mapping[str, str] = field(default_factory=dict, repr=False)
-    # The names of the launcher's other variables, in case the job reads one.
-    unsent: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    # Variables that stay here unless a script that only the nodes have mentions them.
+    unsent: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    # Secrets, library paths and proxies that stay here. A job that misses one gets a hint.
+    private: tuple[str, ...] = field(default=(), compare=False)
     # Where the values came from, so that `rerun` and a resumed queue can find them again.
     files: tuple[str, ...] = field(default=(), compare=False)
     job_file: str | None = field(default=None, compare=False)
@@ -118,6 +124,9 @@ class GpuRequest:
     mps: Literal["no", "yes", "per_gpu"] = "no"
     mps_shared: bool = False
     nocvd: bool = False
+    # mode=shared was typed, so the job may join other people's processes. The repr must stay the
+    # same, since leases store a hash of it.
+    joins_others: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -153,6 +162,7 @@ class JobSpec:
     per_rank: bool = False
     independent: bool = False
     hook: bool = True
+    allow: tuple[str, ...] = ()  # names from `spec.checks`
 
     environment: Environment = field(default_factory=Environment)
     workdir: str | None = None
@@ -195,6 +205,7 @@ class JobSpec:
     only: frozenset[int] | None = None
     timestamps: bool = False
     stdin: int | None = None
+    has_unsent_input: bool = False  # the launcher was given input, and there is no --stdin
     idle_warning: float = 600.0  # 0 turns it off
     dry_run: bool = False
     quiet: bool = False

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from sshlaunch.spec import values
+from sshlaunch.spec.checks import CHECKS
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.values import MAX_HOSTS, MAX_RANK, MAX_SLOTS, Reader, choice, integer
 
@@ -134,7 +135,13 @@ _WHAT = _group(
     _option("-m/--module MODULE", "Run a module, as python -m does.", label="-m", names="command"),
     _option("-c/--shell TEXT", "Run shell text once on each node.", label="-c", names="command"),
     _option("--per-rank", "Start each rank directly, without torchrun."),
-    _option("--independent", "Do not warn if each node trains a model of its own."),
+    _option("--independent", "Each node is meant to train a model of its own."),
+    _option(
+        "--allow CHECK...",
+        "Go on in spite of this check, which an error has named.",
+        lambda given: tuple(one.choice(*CHECKS) for one in given.items()),
+        adds=True,
+    ),
     _option(
         "--no-hook",
         "Load no code of sshlaunch into the job. Failure reports are then less exact.",
@@ -273,7 +280,7 @@ _WARM = _group(
         adds=True,
     ),
 )
-_GPU, *_OTHER_RESOURCES = _group(
+_RESOURCES = _group(
     "GPUs, CPUs and memory",
     _option(
         "--gpu REQUEST",
@@ -324,10 +331,9 @@ _COMMAND = Option(
     names="command",
 )
 
-CHECK_OPTIONS = (*_WHERE, *_WIRING, *_ENVIRONMENT, *_CONTAINER, *SSH_OPTIONS, _GPU)
 RUN_OPTIONS = (
     *(*_WHERE, _IN, *_WIRING, *_WHAT, *_ENVIRONMENT, *_CONTAINER, *SSH_OPTIONS, *_LIFE, *_WARM),
-    *(_GPU, *_OTHER_RESOURCES, *_OUTPUT, FORWARD, _COMMAND),
+    *(*_RESOURCES, *_OUTPUT, FORWARD, _COMMAND),
 )
 
 SUBMIT_OPTIONS = (*QUEUE_OPTIONS, *RUN_OPTIONS)
@@ -344,9 +350,13 @@ def _of_run(keys: str, **other_help: str) -> tuple[Option, ...]:
     return (*same, *(by_key[key]._replace(help=text) for key, text in other_help.items()))
 
 
+CHECK_OPTIONS = (
+    *(*_WHERE, *_WIRING, *_ENVIRONMENT, *_CONTAINER, *SSH_OPTIONS),
+    *_of_run("gpu allow"),
+)
 EXEC_OPTIONS = (
     *HOST_OPTIONS,
-    *_of_run("local in module shell job env env_file workdir python setup"),
+    *_of_run("local in module shell job allow env env_file workdir python setup"),
     *_CONTAINER,
     *SSH_OPTIONS,
     *_of_run(
@@ -361,7 +371,7 @@ EXEC_OPTIONS = (
 PUSH_OPTIONS = (
     *HOST_OPTIONS,
     *_of_run(
-        "local in job",
+        "local in job allow",
         workdir="The folder that a relative DEST is in. Default: the current one.",
     ),
     *SSH_OPTIONS,

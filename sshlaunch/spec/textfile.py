@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -37,13 +36,9 @@ def read_text(source: Given) -> str:
     return text
 
 
-def decode(data: bytes, fallback: str = "cp1252") -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a BOM, and anything else as `fallback`."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        encoding = fallback if error.encoding == "utf-8" else json.detect_encoding(data)
-        return data.removeprefix(codecs.BOM_UTF8).decode(encoding, "replace")
+def decode(data: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32. Other bytes become U+FFFD, which only a comment may hold."""
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def unreadable(source: Given, error: OSError) -> InputError:

@@ -60,6 +60,8 @@ def _syntax_error(error: yaml.YAMLError, text: str, path: str) -> InputError:
             line = error.context_mark.line + 1  # where the unclosed quote, key or bracket began
     elif control := re.search("[\0-\x08\x0b-\x1f\x7f-\x9f]", text):
         line = text.count("\n", 0, control.start()) + 1
+    if line and "\ufffd" in "".join(text.split("\n")[line - 1 : line]).partition(" #")[0]:
+        return Given(None, file=path, line=line).not_utf8()
     return Given(None, file=path, line=line).error(f"not valid YAML: {problem}", _QUOTE_HINT)
 
 

@@ -46,7 +46,6 @@ def test_a_sound_cluster_has_one_line_a_topic():
         ({"torch_version": None}, "error", "torch", "has no torch"),
         ({"python": None, "torch_version": None}, "error", "python", "no Python"),
         ({"python_version": None}, "error", "python", "does not start"),
-        ({"torch_version": "2.12.0"}, "warning", "torch", "2.12.0 there, and 2.13.0+cu130"),
         ({"nccl": "2.21.5"}, "warning", "NCCL", "2.21.5"),
         ({"gpus": []}, "warning", "GPUs", "has no GPU"),
         ({"gpus": [h100(lock="exclusive")]}, "warning", "GPUs", "GPU 0 is in use"),

@@ -27,12 +27,34 @@ def test_each_host_ends_on_its_own(lab):
     assert list(lab.cluster.path("node1", "/var/tmp/sshlaunch-0").iterdir()) == []
 
 
-def test_it_runs_at_home_where_the_launch_folder_is_missing(lab):
-    lab.cluster.path("head", "/opt/only-here").mkdir()
-    lab.cluster.path("node1", "/opt/only-here").mkdir()
-    done = lab.call("exec", *lab.hosts, "--transport", "openssh", "pwd", cwd="/opt/only-here")
-    assert sorted(done.stdout.splitlines()) == ["[node1:0] /opt/only-here", "[node2:1] /home/lab"]
-    assert "node2: /opt/only-here does not exist; using /home/lab instead" in done.stderr
+@pytest.mark.parametrize("folder", ["/opt/only/here", "/home/lab/only/here"])
+def test_a_missing_launch_folder_is_made_and_removed_if_it_stays_empty(lab, folder):
+    lab.cluster.path("head", folder).mkdir(parents=True)
+    lab.cluster.path("head", f"{folder}/data").write_text("rows")
+    done = lab.call("exec", *lab.hosts, "--transport", "openssh", "pwd", cwd=folder)
+    assert (done.lines, done.stderr) == ([folder] * 2, "")
+    assert not lab.cluster.path("node2", folder).parent.exists()
+    lab.call("push", *lab.hosts, "data", "./", cwd=folder)
+    assert lab.cluster.path("node2", f"{folder}/data").read_text() == "rows"
+
+
+def test_a_shared_folder_stays_until_the_last_host_has_ended(make_lab):
+    lab = make_lab(3, shared_home=True)
+    lab.cluster.path("head", "/opt/home/proj").mkdir(parents=True)
+    text = "sleep $(test $node_rank = 2 && echo 1 || echo 0); test -d $PWD"
+    lab.cluster.path("head", "/opt/home/.ssh").symlink_to("/home/lab/.ssh")
+    lab.call("exec", *lab.hosts, "-c", text, cwd="/opt/home/proj", env={"HOME": "/opt/home"})
+    assert not lab.cluster.path("node1", "proj").exists()
+
+
+def test_a_folder_that_may_not_be_made_has_a_stand_in_and_a_workdir_must_exist(lab):
+    lab.cluster.add_user("kim")
+    for name in ("head", "node1"):
+        lab.cluster.path(name, "/opt/only-here").mkdir()
+    chore = ["exec", *lab.hosts, "--python", "/usr/bin/python3", "pwd"]
+    done = lab.call(*chore, cwd="/opt/only-here", user="kim")
+    stand_in = "/home/kim/.local/share/sshlaunch/folders/opt/only-here"
+    assert sorted(done.lines) == [stand_in, "/opt/only-here"]
     done = lab.call("exec", *lab.hosts, "--workdir", "/opt/only-here", "pwd", status=125)
     assert done.lines == ["/opt/only-here"]
 
@@ -80,7 +102,9 @@ def test_in_runs_where_the_job_ran(lab):
     ],
 )
 def test_endings(status, expected):
-    assert ending_of(status, 60)[:2] == expected
+    assert (
+        ending_of(status, build_spec({"hosts": "a", "shell": "x", "timeout": 60}))[:2] == expected
+    )
 
 
 def test_the_highest_status_wins():

@@ -55,11 +55,12 @@ runroot = "/run/podman-storage"
 class Site(Launcher):
     """A cluster whose nodes have one runtime, and the tiny image in it."""
 
-    def __init__(self, cluster, runtime, user, images):
+    def __init__(self, cluster, runtime, user, images, engine_prefix=()):
         super().__init__(cluster.shared, cluster)
         self.runtime, self.user, self.images = runtime, user, images
         self._cgroup = f"sshlaunch-test-{uuid.uuid4().hex}"
         self._engines = {}
+        self._engine_prefix = engine_prefix
 
     def equip(self):
         if self.user:
@@ -147,6 +148,7 @@ class Site(Launcher):
         """The engine has cgroups of its own in version 2, so its containers keep our limits."""
         self._link(name, "/usr/bin/docker")
         self.as_root(name, "mount -t cgroup2 none /sys/fs/cgroup")
+        self.as_root(name, 'mkdir -p "/sys/fs/cgroup/$1"', self._cgroup)
         hook = self.cluster.bin(name) / "nvidia-container-runtime-hook"  # looked for at the start
         hook.write_text(NVIDIA_HOOK)
         hook.chmod(0o755)
@@ -155,7 +157,10 @@ class Site(Launcher):
         flags += [f"--group={self.user or 'root'}", "--oom-score-adjust=0"]
         with self.cluster.path(name, "/run/dockerd.log").open("w") as log:
             self._engines[name] = engine = self.cluster.popen(
-                name, ["dockerd", *flags], stdout=log, stderr=subprocess.STDOUT
+                name,
+                [*self._engine_prefix, "dockerd", *flags],
+                stdout=log,
+                stderr=subprocess.STDOUT,
             )
 
         def answers():

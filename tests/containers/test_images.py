@@ -33,13 +33,14 @@ def test_a_stalled_pull_is_shown_and_ctrl_c_ends_it(site):
         site.until_all_gone()
 
 
-def test_one_tag_that_is_two_images_is_warned_of(site):
+def test_one_tag_that_is_two_images_is_refused(site):
     with (
         site.registry("node1", site.images / "small", "three:1") as name,
         site.registry("node2", site.images / "bare", "three:1"),
     ):
-        job = site.run("--image", name, "--rank-order", "hostfile", *LOOK)
-    assert f"warning: the image {name} differs between node1 and node2" in job.stderr
+        job = site.run("--image", name, "--rank-order", "hostfile", *LOOK, status=125)
+        assert "warning" not in site.run("--image", name, "--allow=other-image", *LOOK).stderr
+    assert f"error: the image {name} differs between node1 and node2" in job.stderr
 
 
 def test_a_runtime_that_is_not_there_is_refused(site):

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
@@ -86,20 +87,41 @@ def test_mounts(site):
     assert site.on("node2", "cat", "/opt/out/model") == "kept\n"
     job = site.inside("--mount=/opt/typo", "true", status=125)
     assert "node[1-2]: --mount: /opt/typo does not exist" in job.stderr
-    job = site.inside("true", "--output-dir=/opt/out/run1")
-    assert "what is written there is lost\nhint: add --mount /opt/out\n" in job.stderr
+    job = site.inside("true", "--output-dir=/opt/out/run1", status=125)
+    assert "what is written there is lost\nhint: add --mount /opt/out, or " in job.stderr
 
 
-def test_outputs_that_would_go_with_the_container_are_warned_of(site):
+def test_outputs_that_would_go_with_the_container_are_rescued(site):
     if site.runtime == "apptainer":
         pytest.skip("its file system is read-only")
-    site.write("job.sh", f"mkdir /workspace/{{.cache,empty}}; echo x > /workspace/.cache/x; {WAIT}")
-    (site.folder / "go").touch()
-    assert_silent(site.inside("job.sh"))
-    site.write("job.sh", f"mkdir -p /workspace/out/1; echo x > /workspace/out/1/model; {WAIT}")
-    assert "has written to /workspace/out," in site.inside("job.sh").stderr
-    (site.folder / "go").unlink()
-    site.begin_inside("job.sh").until("has written to").send(signal.SIGINT).finish(130)
+    assert_silent(
+        site.inside("-c", "mkdir /workspace/{.cache,empty}; echo x > /workspace/.cache/x")
+    )
+    save = "mkdir -p /workspace/out/1; echo $HOSTNAME > /workspace/out/1/model"
+    assert "wrote /workspace/out/1/model in its container" in site.inside("-c", save).stderr
+    site.begin_inside("-c", f"{save}; echo saved; sleep 600").until("saved", 2).send(
+        signal.SIGINT
+    ).finish(130)
+    rescued = sorted(
+        path.read_text() for path in site.folder.glob("rescued/*/workspace/out/1/model")
+    )
+    assert rescued == ["node1\n", "node1\n", "node2\n", "node2\n"]
+    shutil.rmtree(site.folder / "rescued")
+    site.write("rescued", "in the way")
+    assert "--allow unsaved-files" in site.inside("-c", save, status=1).stderr
+    assert_silent(site.inside("--allow", "unsaved-files", "-c", save))
+
+
+def test_the_images_bash_env_is_read_for_a_python_script(site):
+    if site.runtime == "apptainer":
+        pytest.skip("its images have no ENV lines that a test can change")
+    site.write("start.sh", "export LD_LIBRARY_PATH=/compat")
+    for name in site.cluster.names:
+        archive = image.pack(site.images / "tiny")
+        site.load(name, archive, "localhost/shinit:1", f"ENV BASH_ENV={site.folder}/start.sh")
+    site.write("job.py", "import os; print(os.environ['LD_LIBRARY_PATH'])")
+    assert_silent(job := site.run("--image", "localhost/shinit:1", "--per-rank", "job.py"))
+    assert job.lines == ["/compat"] * 2
 
 
 def test_the_nodes_wiring_is_kept(site):

@@ -136,7 +136,7 @@ def test_well_known_causes_get_a_hint(local, text, hint):
     assert re.fullmatch(f"hint: .*{hint}.*", job.stderr.splitlines()[-1])
 
 
-def test_nodes_that_train_apart_and_exit_0_are_warned_of(lab):
+def test_nodes_that_train_apart_and_exit_0_fail(lab):
     lab.write("job.py", "import torch.distributed as dist; dist.init_process_group('gloo')")
-    job = lab.run("-c", "RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost python job.py")
+    job = lab.run("-c", "RANK=0 WORLD_SIZE=1 MASTER_ADDR=localhost python job.py", status=1)
     assert "node[1-2]: a worker is in a world of 1 rank" in job.stderr

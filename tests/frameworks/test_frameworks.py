@@ -120,8 +120,8 @@ def test_ranks_with_different_samples_step_with_the_same_gradients(lab, example,
 
 def test_the_proof_fails_for_ranks_that_train_apart(lab):
     job = Job(lab, "trainer", extra=["--use_cpu", "false"])
-    job.finish()
-    assert job.run.stderr.count("hint: on CPUs, give the Trainer --use_cpu true") == 2, job.run
+    job.finish(1)
+    assert "hint: on CPUs, give the Trainer --use_cpu true" in job.run.stderr, job.run
     steps = job.steps()
     assert len(steps) == STEPS
     with pytest.raises(AssertionError, match="ranks have the same tokens"):

@@ -151,16 +151,16 @@ def test_deepspeed(run):
 
 
 def test_deepspeed_in_a_script(run):
-    warned = run("-c", "deepspeed --num_gpus 1 --master_port 2950$node_rank ds.py")
-    assert "hint: start ds.py with `torchrun`" in warned.stderr
+    apart = run("-c", "deepspeed --num_gpus 1 --master_port 2950$node_rank ds.py", status=1)
+    assert "hint: start ds.py with `torchrun`" in apart.stderr
     assert_one_world(run("-c", "torchrun ds.py"), 2)
 
 
 @pytest.mark.parametrize("each", [1, 2])
 def test_lightning(run, each):
-    warned = run("--nproc-per-node", each, "lit.py", "{}")
-    assert warned.stderr.count("hint: give Lightning's Trainer") == 2, warned
-    found = re.search(r'num_nodes=(\d), devices=(\d), strategy="(\w+)"', warned.stderr)
+    apart = run("--nproc-per-node", each, "lit.py", "{}", status=1)
+    assert "hint: give Lightning's Trainer" in apart.stderr, apart
+    found = re.search(r'num_nodes=(\d), devices=(\d), strategy="(\w+)"', apart.stderr)
     options = {"num_nodes": int(found[1]), "devices": int(found[2]), "strategy": found[3]}
     assert_one_world(run("--nproc-per-node", each, "lit.py", json.dumps(options)), 2 * each)
 

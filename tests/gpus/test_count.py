@@ -66,10 +66,13 @@ def test_sharing_says_with_whom():
         return [notice[:2] for notice in remarks(job(request), nodes)]
 
     assert said("num=1") == []
-    assert said("num=4") == [
+    assert said("num=2") == [("info", "ash: GPU 1: shared with job j1 (kim, shared)")]
+    short = place(demand_of(job("num=3"), BARE, inventory), inventory)
+    assert [index for index, _ in short.obstacles] == [0, 2]
+    assert said("num=4:mode=shared") == [
+        ("info", "ash: GPU 0: shared with pid 7 (lee, python)"),
         ("info", "ash: GPU 1: shared with job j1 (kim, shared)"),
-        ("warning", "ash: GPU 0: shared with pid 7 (lee, python)"),
-        ("warning", "ash: GPU 2: shared with job j2 (lee, shared)"),
+        ("info", "ash: GPU 2: shared with job j2 (lee, shared)"),
     ]
 
 
@@ -87,6 +90,7 @@ def test_a_job_and_its_restart_on_a_workstation(make_lab):
     assert done.lines == ["node1 2 0,2"] * 2
     assert "GPU 1" not in done.stderr
 
-    done = run(lab, "node1", "--gpu", "num=3", "-c", SHOW)
+    assert "--allow busy-gpu" in run(lab, "node1", "--gpu", "num=3", "true", status=125).stderr
+    done = run(lab, "node1", "--gpu", "num=3:mode=shared", "-c", SHOW)
     assert shown(done) == {"node1": "3 0,1,2"}
-    assert "warning: node1: GPU 1: shared with pid 424243 (python)" in done.stderr
+    assert "sshlaunch: node1: GPU 1: shared with pid 424243 (python)" in done.stderr

@@ -28,7 +28,7 @@ def test_uneven_nodes_get_their_free_gpus(make_lab):
     big.change(2, used=1024)
     done = run(lab, hosts, "-c", SHOW)
     assert shown(done)["node1"] == "6 2,3,4,5,6,7"
-    assert "warning: node1: taking only 6 of 8 GPUs" in done.stderr
+    assert "sshlaunch: node1: taking only 6 of 8 GPUs" in done.stderr
     assert "GPU 0: pid 424242 (python)" in done.stderr
     assert "GPU 1: a hidden process (1 GiB in use)" in done.stderr
     lab.assert_nothing_left()
@@ -57,9 +57,9 @@ def test_a_broken_driver_is_named_and_can_be_avoided(lab):
     listed = lab.call("gpus", *lab.hosts, status=125)
     assert complaint in listed.stderr
     assert "1 of 1 GPU free" in listed.stdout
-    without = run(lab, "node2 gpus=0", "--gpu", "none", "-c", SHOW)
-    assert shown(without) == {"node2": "1 unset"}
-    assert "--gpu none does not keep the job to the listed GPUs" in without.stderr
+    assert shown(run(lab, "node2", "--gpu", "none", "-c", SHOW)) == {"node2": "1 unset"}
+    listed = run(lab, "node2 gpus=0", "--gpu", "none", "-c", SHOW, status=125)
+    assert "--allow gpu-list" in listed.stderr
 
     spare = run(lab, "node2,node1", "--nnodes", 1, "--rank-order", "hostfile", "-c", SHOW)
     assert shown(spare) == {"node1": "1 0"}
@@ -204,11 +204,19 @@ def test_the_table_names_every_user_of_every_gpu(make_lab):
     ]
 
 
-def test_a_script_that_points_itself_at_other_gpus_is_warned_of(make_lab):
+def test_a_script_that_points_itself_at_a_busy_gpu_is_stopped(make_lab):
     lab = make_lab(1)
-    (gpus,) = equip(lab, 2)
-    wide = "export CUDA_VISIBLE_DEVICES=0,1,2,3; python -c pass"
-    assert "warning" not in run(lab, "node1", "-c", wide).stderr
+    (gpus,) = equip(lab, 4)
     gpus.occupy(0)
-    done = run(lab, "node1", "--gpu", "1", "-c", "export CUDA_VISIBLE_DEVICES=0; python -c pass")
-    assert "node1: the job was given GPU 1, but it sets CUDA_VISIBLE_DEVICES=0" in done.stderr
+    holder = hold(lab, "node1 gpus=3 slots=1")
+
+    def choose(gpu, code, *words, status=0):
+        text = f"CUDA_VISIBLE_DEVICES={gpu} python -c '{code}'"
+        return run(lab, "node1", "--gpu", "1", *words, "-c", text, status=status).stderr
+
+    assert "warning" not in choose("1,2,7", "pass")
+    for busy in (0, 3):
+        said = choose(busy, "import time; time.sleep(600)", status=1)
+        assert f"node1: the job was given GPU 1, but it sets CUDA_VISIBLE_DEVICES={busy}" in said
+    assert "warning" not in choose(0, "pass", "--allow", "busy-gpu")
+    holder.send(signal.SIGINT).finish(130)

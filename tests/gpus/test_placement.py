@@ -154,7 +154,7 @@ def test_gpack_takes_the_fullest_gpus_and_its_absence_the_emptiest():
         inventory, num = with_jobs(node(6), shared), dice.randint(1, 6)
         loads = sorted(shared.count(index) for index in range(6))
         for gpack, expected in (("yes", loads[-num:]), ("no", loads[:num])):
-            grant = placed(job(f"num={num}:gpack={gpack}"), inventory)
+            grant = placed(job(f"num={num}:mode=shared:gpack={gpack}"), inventory)
             assert sorted(map(shared.count, indices(grant))) == expected
 
 
@@ -188,7 +188,7 @@ def test_gpack_sorts_hosts_by_shared_gpus_then_by_gpus_that_are_not_exclusive():
         with_jobs(node(2, "e"), shared=[0, 1]),
     ]
     for request, order in (("gpack=yes", [4, 3, 2, 1, 0]), ("gpack=no", [0, 1, 2, 3, 4])):
-        hosts = [(demand_of(job(request), BARE, one), one) for one in nodes]
+        hosts = [(demand_of(job(f"mode=shared:{request}"), BARE, one), one) for one in nodes]
         assert list(place_job("j", hosts, 5)) == order
         assert list(place_job("j", hosts, 2)) == order[:2]
 
@@ -230,7 +230,7 @@ def test_models(gmodel, name, mebibytes, matches):
 
 
 def test_gmem_is_reserved_until_it_is_used_and_then_not_counted_twice():
-    holder = Holder("first", gpus=("GPU-ash0",), gmem=50 * GIB)
+    holder = Holder("first", gpus=("GPU-ash0",), gmem=50 * GIB, mine=True)
     using = {"memory_free": 40 * GIB, "processes": (Occupant(7, memory=40 * GIB, job="first"),)}
     for inventory in (node(1), node(1, gpu0={"memory_used": 40 * GIB, **using})):
         assert indices(placed(job("gmem=30G"), inventory.with_job(holder))) == [0]
@@ -250,8 +250,8 @@ def test_only_the_same_user_with_the_same_request_joins_a_daemon():
     demand = demand_of(spec, BARE, inventory)
     grant = place(demand, inventory)
     first = as_holder("first", demand, grant)
-    assert indices(placed(spec, inventory.with_job(first))) == [1]
-    inventory = inventory.with_job(replace(first, mine=True))
+    assert indices(placed(spec, inventory.with_job(replace(first, mine=False)))) == [1]
+    inventory = inventory.with_job(first)
     assert indices(placed(spec, inventory)) == [0]
     assert indices(placed(job("mps=yes,shared:gmem=1G"), inventory)) == [1]
     assert mps_daemons(demand, grant, "one") == mps_daemons(demand, grant, "other")

@@ -33,7 +33,7 @@ def test_blocks_of_ranks_each_see_their_own_gpu(lab):
 def test_gpack_outranks_the_order_of_hosts(make_lab):
     lab = make_lab(2)
     equip(lab, 2, 2)
-    holder = hold(lab, "node2 gpus=1", "--gpu", "mode=shared")
+    holder = hold(lab, "node2 gpus=1 slots=1", "--gpu", "mode=shared")
     words = ("--nnodes", 1, "--rank-order", "hostfile", "-c", SHOW)
     assert shown(run(lab, "node1,node2", "--gpu", "gpack=yes", *words)) == {"node2": "1 1"}
     assert shown(run(lab, "node2", "--gpu", "mode=shared", "-c", SHOW)) == {"node2": "1 0"}

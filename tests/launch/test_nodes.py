@@ -138,22 +138,17 @@ def test_soft_limits_are_raised(lab):
     assert job.lines == ["raised"] * 2
 
 
-def test_a_home_folder_maps_and_differences_are_warned_of(lab):
+def test_a_home_folder_maps_to_the_nodes_home(lab):
     lab.cluster.add_user("kim")
-    for name, home, text in [
-        ("head", "lab", "new"),
-        ("node1", "lab", "new"),
-        ("node2", "kim", "old"),
-    ]:
+    for name, home in [("head", "lab"), ("node1", "lab"), ("node2", "kim")]:
         lab.cluster.path(name, f"/home/{home}/proj").mkdir()
-        lab.cluster.path(name, f"/home/{home}/proj/job.sh").write_text(f"pwd # {text}")
+        lab.cluster.path(name, f"/home/{home}/proj/job.sh").write_text("pwd")
     keys = lab.cluster.path("node2", "/home/kim/.ssh/authorized_keys")
     keys.write_text(lab.cluster.path("node2", ".ssh/authorized_keys").read_text())
     words = ["run", "--rank-order", "hostfile", "-w"]
     first = lab.call(*words, "node1,kim@node2", "job.sh", cwd="/home/lab/proj")
     assert sorted(first.lines) == ["/home/kim/proj", "/home/lab/proj"]
-    assert "job.sh differs between node1 and node2" in first.stderr
-    assert "checkpoint" not in first.stderr
+    assert "warning" not in first.stderr
     moved = lab.call(*words, "kim@node2,node1", "job.sh", cwd="/home/lab/proj")
     assert "rank 0 was on node1 last time" in moved.stderr
 
@@ -175,16 +170,13 @@ def test_what_the_setup_does_to_its_shell_reaches_the_job_and_a_restart(lab):
     assert lab.cluster.run("node1", find, check=True).stdout == ""
 
 
-def test_warnings_about_input_reach_the_user(lab):
-    lab.write("job.sh", "echo ${BATCH_SIZE:-128} $HOME")
-    words = ["-w", f"node1,{lab.cluster.address('node1')}", "--env-file", lab.write("env", "A=~/x")]
-    for mode in ([], ["--detach"], ["--dry-run"]):
-        said = lab.call("run", *words, *mode, "job.sh", env={"BATCH_SIZE": "s3cr3t"}).stderr
-        assert said.count("warning:") == 3
-        assert all(text in said for text in ("-x BATCH_SIZE", "env:1: a shell", "same machine"))
-        assert "s3cr3t" not in said
-    report = json.loads(lab.call("check", "--json", *words, "--python=/no", status=125).stdout)
-    assert [one["check"] for one in report["findings"]].count("input") == 2
+def test_every_way_to_launch_applies_the_checks(lab):
+    words = ["-w", f"node1,{lab.cluster.address('node1')}", lab.write("job.sh", "conda activate x")]
+    for mode in (["run"], ["run", "--detach"], ["run", "--dry-run"], ["submit"]):
+        said = lab.call(*mode, *words, status=125).stderr
+        assert "--allow activation" in said and "--allow same-machine" in said
+    report = json.loads(lab.call("check", "--json", *words[:2], "--python=/no", status=125).stdout)
+    assert [one["check"] for one in report["findings"]].count("input") == 1
 
 
 def test_a_node_that_falls_back_on_another_python_is_named(make_lab):
@@ -198,11 +190,12 @@ def test_a_node_that_falls_back_on_another_python_is_named(make_lab):
         torch = venv / "lib" / os.path.basename(os.path.realpath(sys.executable))
         (torch / "site-packages/torch").mkdir(parents=True)
         (torch / "site-packages/torch/__init__.py").touch()
-    said = lab.run("--dry-run", lab.write("train.py", ""), env={"VIRTUAL_ENV": "/opt/venv"}).stderr
-    assert said.count("warning:") == 2
+    said = lab.run(
+        "--dry-run", lab.write("train.py", ""), env={"VIRTUAL_ENV": "/opt/venv"}, status=125
+    ).stderr
     dead = "node2: /opt/venv/bin/python is a dead link to /opt/python"
-    assert f"{dead}, so the job uses {sys.prefix}/bin/python" in said
-    assert f"node3: the job uses {sys.prefix}/bin/python" in said
+    assert f"{dead}, so the job would use {sys.prefix}/bin/python" in said
+    assert f"node[2-3]: {sys.prefix}/bin/python" in said
 
 
 def test_a_launch_folder_behind_a_link_that_only_the_launcher_has(lab):

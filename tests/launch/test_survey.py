@@ -18,7 +18,7 @@ GUARDED_BASHRC = "case $- in *i*) ;; *) return;; esac\nconda() { :; }\n"
 
 @pytest.fixture
 def survey(tmp_path, monkeypatch):
-    """Writes `files`, surveys the command, and returns the texts of the warnings."""
+    """Writes `files`, surveys the command, and returns the texts of the objections."""
     monkeypatch.setenv("HOME", str(tmp_path))
 
     def run(*words, files=None, shell=None, **changes):
@@ -39,7 +39,8 @@ def survey(tmp_path, monkeypatch):
             "unsent": ["A", "ON_NODE"],
             "links": [],
         }
-        return [text for text, _ in run.place.survey(request | changes, 0, "")["warnings"]]
+        run.facts = run.place.survey(request | changes, 0, "")
+        return [text for _, text, _ in run.facts["objections"]]
 
     return run
 
@@ -51,58 +52,53 @@ def refusal(survey, *words, **options):
 
 
 @pytest.mark.parametrize(
-    ("text", "reader"),
+    ("text", "names"),
     [
-        ("echo ${A:-128}", "job.sh"),
-        ('echo "it\'s $A"', "job.sh"),
-        ("export A=${A:-1}", "job.sh"),
-        ('if [ -z "$A" ]; then A=1; fi', "job.sh"),
-        ("echo $(( A * 2 ))", "job.sh"),
-        ("cat <<END\nit's $A\nEND", "job.sh"),
-        ("cat <<'END'\nit's\nEND\necho $A", "job.sh"),
-        ("f() {\n echo $A\n}\nf", "job.sh"),
-        ("torchrun --nnodes 2 \\\n  reads.py", "reads.py"),
-        ("source reads.sh", "reads.sh"),
-        ("A=1; echo $A", None),
-        ("A=1 python reads.py", None),
-        ("source sets.sh; echo $A", None),
-        ("for A in 1 2; do echo $A; done", None),
-        ("read -r A; echo $A", None),
-        ("f() {\n echo $A\n}\nA=1; f", None),
-        ("# it's $A\necho '$A' \\$A \"\\$A\" $AB", None),
-        ("cat <<'END'\n$A\nEND", None),
-        ("cat reads.py; echo $ON_NODE $NOT_SET_HERE", None),
+        ("echo ${A:-128}", ["A"]),
+        ("cat <<'END'\nit's\nEND\ntorchrun --nnodes 2 \\\n  imports.py", ["A"]),
+        ("source reads.sh", ["A"]),
+        ("cat reads.sh; echo $ON_NODE $NOT_SET_HERE $AB", []),
     ],
 )
-def test_variables_that_a_shell_script_would_miss(survey, text, reader):
-    files = {"reads.py": "os.getenv('A')", "reads.sh": "echo $A", "sets.sh": "A=1"}
-    warnings = survey("job.sh", files={"job.sh": text, **files})
-    assert [one.partition(",")[0] for one in warnings] == [f"{reader} reads A"] * bool(reader)
+def test_the_launchers_variables_that_the_nodes_scripts_mention(survey, text, names):
+    files = {"imports.py": "import reads", "reads.py": "os.getenv('A')", "reads.sh": "echo $A"}
+    assert survey("job.sh", files={"job.sh": text, **files}) == []
+    assert survey.facts["mentioned"] == names
 
 
 @pytest.mark.parametrize(
-    ("text", "warned"),
+    ("text", "is_ours"),
     [
-        ('os.environ["A"]', True),
-        ("os.environ.get(\n    'A', 1)", True),
-        ('if "A" in os.environ: pass', True),
-        ("print(f\"{os.environ['A']}\")", True),
-        ('os.environ["A"] = "1"; os.environ["A"]', False),
-        ('"""os.environ["A"]"""\n# os.getenv("A")\nconfig["A"]', False),
-        ('load_dotenv(); os.environ["A"]', False),
+        ("cd .; python3 -c pass", True),
+        ("nsys profile torchrun train.py", True),
+        ("./tool", True),
+        ("hostname; echo python", False),
+        ("/opt/env/bin/python train.py", False),
+        ("uv run python train.py", False),
+        ("source tool/../activate; python train.py", False),
     ],
 )
-def test_variables_that_a_python_script_would_miss(survey, text, warned):
-    for words in (["job.py"], ["python", "-m", "job"], ["env", "python3", "job.py"]):
-        assert len(survey(*words, files={"job.py": text, ".env": "A=1"})) == warned
+def test_whether_the_job_runs_the_python_that_we_chose(survey, text, is_ours):
+    survey(shell=text, files={"tool": "#!/usr/bin/env python3\n"})
+    assert survey.facts["uses_python"] == is_ours
+
+
+@pytest.mark.parametrize(
+    ("words", "content"),
+    [
+        ("job.sh", "#!/bin/bash\r\nmkdir run1\r\n"),
+        ("job.sh", "true\nmkdir run1\r\n"),
+        ("bash job.sh", "mkdir run1\r\n"),
+    ],
+)
+def test_windows_line_ends(survey, words, content):
+    (text,) = survey(*words.split(), files={"job.sh": content})
+    assert text.startswith("job.sh has Windows line ends")
 
 
 @pytest.mark.parametrize(
     ("words", "content", "message"),
     [
-        ("job.sh", "#!/bin/bash\r\nmkdir run1\r\n", "Windows line ends"),
-        ("job.sh", "true\nmkdir run1\r\n", "Windows line ends"),
-        ("bash job.sh", "mkdir run1\r\n", "Windows line ends"),
         ("./job", "#!/usr/bin/env python3\r\n", "Windows line ends"),
         ("job.sh", "\ufeff#!/bin/bash\n", "byte order mark"),
         ("./job", "\ufeff#!/usr/bin/env python3\n", "byte order mark"),
@@ -129,10 +125,10 @@ def test_odd_scripts_that_work_are_left_alone(survey, name, content):
 
 
 def test_windows_line_ends_elsewhere(survey):
-    (warning,) = survey(shell="[ -e x ] && source env.sh", files={"env.sh": "export B=1\r\n"})
-    assert warning.startswith("env.sh has Windows line ends")
+    (text,) = survey(shell="[ -e x ] && source env.sh", files={"env.sh": "export B=1\r\n"})
+    assert text.startswith("env.sh has Windows line ends")
     assert "env.sh has Windows" in refusal(survey, "true", setup="source env.sh")
-    assert "-c has Windows" in refusal(survey, shell="true\r\ntrue")
+    assert "-c has Windows" in survey(shell="true\r\ntrue")[0]
 
 
 def test_the_longest_string_is_the_kernels(survey):
@@ -173,7 +169,7 @@ def test_such_a_value_matters_only_where_torch_gets_it(survey):
 
 
 @pytest.mark.parametrize(
-    ("text", "bashrc", "warned"),
+    ("text", "bashrc", "is_sure"),
     [
         ("source ~/.bashrc; conda activate x", GUARDED_BASHRC, True),
         ("conda activate x", "conda() { :; }", True),
@@ -186,14 +182,20 @@ def test_such_a_value_matters_only_where_torch_gets_it(survey):
         ("source $(conda info --base)/etc/profile.d/conda.sh; conda activate x", "", False),
         ("uv sync; source .venv/bin/activate", "", False),
         ("echo conda activate x", "", False),
+        ("if true; then echo; fi\ncd /tmp && conda activate x >/dev/null 2>&1", "", True),
+        ("conda activate x 2>&1 || true", "", False),
+        ("command -v module >/dev/null &&\n  module load cuda", "", False),
+        ('if [ -n "$SLURM_JOB_ID" ]; then\n  module load cuda\nfi', "", False),
+        ("[ ! -d venv ] || source venv/bin/activate", "", False),
+        ("unused() {\n conda activate x\n}", "", False),
     ],
 )
-def test_an_activation_that_will_fail(survey, text, bashrc, warned):
-    warnings = survey("job.sh", files={"job.sh": text, ".bashrc": bashrc})
-    assert ["in job.sh will fail" in one for one in warnings] == [True] * warned
+def test_an_activation_that_will_fail(survey, text, bashrc, is_sure):
+    found = survey("job.sh", files={"job.sh": text, ".bashrc": bashrc})
+    assert ["in job.sh will fail" in one for one in found] == [True] * is_sure
 
 
-def test_an_environment_that_the_setup_has_activated_is_not_warned_of(survey):
+def test_an_environment_that_the_setup_has_activated_is_fine(survey):
     assert survey(shell="conda activate x", setup="export CONDA_DEFAULT_ENV=x") == []
 
 
@@ -202,7 +204,7 @@ def test_an_environment_that_the_setup_has_activated_is_not_warned_of(survey):
     [
         ("NCCL_DEBUG=INFO", "true", "sets NCCL_DEBUG without export"),
         ("data=/x; ls $data || true", "echo $data", "sets data without export"),
-        ("export B=$A", "true", "--setup reads A"),
+        ("for i in 1; do data=$i; done", "for i in 2; do echo data $i; done", None),
         ("train() { :; }", "train", "runs train"),
         ("alias train=true", "train", "runs train"),
         ("ROOT=/x; export B=$ROOT; C=1 true; f() { :; }; export -f f", "f $B", None),
@@ -217,8 +219,7 @@ def test_what_does_not_reach_the_setup_or_stays_there_is_named(survey, setup, sh
 )
 def test_a_script_that_the_setups_cd_left_behind_still_runs(survey, tmp_path, words, shell):
     files = {"job.py": "", "env/file": ""}
-    (warning,) = survey(*words.split(), shell=shell, files=files, setup="cd env")
-    assert "has no job.py" in warning
+    assert survey(*words.split(), shell=shell, files=files, setup="cd env") == []
     assert survey.place.workdir == str(tmp_path)
 
 

@@ -95,11 +95,9 @@ def test_files_never_change_under_a_running_job_even_on_a_shared_home(make_lab):
 def test_empty_folders_travel_and_absolute_paths_mean_the_copy(project):
     project.write({"job.sh": "touch out/x && pwd"})
     (project.folder / "sub/out").mkdir(parents=True)
-    (project.folder / "up").symlink_to("../common")
     words = ["--sync", "--workdir", "/tmp/proj/sub", "/tmp/proj/job.sh"]
     job = project.lab.run(*words, cwd="/tmp/proj")
     assert (project.copy_on("node2", job) / "sub/out/x").exists()
-    assert "up would lead nowhere" in job.stderr
     assert "does not hold the workdir" in project.run("true", "--workdir", "/usr", status=2).stderr
 
 
@@ -132,18 +130,31 @@ def test_tracked_files_travel_and_a_failure_on_an_ignored_one_gets_a_hint(projec
     assert "left out" not in project.run("cat other.json", status=1).stderr
 
 
-def test_an_absolute_link_that_a_node_cannot_follow_is_named(project):
+def test_a_link_that_a_node_cannot_follow_is_refused(project):
     project.write({"lib/a": "1"})
     project.lab.cluster.path("head", "/tmp/results").mkdir()
     project.lab.cluster.path("node1", "/tmp/results").mkdir()
     links = {"results": "/tmp/results", "usr": "/usr", "dead": "/tmp/none", "own": "/tmp/proj/lib"}
     for name, target in links.items():
         (project.folder / name).symlink_to(target)
+    said = project.run("cat own/a", status=125).stderr
+    assert "error: node2: --sync does not follow links, and results -> /tmp/results would" in said
+    project.lab.cluster.path("node2", "/tmp/results").mkdir()
     job = project.run("cat own/a")
-    assert job.lines == ["1", "1"]
-    (warning,) = re.findall("warning: (.*)", job.stderr)
-    assert warning.startswith("node2: ")
-    assert "links, and results -> /tmp/results would" in warning
+    assert job.lines == ["1", "1"] and "warning" not in job.stderr
+    (project.folder / "up").symlink_to("../results")
+    assert "and up would lead nowhere" in project.run("true", status=125).stderr
+
+
+def test_modes_are_kept(project):
+    modes = {"private": 0o600, "shared": 0o664, "tool": 0o750, "own/plain": 0o644, "own": 0o700}
+    project.write(dict.fromkeys(list(modes)[:-1], ""))
+    for changes in ({}, {"private": 0o640}):
+        modes |= changes
+        for name, mode in modes.items():
+            (project.folder / name).chmod(mode)
+        copy = project.copy_on("node1", project.run("true"))
+        assert {name: (copy / name).stat().st_mode & 0o777 for name in modes} == modes
 
 
 def test_a_forgotten_sync_is_noticed(project):
@@ -162,6 +173,6 @@ def test_a_forgotten_sync_is_noticed(project):
     assert "warning" not in project.lab.run("job.sh", cwd="/tmp/proj").stderr
     edited = ["job.sh", "net/layers.py", "unused.py", "a.yaml", "a.json"]
     project.write({name: files[name] + "\n# edited" for name in edited})
-    said = project.lab.run("job.sh", cwd="/tmp/proj").stderr
-    assert "node[1-2]: has another version of job.sh, a.yaml, net/layers.py than" in said
-    assert "add --sync" in said
+    said = project.lab.run("job.sh", cwd="/tmp/proj", status=125).stderr
+    assert "node[1-2] has another version of job.sh, a.yaml, net/layers.py than" in said
+    assert "with --sync" in said

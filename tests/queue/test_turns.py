@@ -28,8 +28,10 @@ def test_a_large_job_is_not_overtaken_and_colleagues_take_turns_with_a_sweep(lab
     assert reasons["s1"].startswith("place 2 in the queue")
     assert f"job {large} (lee, large, ahead in the queue)" in reasons["s1"]
     assert reasons["small"].startswith("place 3 in the queue")
-    jumper = kim.call("run", *ONE_GPU, "-c", SHOW)
-    assert f"takes GPUs that job {large} (lee, large) is waiting for" in jumper.stderr
+    refused = kim.call("run", *ONE_GPU, "-c", SHOW, status=125).stderr
+    assert f"job {large} (lee, large, ahead in the queue)" in refused
+    assert refused.endswith("--allow queue-jump\n")
+    assert "warning" not in kim.call("run", "--allow", "queue-jump", *ONE_GPU, "-c", SHOW).stderr
 
     order = ["first", "large", "s1", "small", "s2"]
     for number, name in enumerate(order, 1):

@@ -1,5 +1,7 @@
 """Further forms of the launch scripts in tests/world."""
 
+import time
+
 import pytest
 
 from tests.world.scripts import JOIN, TRAIN, assert_silent, run_apart
@@ -45,6 +47,9 @@ def test_nodes_that_can_never_meet_are_stopped(lab, command, why):
         "torchrun --nproc_per_node 2 train.py",
         "torchrun train.py pipeline",
         "torchrun train.py rarely",
+        "python train.py ungrouped; torchrun train.py",
+        "python train.py ungrouped; torchrun join.py",
+        "torchrun train.py; python train.py ungrouped",
         "torchrun --master_addr $([ $node_rank = 0 ] && echo localhost || echo node1) join.py",
         f"torchrun --nnodes 1:2 {C10D} node1:29400 --rdzv_conf timeout=60 join.py",
         "torchrun --nproc_per_node 2 late.py",
@@ -74,15 +79,32 @@ def test_healthy_jobs_are_left_alone(lab, command):
         (["train.py", "ungrouped"], "call torch.distributed.init_process_group() in train.py"),
     ],
 )
-def test_runs_that_train_apart_are_warned_of_unless_they_are_independent(lab, words, advice):
+def test_runs_that_train_apart_fail_unless_they_are_independent(lab, words, advice):
     lab.write("train.py", TRAIN)
     assert advice in run_apart(lab, *words)
     assert_silent(lab.run("--independent", *words))
 
 
-def test_ranks_that_exchange_nothing_are_warned_of(local):
-    warning = run_apart(local, "--per-rank", local.write("train.py", TRAIN), "never")
-    assert "one process group of 2 ranks, but step their optimizers without exchanging" in warning
+def test_ranks_that_exchange_nothing_fail(local):
+    said = run_apart(local, "--per-rank", local.write("train.py", TRAIN), "never")
+    assert "one process group of 2 ranks, but step their optimizers without exchanging" in said
+
+
+def test_after_a_minute_firm_evidence_stops_the_job_and_local_sgd_goes_on(lab):
+    lab.write("train.py", TRAIN)
+    lab.write(
+        "local_sgd.py",
+        TRAIN.replace(
+            "for step", "optimizer.step(); optimizer.step(); time.sleep(75)\n    for step"
+        ),
+    )
+    (lab.folder / "hold").touch()
+    healthy = lab.begin("local_sgd.py")
+    began = time.monotonic()
+    assert "take out --standalone" in run_apart(lab, "-c", "torchrun --standalone train.py")
+    assert time.monotonic() - began > 60
+    (lab.folder / "hold").unlink()
+    assert_silent(healthy.finish(0))
 
 
 def test_an_earlier_step_of_the_script_is_not_blamed(local):

@@ -82,10 +82,10 @@ def test_groups_and_aliases_choose_hosts():
     assert chosen(include="big:0,2") == [("192.0.2.9", (0, 2))]
 
 
-def test_login_settings_that_are_not_followed_are_named():
+def test_settings_that_may_lead_elsewhere_are_refused():
+    line = "[g]\nash ansible_ssh_pass=hunter2 ansible_ssh_common_args='{}'\n"
+    built = spec(hosts=None, hostfile=write("hosts", line.format("-o StrictHostKeyChecking=no")))
+    assert built.warnings == () and "hunter2" not in repr(built)
     write("host_vars/ash.yml", "ansible_port: 2222\n")
-    path = write("hosts", "[g]\nash ansible_ssh_pass=hunter2 ansible_become=yes\n")
-    built = spec(hosts=None, hostfile=path)
-    (warning,) = built.warnings
-    assert warning.text.endswith("inventory's ansible_ssh_pass, host_vars/")
-    assert "hunter2" not in repr(built)
+    said = refusal(spec, hosts=None, hostfile=write("hosts", line.format("-J bastion")))
+    assert "inventory's ansible_ssh_common_args, host_vars/," in said

@@ -53,6 +53,8 @@ def test_forwarded(assignment, monkeypatch):
         ("RANK", "3", "another job"),
         ("MASTER_ADDR", "ash", "another job"),
         ("CUDA_VISIBLE_DEVICES", "0", "this machine"),
+        ("HIP_VISIBLE_DEVICES", "0", "this machine"),
+        ("ZE_AFFINITY_MASK", "0", "this machine"),
     ],
 )
 def test_withheld_unless_named(name, value, reason, monkeypatch):
@@ -62,6 +64,41 @@ def test_withheld_unless_named(name, value, reason, monkeypatch):
     assert reason in environment.withheld[name]
     named = spec(env=[name]).environment
     assert (named.explicit, named.withheld) == ({name: value}, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_sent"),
+    [
+        ("deep/in/config.py", "get('BATCH')", True),
+        ("conf/a.yaml", "size: ${oc.env:BATCH}", True),
+        ("Makefile", "echo $(BATCH)", True),
+        ("train.py", "BATCH_SIZE = MINI_BATCH = batch", False),
+        ("notes.txt", "BATCH", False),
+        ("env/lib/a.py", "BATCH", False),
+        (".cache/a.py", "BATCH", False),
+    ],
+)
+def test_a_variable_is_sent_if_the_project_mentions_it(name, text, is_sent, monkeypatch):
+    monkeypatch.setenv("BATCH", "64")
+    write("env/pyvenv.cfg", "")
+    write(name, text)
+    assert spec().environment.forwarded == ({"BATCH": "64"} if is_sent else {})
+    for options in ({"setup": "echo $BATCH"}, {"shell": "echo $BATCH"}):
+        assert spec(**options).environment.forwarded == {"BATCH": "64"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, "/x") for name in ("LD_LIBRARY_PATH", "JAVA_HOME", "HOME", "https_proxy")),
+        *((name, SECRET) for name in ("OPENAI_API_KEY", "SLACK_WEBHOOK", "GH_PAT")),
+        ("ANYTHING", "ghp_" + "a" * 36),
+    ],
+)
+def test_but_not_a_secret_or_a_description_of_this_machine(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    environment = spec(shell=f"echo ${name}").environment
+    assert name not in {**environment.forwarded, **environment.unsent}
 
 
 def test_precedence(monkeypatch):
@@ -87,7 +124,7 @@ def test_precedence(monkeypatch):
         ("A=x#y=z", "x#y=z"),
         ("A= # note", ""),
         ('A={"lr": 1}', '{"lr": 1}'),
-        ("A=it's $5 or $HOME", "it's $5 or $HOME"),
+        ("A=it's $5", "it's $5"),
         ("A='$A \\n # x' # note", "$A \\n # x"),
         ('A="one\ntwo \\"2\\"\\n\\d"', 'one\ntwo "2"\n\\d'),
         ("A='it'\\''s'", "it's"),
@@ -98,7 +135,7 @@ def test_precedence(monkeypatch):
 def test_env_files(line, value, monkeypatch):
     monkeypatch.setenv("A", "own")
     text = f"# comment\n\n{line}\nB=1"
-    for content in (text, text.replace("\n", "\r\n").encode("utf-16"), text.encode("cp1252")):
+    for content in (text, text.replace("\n", "\r\n").encode("utf-16")):
         assert read(content) == {"A": value, "B": "1"}
 
 

@@ -43,7 +43,8 @@ def test_defaults_are_the_models(tmp_path):
         ("dcgm", ["5555", 5555, ":5555", "localhost"], "localhost:5555"),
         ("dcgm", ["[::1]:6"], "[::1]:6"),
         ("gpu", ["none", "None"], "none"),
-        ("gpu", ["-", "mode=shared", "num=1/host:mps=no:j_exclusive=no"], GpuRequest()),
+        ("gpu", ["-", "num=1/host:mps=no:j_exclusive=no"], GpuRequest()),
+        ("gpu", ["mode=shared"], GpuRequest(joins_others=True)),
         (
             "gpu",
             ["num=2/task:aff=yes", {"num": "2/task", "aff": True}],

@@ -98,3 +98,10 @@ def test_only_plain_words_of_shell_text_are_taken_for_paths():
     text = "ls '/a b' /c/$X /d/*.bin >/e; true"
     assert mounts.literal_words(text) == ["ls", "/a b", ">", "/e", ";", "true"]
     assert mounts.literal_words("echo it's") == []
+
+
+def test_docker_from_a_snap_is_refused(tmp_path):
+    (tmp_path / "snap").touch(0o755)
+    (tmp_path / "docker").symlink_to("snap")
+    with pytest.raises(Refusal, match="Docker from a snap"):
+        images.find_image("ubuntu", None, {"PATH": str(tmp_path)}, "/", False)

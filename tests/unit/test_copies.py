@@ -34,7 +34,7 @@ def fill(home, files, copy=None, ignored=()):
     assert not offer["diverted"]
     for number, name in enumerate(offer["wanted"]):
         user.put({"pieces": [(number, len(files[name]))], "data": files[name].encode()})
-    user.commit({"folders": [], "ignored": list(ignored), "is_for_a_job": True})
+    user.commit({"folders": [], "folder_modes": {}, "ignored": list(ignored), "is_for_a_job": True})
     if copy is None:
         user.release()
     return Path(offer["folder"])

@@ -41,9 +41,7 @@ def assert_silent(job):
 
 
 def run_apart(lab, *words):
-    """The warning comes while the job trains, and again at its end. Returns it with its hint."""
-    (lab.folder / "hold").touch()
-    job = lab.begin(*words).until("--independent")
-    (lab.folder / "hold").unlink()
-    assert job.finish(0).stderr.count("warning: the workers") == 2, job
-    return job.stderr[job.stderr.rindex("warning: the workers") :]
+    """A short job fails at its end, with no word before. Returns the error with its hint."""
+    job = lab.run(*words, status=1)
+    assert "warning:" not in job.stderr and "--independent" in job.stderr, job
+    return job.stderr[job.stderr.index("error: the workers") :]

@@ -5,7 +5,7 @@ import pytest
 from sshlaunch.diagnose.model import NodeState
 from sshlaunch.diagnose.rendezvous import find_deadlock
 from sshlaunch.diagnose.symptoms import hint_for, is_communication_error
-from sshlaunch.diagnose.world import review_world
+from sshlaunch.diagnose.world import find_split, review_world
 from sshlaunch.errors import Refused
 from sshlaunch.plan.launchers import refuse_deepspeed
 from sshlaunch.spec.build import build_spec
@@ -92,8 +92,66 @@ def test_independent_nodes_may_wait_for_others_from_outside():
         ([trains(0, 2), trains(1, 2)] * 2, True),
     ],
 )
-def test_only_separate_runs_are_warned_of(worlds, is_split):
+def test_only_separate_runs_fail(worlds, is_split):
     assert (judge(review_world, *worlds) is not None) == is_split
+    assert judge(review_world, *worlds, independent=True) is None
+    assert judge(review_world, *worlds, allow="apart") is None
+
+
+def changed(world, **facts):
+    return {**world, "trainers": [world["trainers"][0] | {"is_sure": False} | facts]}
+
+
+@pytest.mark.parametrize(
+    ("facts", "is_firm"),
+    [
+        ({}, True),
+        ({"is_grouped": False, "library": "lightning"}, True),
+        ({"is_grouped": False}, False),
+        ({"is_mute": True, "size": 2, "is_sure": True}, True),
+        ({"is_mute": True, "size": 2}, False),
+    ],
+)
+def test_a_job_is_stopped_only_after_a_minute_and_on_firm_evidence(facts, is_firm):
+    ranks = (0, facts.get("size", 1) - 1)
+    early = [changed(trains(rank, facts.get("size", 1)), **facts) for rank in ranks]
+    late = [changed(one, **facts, is_lasting=True) for one in early]
+    assert judge(find_split, *early) is None
+    assert (judge(find_split, *late) is not None) == is_firm
+    assert judge(review_world, *late) is not None
+
+
+@pytest.mark.parametrize(
+    ("group", "fit", "is_split"),
+    [
+        ({"since": 2}, {}, False),
+        ({"since": 0, "has_trained": True}, {}, False),
+        ({"since": 0}, {}, True),
+        ({"since": 2}, {"is_lasting": True}, True),
+    ],
+)
+def test_a_small_fit_beside_the_common_work_is_healthy(group, fit, is_split):
+    fitting = changed(trains(0, 1), is_grouped=False, since=1, **fit)
+    worlds = [fitting | {"joined": [trains(n, 2)["joined"][0] | group]} for n in range(2)]
+    assert (judge(review_world, *worlds) is not None) == is_split
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--nnodes 1 --node_rank 0", "--nnodes 1 --node_rank 1"], "--nnodes 1 is wrong"),
+        (["--nnodes 2 --node-rank 0"] * 2, "--node_rank 0 is wrong"),
+        (["--nnodes 2 --master_addr localhost"] * 2, "--master_addr localhost is wrong"),
+        (["--master_port 1", "--master_port 2"], "--master_port differs"),
+        (["--rdzv_backend c10d"] * 2, "--rdzv_backend needs --rdzv_endpoint"),
+        ([f"--rdzv_backend c10d --rdzv_endpoint gpu01:1 --rdzv_id {n}" for n in "12"], "--rdzv_id"),
+        (["--nnodes 1:2 --master_addr gpu01 --master_port 1"] * 2, "in Python, let init_process"),
+    ],
+)
+def test_the_advice_names_what_is_wrong(flags, advice):
+    worlds = [changed(trains(0, 1), flags=f"torchrun {one}") for one in flags]
+    hint = judge(review_world, *worlds).hint
+    assert hint.startswith(advice) and ";" not in hint
 
 
 NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, "

@@ -9,12 +9,12 @@ IN_ORDER = ("--rank-order", "hostfile")
 
 
 @pytest.mark.slow
-def test_nodes_that_train_apart_are_warned_of_though_the_script_replaces_pythonpath(lab):
+def test_nodes_that_train_apart_fail_though_the_script_replaces_pythonpath(lab):
     lab.write("train.py", TRAIN)
     lab.write("job.sh", "export PYTHONPATH=$PWD\ntorchrun --nnodes ${WORLD_SIZE:-1} train.py")
-    warning = run_apart(lab, "job.sh")
-    assert "node[1-2]: torchrun runs with --nnodes 1, so a worker is in a world of 1" in warning
-    assert "--node_rank $node_rank" in warning
+    said = run_apart(lab, "job.sh")
+    assert "node[1-2]: torchrun runs with --nnodes 1, so a worker is in a world of 1" in said
+    assert "write --nnodes $nnodes" in said
 
 
 def test_a_wrapped_python_gets_a_true_banner_and_the_command_that_works(local):
@@ -95,14 +95,18 @@ def test_a_workers_daemon_lives_until_the_whole_job_ends(lab, has_coordinator):
     assert "ended sleep" in lab.call("wait", job).stderr
 
 
-@pytest.mark.parametrize(
-    ("words", "is_warned"),
-    [(["bash", "-s"], True), (["--stdin", "0", "bash", "-s"], False)],
-)
-def test_a_script_on_stdin_is_not_dropped_in_silence(local, words, is_warned):
+def test_a_script_on_stdin_runs_with_the_option(local):
     with (local.folder / local.write("prepare.sh", "echo ran")).open() as script:
-        job = local.run(*words, stdin=script)
-    assert ("hint: --stdin 0" in job.stderr, job.lines) == (is_warned, ["ran"] * (not is_warned))
+        job = local.run("--stdin", "0", "bash", "-s", stdin=script)
+    assert job.lines == ["ran"]
+    assert_silent(job)
+
+
+def test_c10d_for_one_node_is_stopped_on_two(lab):
+    lab.write("join.py", JOIN)
+    flags = "--nnodes=1 --rdzv_backend c10d --rdzv_endpoint $MASTER_ADDR:$MASTER_PORT"
+    job = lab.run("--grace", "1", "-c", f"torchrun {flags} join.py", status=1)
+    assert "hint: --nnodes 1 is wrong for this job's 2: write --nnodes $nnodes" in job.stderr
 
 
 def test_deepspeed_is_refused_with_the_command_that_works(local):

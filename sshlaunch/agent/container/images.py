@@ -190,6 +190,11 @@ def _lines(said: str) -> list[str]:
 def _look_up(runtime: Runtime, program: str, name: str, env: dict[str, str]) -> Image:
     if not runtime.inspect:
         return _look_for_file(program, name, env)
+    if program.startswith("/snap/") or re.search("^/snap/|/snap$", os.path.realpath(program)):
+        raise Refusal(
+            f"{program} is Docker from a snap, which sees neither the node's /usr nor its /tmp",
+            "install Docker from its own or the system's packages, or use Podman or Apptainer",
+        )
     name = re.sub("^docker://", "", name)
     status, output, errors = ask([program, *fill(runtime.inspect, image=name)], env)
     if status and re.search(MISSING, errors):

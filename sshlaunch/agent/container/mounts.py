@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import shlex
+import stat
 import sys
 import zlib
 from typing import NamedTuple, Sequence
@@ -82,6 +83,61 @@ def add_home(binds: list[Bind], image: str, spare: str) -> dict[str, str]:
             binds.append(bind._replace(target=f"{home}/{os.path.relpath(bind.source, real)}"))
     binds.append(Bind(home, home))
     return {"HOME": home}
+
+
+def from_private_folders(binds: Sequence[Bind], local: str) -> list[Bind]:
+    """Mount each private folder itself, in place of the things inside it.
+
+    Docker's engine opens a mount's source as root, which NFS turns into nobody. So it can mount a
+    private home, but nothing in it. `local` is on the node's own disk, and stays as it is.
+    """
+    lifted: dict[str, Bind] = {}
+    for bind in binds:
+        source = os.path.realpath(bind.source)
+        private = None if is_inside(source, local) else _outermost_private(source)
+        if private is None:
+            lifted.setdefault(bind.target, bind)
+        elif is_inside(bind.target, OURS):
+            lifted[OURS + private] = Bind(private, OURS + private, read_only=True)
+        elif f"/{HOMES}/" in bind.target and bind.source != bind.target:
+            _link_in_place(bind)
+        elif bind.source == bind.target and not bind.read_only:
+            # The path may lead there through a link, as /home does on many clusters.
+            typed = _outermost_private(bind.target) or bind.target
+            lifted.update(
+                {one: Bind(private, one) for one in (private, typed) if _is_same(one, private)}
+            )
+            if not (_is_same(typed, private) or any(is_inside(typed, one) for one in lifted)):
+                raise _unreachable(bind, private)
+        else:
+            raise _unreachable(bind, private)
+    return [lifted[target] for target in sorted(lifted)]
+
+
+def _outermost_private(path: str) -> str | None:
+    """Return the first folder above `path` that others may not enter."""
+    parts = path.split("/")
+    above = ("/".join(parts[:end]) for end in range(2, len(parts)))
+    return next((one for one in above if not os.stat(one).st_mode & stat.S_IXOTH), None)
+
+
+def _is_same(path: str, real: str) -> bool:
+    return os.path.realpath(path) == real
+
+
+def _link_in_place(bind: Bind) -> None:
+    """Show a folder of the real home in the image's home, as a link where its mount point was."""
+    with contextlib.suppress(OSError):
+        (os.rmdir if os.path.isdir(bind.source) else os.unlink)(bind.target)
+    with contextlib.suppress(OSError):
+        os.symlink(bind.source, bind.target)
+
+
+def _unreachable(bind: Bind, private: str) -> Refusal:
+    return Refusal(
+        f"Docker cannot mount {bind.source}, since its engine may not enter {private}",
+        f"mount it by its real path, with no DEST and no :ro, or run `chmod o+x {private}`",
+    )
 
 
 def make_mount_points(binds: Sequence[Bind]) -> None:

@@ -28,11 +28,11 @@ from .unsaved import UnsavedFiles
 
 if TYPE_CHECKING:
     from ...protocol import messages
+    from ...protocol.status import Objection
     from ..folders import JobFolder
     from ..loop import Loop
 
 HELPER_PATIENCE = 3.0  # time for the runtime's own processes to clean up
-LOOK_SECONDS = 5.0
 # Variables that describe the node's own network, which an image cannot know.
 NODES_SETTINGS = ("NCCL_IB_", "NCCL_SOCKET_", "NCCL_P2P_", "GLOO_SOCKET_")
 
@@ -155,37 +155,56 @@ class Container:
 
         loop.on_readable(news.fileno(), read)
 
-    def watch_files(self, warn: Callable[[str], object]) -> Iterator[float]:
-        """Warn of unsaved files while the user can still rescue them. Call before the start."""
+    def watch_files(self) -> None:
+        """Call before the start, so that `remove` can tell which files the job has written."""
         if self._image.runtime.remove:  # Apptainer's file system is read-only
             self._unsaved = UnsavedFiles(self.pid)
-        while self._unsaved and not self._is_cancelled:
-            yield LOOK_SECONDS
-            self._warn_of_unsaved(warn)
 
-    def remove(self, warn: Callable[[str], object]) -> Iterator[float]:
+    def remove(
+        self, node: int, warn: Callable[[str], object], fail: Callable[[str, str, str], object]
+    ) -> Iterator[float]:
         """Remove the container after the job's processes have ended. Yields pauses."""
-        self._warn_of_unsaved(warn)
-        self._is_cancelled = True
-        problems: list[str | None] = []
-        closing = threading.Thread(target=lambda: problems.append(self._close()))
+        warnings: list[str | None] = []
+        losses: list[str] = []
+
+        def close() -> None:
+            try:
+                warnings.append(self._rescue(node))
+            except OSError as error:
+                losses.append(str(error))
+            self._is_cancelled = True
+            warnings.append(self._close())
+
+        self._is_cancelled = self._is_cancelled or not self._unsaved
+        closing = threading.Thread(target=close)
         closing.start()
         while closing.is_alive():
             yield 0.01
-        for problem in filter(None, problems):
-            warn(problem)
+        for text in filter(None, warnings):
+            warn(text)
+        for text in losses:
+            fail("unsaved-files", text, "add a --mount for it, use /tmp for scratch files")
         deadline = time.monotonic() + HELPER_PATIENCE
         while processes.descendants() and time.monotonic() < deadline:
             yield 0.02
         yield from processes.kill_descendants([])
 
-    def _warn_of_unsaved(self, warn: Callable[[str], object]) -> None:
-        if self._unsaved and self.pid and not self._is_cancelled and (path := self._unsaved.find()):
-            self._unsaved = None
-            warn(
-                f"the job has written to {path}, which is only in its container and is lost with"
-                " it; add a --mount for it, or use /tmp for scratch files"
-            )
+    def _rescue(self, node: int) -> str | None:
+        """Copy the job's files out of the container, and say where to. Raises OSError."""
+        paths = list(self._unsaved.find()) if self._unsaved and self.pid else []
+        if not (self._unsaved and paths):
+            return None
+        what = paths[0] + (f" and {len(paths) - 1} more" if paths[1:] else "")
+        text = f"the job wrote {what} in its container, and not in a mounted folder"
+        attempt = self._folder.name.split(".")[1]
+        folder = f"{self._start}/rescued/{self._folder.job}-node{node}-attempt{attempt}"
+        try:
+            self._unsaved.rescue(paths, folder)
+        except OSError as error:
+            raise OSError(
+                f"{text}. It is lost, since {folder} cannot take it: {error.strerror}"
+            ) from None
+        return f"{text}. It is kept under {folder}; add a --mount for it"
 
     def _look(self, is_provisional: bool) -> messages.JobFacts:
         request, image = self._request, self._image
@@ -193,12 +212,16 @@ class Container:
         facts: messages.JobFacts = {
             "python": request["python"],
             "torch_version": None,
+            "python_version": "",
+            "uses_python": False,
+            "vendor": None,
+            "devices": 0,
             "launcher": [entry],
-            "checksum": None,
+            "mentioned": [],
             "checksums": {},
             "preset_interfaces": {},
-            "lacking": [],
-            "warnings": [],
+            "lacking": {},
+            "objections": [],
             "container": None,
         }
         is_known = not image.is_missing and not (is_provisional and request["setup"])
@@ -229,11 +252,11 @@ class Container:
             raise
         self.env, self.workdir = reply["env"], reply["workdir"]
         facts: messages.JobFacts = reply["facts"]
-        facts["warnings"] += self._unmounted()
+        facts["objections"] += self._unmounted()
         return facts
 
-    def _unmounted(self) -> list[tuple[str, str]]:
-        """Warn of paths that are not mounted. A job may save there, succeed, and lose it all."""
+    def _unmounted(self) -> list[Objection]:
+        """Find paths that are not mounted. A job may save there, succeed, and lose it all."""
         words = self._request["argv"]
         if self._request["kind"] == "text":
             words = mounts.literal_words(words[0]) + words[1:]
@@ -251,7 +274,7 @@ class Container:
             f"the command names {', '.join(lost[:3])}, which the container does not share with the"
             " node: nothing can be read there, and what is written there is lost"
         )
-        return [(text, "add " + " ".join(f"--mount {source}" for source in sources))]
+        return [("unmounted", text, "add " + " ".join(f"--mount {source}" for source in sources))]
 
     def _numbers(self, seen: dict[str, int] | None) -> dict[str, str]:
         """`seen` is nvidia-smi's list in the container, which with --privileged has all GPUs."""
@@ -310,6 +333,8 @@ class Container:
                 instance.start(self._command(self._setting), remove and [image.program, *remove])
                 break
             except StartFailure as failure:
+                if self._avoid_private_folders(str(failure)):
+                    continue
                 other = runtimes.fall_back(runtime, str(failure))
                 if other is None:
                     what = f"{runtime.name} cannot start {self._wanted['image']}:"
@@ -321,6 +346,16 @@ class Container:
         preload = {"LD_PRELOAD": image.preload} if image.preload else {}
         instance.greet({**self._nodes_settings(), **self._identity, **preload})
         self.pid = instance.pid
+
+    def _avoid_private_folders(self, complaint: str) -> bool:
+        """Change the mounts if an engine could not reach them. Return whether to try again."""
+        setting = self._setting
+        is_engine = self._image.runtime.name == runtimes.DOCKER.name and not setting.is_rootless
+        if not (is_engine and "permission denied" in complaint.lower()):
+            return False
+        binds = mounts.from_private_folders(setting.binds, folders.private_root())
+        self._setting = setting._replace(binds=binds, folder="/")  # init enters the job's folder
+        return binds != setting.binds
 
     def _nodes_settings(self) -> dict[str, str]:
         """Read the site's file, the user's file, then the environment. As in NCCL, later wins."""

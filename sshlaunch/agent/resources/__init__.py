@@ -25,7 +25,7 @@ from .keeper import Duty, Keeper
 from .leases import Lease
 from .memory import MemoryWatch
 from .places import Places
-from .strays import describe_strays
+from .strays import object_to_strays
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
     from ...protocol import messages, queue
     from ...protocol.messages import Reply
+    from ...protocol.status import Objection
     from ..folders import JobFolder
     from ..loop import Loop
     from ..survey import Workplace
@@ -54,7 +55,7 @@ class Resources:
         self._keepers: list[Keeper] = []
         self._settings_seen: set[str | None] = set()
         work.on_finish.append(self._finish)
-        work.ranks.on_gpus = self._warn_of_strays
+        work.ranks.on_gpus = self._stop_on_busy_gpus
 
     def look(self, request: messages.Look, reply: Reply[queue.Resources]) -> None:
         def look() -> queue.Resources:
@@ -108,14 +109,14 @@ class Resources:
 
         self._loop.in_thread(take, taken)
 
-    def _warn_of_strays(self, given: str, visible: str | None) -> None:
-        def describe() -> str | None:
-            tool = self._place.find_tool("nvidia-smi") or ""
-            return describe_strays(tool, self._place.env, given, visible)
+    def _stop_on_busy_gpus(self, given: str, visible: str | None) -> None:
+        def find() -> Objection | None:
+            tool, env = self._place.find_tool("nvidia-smi") or "", self._place.env
+            return object_to_strays(tool, env, self._folder.job, self._gpus, (given, visible))
 
-        if visible not in self._settings_seen:
+        if visible not in self._settings_seen and self._work.applies("busy-gpu"):
             self._settings_seen.add(visible)
-            self._work.warn_later(describe)
+            self._work.stop_on(find)
 
     def give_back(self, reply: Reply[messages.Done]) -> None:
         self._lease.release()

@@ -17,6 +17,7 @@ MIB = 1 << 20
 CONTEXT_MEMORY = 200 * MIB  # a process that computes takes about this much, or more
 WHOLE_DESKTOP_MEMORY = 4096 * MIB
 UNSEEN_DESKTOP_MEMORY = 1024 * MIB  # assumed if the desktop's processes are not listed, as in WSL
+IDLE_MEMORY = 1024 * MIB  # more unexplained memory means that a container hides a process
 BUSY_LOAD = 20  # percent
 # The most memory that an unknown desktop program may use. Type G only draws; C+G may also compute.
 WINDOW_MEMORY = {"G": 1024 * MIB, "C+G": 256 * MIB}

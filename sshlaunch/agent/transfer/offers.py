@@ -8,6 +8,7 @@ import stat
 from typing import TYPE_CHECKING
 
 from ...protocol import Refusal
+from ..workdir import find_workdir
 from .files import Entry, digest
 from .writer import Writer
 
@@ -21,11 +22,11 @@ def locate(request: transfer.Locate) -> transfer.Located:
         path = "~" + path[len(home) :]  # the user's shell expanded ~ to the launcher's home
     path = os.path.expanduser(path)
     if not os.path.isabs(path):
-        folders = [os.path.expanduser(folder) for folder in request["folders"]]
-        start = next(filter(os.path.isdir, folders), None)
-        if start is None:
-            raise Refusal(f"{folders[0]} does not exist", "give DEST as an absolute path")
-        path = os.path.join(start, path)
+        try:
+            path = os.path.join(find_workdir(request["folders"], request["to_make"]), path)
+        except Refusal as refusal:
+            refusal.hint = "give DEST as an absolute path"
+            raise
     is_folder = os.path.isdir(path)
     return {"path": os.path.normpath(path), "is_folder": is_folder}
 

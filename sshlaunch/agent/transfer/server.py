@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Callable, Iterator, Mapping, No
 from ...protocol import VERSION, Refusal, frames
 from ..channel import enlarge_pipe
 from ..ledger import note_pushed
+from ..workdir import remove_if_empty
 from . import files, offers
 from .reader import read_batches
 from .writer import Writer
@@ -96,6 +97,7 @@ class Server:
     def _leave(self) -> NoReturn:
         for mark in self._marks:
             files.remove(mark)
+        remove_if_empty()
         os._exit(0)
 
     def _writer_in(self, request: transfer.Offer | transfer.Write) -> Writer:

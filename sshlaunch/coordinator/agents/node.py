@@ -161,6 +161,11 @@ class Node:
         try:
             await connection.open(context.dialer, self.host, pythons, spec.ssh.connect_timeout)
         except LaunchError as error:
+            if isinstance(error, LoginRefused) and self.host.unread_keys:
+                error.hint = (
+                    f"sshlaunch does not read the inventory's {', '.join(self.host.unread_keys)}:"
+                    " give a key with --identity, and put other settings in ~/.ssh/config"
+                )
             self.problem = error
             raise
         finally:

@@ -90,9 +90,8 @@ async def enter_containers(
 
     members = await on_all(nodes, enter)
     found = [(one.host.host, one.facts) for one in members]
-    for notice in about_images(spec, found, leases_none=spec.gpu == "none"):
-        if is_first or notice.level == "warning":
-            say(notice)
+    for notice in about_images(spec, found, leases_none=spec.gpu == "none") if is_first else ():
+        say(notice)
     if is_first and spec.warm:
         text = "the job runs cold: --warm cannot keep imports in a container"
         say(Notice("warning", text, "--warm still keeps the SSH connections"))

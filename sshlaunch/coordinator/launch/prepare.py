@@ -5,34 +5,38 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sshlaunch.coordinator.agents.connection import make_job_dialer
 from sshlaunch.coordinator.agents.node import Context, Node, combine, try_on_all
 from sshlaunch.coordinator.agents.pool import Pool
+from sshlaunch.coordinator.launch.code import CodeCheck
 from sshlaunch.coordinator.launch.container import enter_containers, showing_pulls
 from sshlaunch.coordinator.launch.network import NetworkSearch, hold_port
 from sshlaunch.coordinator.launch.order import Order, arrange, earlier_order, login_of
 from sshlaunch.coordinator.launch.survey import (
     identity_here,
     remarks,
-    stale_code,
     survey,
     survey_request,
+    taken_ports,
 )
-from sshlaunch.coordinator.launch.waiting import Waiting
+from sshlaunch.coordinator.launch.waiting import Waiting, manner_of
 from sshlaunch.errors import LaunchError, Refused
 from sshlaunch.notice import Notice, Say
 from sshlaunch.plan import describe
 from sshlaunch.plan.build import Member, Placement, build_plan
+from sshlaunch.plan.differences import Surveyed, objections_to
 from sshlaunch.plan.environment import variables_for
 from sshlaunch.plan.model import Facts, Plan, Share
 from sshlaunch.plan.network import master_among
 from sshlaunch.protocol.messages import PeerLink, Survey
+from sshlaunch.spec.checks import enforce
+from sshlaunch.spec.environment import forward_too
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.ranges import fold_names
-from sshlaunch.spec.warnings import about_late_options
+from sshlaunch.spec.slips import about_late_options
 from sshlaunch.tasks import in_thread
 
 if TYPE_CHECKING:
@@ -60,7 +64,7 @@ async def prepare(
 ) -> AsyncIterator[Prepared]:
     """Prepare the nodes. If the body raises, release all reservations and end the agents."""
     spec, sync = context.spec, None
-    waiting = waiting or Waiting("wait" if spec.wait else "jump")
+    waiting = waiting or Waiting(manner_of(spec))
     if attempt == 0:  # warn first, since a warning may explain a refusal
         for warning in spec.warnings:
             say(Notice("warning", *warning))
@@ -70,18 +74,25 @@ async def prepare(
         sync = Sync(spec, say, None if is_trial and not spec.queued else job_id)
         await sync.scan()
 
+    # A job may have changed a tracked file itself, so a restart looks at those only for a spare.
+    whole = placement is None or None in placement.workdirs
+    code = await in_thread(lambda: CodeCheck(spec, is_first=placement is None, whole=whole))
+
     def survey_ahead(host: Host) -> Survey | None:
         """Return the survey to send with the login, or None if the survey must wait.
 
         A setup runs only after all hosts have connected, and a spare may never be needed.
         """
         must_wait = spec.has_setup or spec.nnodes or sync or placement
-        return None if must_wait else survey_request(spec, host, for_launch=True)
+        if must_wait:
+            return None
+        return survey_request(spec, host, code=code.request_for(host), for_launch=True)
 
     hosts = placement.hosts if placement else spec.hosts
     pool = Pool(context, hosts, job_id, attempt, say, survey_ahead)
     try:
-        yield await _Preparation(spec, pool, sync, placement, say).run(job_id, attempt, waiting)
+        preparation = _Preparation(context, pool, sync, code, placement, say)
+        yield await preparation.run(job_id, attempt, waiting)
     except BaseException as error:
         if isinstance(error, Refused) and attempt == 0:
             hints = [error.hint, about_late_options(spec.command)]
@@ -98,7 +109,7 @@ async def dry_run(spec: JobSpec, job_id: str, say: Say, waiting: Waiting | None 
             await asyncio.gather(*(node.leave() for node in prepared.nodes))
     finally:
         await context.dialer.close()
-    plan = prepared.plan
+    plan, spec = prepared.plan, context.spec
     say(Notice("info", describe.overview(plan)))
     if spec.has_setup:
         say(Notice("info", "the setup was skipped, and may change the Python"))
@@ -114,9 +125,17 @@ def _arranged(nodes: list[Node], earlier: Order) -> list[Node]:
 
 class _Preparation:
     def __init__(
-        self, spec: JobSpec, pool: Pool, sync: Sync | None, placement: Placement | None, say: Say
+        self,
+        context: Context,
+        pool: Pool,
+        sync: Sync | None,
+        code: CodeCheck,
+        placement: Placement | None,
+        say: Say,
     ) -> None:
-        self._spec = spec
+        self._context = context
+        self._spec = context.spec
+        self._code = code
         self._pool = pool
         self._sync = sync
         self._placement = placement
@@ -134,6 +153,9 @@ class _Preparation:
             ready += await self._survey(await self._pool.take(wanted - len(ready)))
         if spec.master_addr and self._master_among(ready) is None:
             ready = self._master_first([*ready, *await self._spares()])[:wanted]
+        # Check now, since the job may wait for hours. Spares and containers need a second check.
+        checked = [(node.host, self._facts[node]) for node in ready]
+        await self._check(checked)
         shares = await self._reserve(job_id, ready, waiting)
         is_shared = await self._share_folder(list(shares))
         nodes = self._in_rank_order(list(shares), None if is_shared else earlier)
@@ -144,8 +166,13 @@ class _Preparation:
         if self._sync:
             self._sync.report(nodes)
         members = await enter_containers(spec, nodes, members, self._say, is_first=attempt == 0)
+        if (chosen := [(one.host, one.facts) for one in members]) != checked:
+            await self._check(chosen)
         if attempt == 0:
-            for notice in [*remarks(spec, members), *await stale_code(spec, members)]:
+            enforce(taken_ports(spec, *chosen[0]), spec.allow)
+            mentioned = {name for one in members for name in one.facts.mentioned}
+            self._context.spec = spec = forward_too(spec, mentioned)
+            for notice in remarks(spec, members):
                 self._say(notice)
         port = members[0].facts.held_port or await hold_port(nodes[0], spec.master_port)
         search = NetworkSearch(spec, nodes, [member.facts for member in members])
@@ -156,13 +183,15 @@ class _Preparation:
         plan = build_plan(spec, job_id, attempt, members, route, port)
         return Prepared(plan, nodes, members, is_shared)
 
+    async def _check(self, nodes: Surveyed) -> None:
+        found = list(objections_to(self._spec, nodes))
+        if any(facts.checksums for _, facts in nodes):
+            found = await in_thread(lambda: self._code.add_objections(found, nodes))
+        enforce(found, self._spec.allow)
+
     async def _reserve(self, job_id: str, nodes: list[Node], waiting: Waiting) -> dict[Node, Share]:
         """Reserve as many nodes as given, perhaps using spares. Return shares in rank order."""
         spec, facts = self._spec, self._facts
-        restricted = [node.name for node in nodes if node.host.gpus and facts[node].has_nvidia_smi]
-        if restricted and spec.gpu == "none":
-            text = f"{fold_names(restricted)}: --gpu none does not keep the job to the listed GPUs"
-            self._say(Notice("warning", text, "set CUDA_VISIBLE_DEVICES with -x"))
         finds_gpus = spec.gpu == "auto" and any(facts[node].has_nvidia_smi for node in nodes)
         asks = not isinstance(spec.gpu, str) or spec.cpus_per_gpu or spec.mem_per_gpu or spec.dcgm
         # A check skips the setup, which may be what puts nvidia-smi on the PATH.
@@ -240,7 +269,15 @@ class _Preparation:
                 raise copy
             workdir = self._placement.workdirs[node.listed] if self._placement else None
             links = self._sync.links if self._sync else ()
-            return await survey(self._spec, node, copy, workdir, links, for_launch=True)
+            spec, code = self._spec, self._code.request_for(node.host)
+            request = survey_request(
+                spec, node.host, copy, workdir, links, code=code, for_launch=True
+            )
+            facts = await survey(spec, node, request)
+            if facts.devices:  # as with GPUs, repeated lines give no more ranks than devices
+                slots = min(facts.devices, node.host.slots or facts.devices)
+                node.host = replace(node.host, slots=slots, slots_from_repeats=False)
+            return facts
 
         asked = list(copies or nodes)  # includes earlier nodes if a spare made them change copies
         with showing_pulls(self._spec, asked, self._say):

@@ -29,6 +29,7 @@ from sshlaunch.plan.model import Facts, Share
 from sshlaunch.plan.placement import Grant, Shortfall, as_holder, place_job
 from sshlaunch.plan.placement_words import Placed
 from sshlaunch.protocol import messages
+from sshlaunch.spec.checks import how_to_allow
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration, format_size
 
@@ -237,11 +238,7 @@ class Reservation:
             full = words.list_hosts([(node.name, one.text) for node, one in short.items()])
             self._say(Notice("info", f"passing over hosts without room:{full}"))
         listed = [placed[node] for node in self._as_listed(placed)]
-        remarks = list(words.remarks(self._spec, listed))
-        if self._waiting.manner == "jump":
-            waiters = [self._earlier(one.inventory) for one in listed]
-            remarks += words.on_jumping_the_queue(listed, waiters)
-        for notice in remarks:
+        for notice in words.remarks(self._spec, listed):
             self._say(notice)
 
     def _wait_or_refuse(
@@ -266,6 +263,9 @@ class Reservation:
             hints += [error.hint for _, error in broken if error.hint and hopeless]
             if spec.wait and not hopeless:
                 hints = ["without --dry-run, it would wait"]
+            elif not hopeless and self._fits_ahead_of_the_queue(views, missing, short):
+                queue = "queue with --wait or `sshlaunch submit`"
+                hints = [f"{queue}, or {how_to_allow('queue-jump')}"]
             lead = "the job cannot fit" if hopeless else f"there is no room for the job{need}"
             raise (Refused if hopeless else NoRoom)(
                 f"{lead}:{listing}", "; ".join(dict.fromkeys(hints))
@@ -279,6 +279,12 @@ class Reservation:
         if listing != self._news[0] and now > self._news[1] + NEWS_SECONDS:
             self._news = (listing, now)
             self._say(Notice("info", f"waiting for room{need}, at {place}:{listing}"))
+
+    def _fits_ahead_of_the_queue(
+        self, views: dict[Node, Inventory], missing: int, short: Iterable[Node]
+    ) -> bool:
+        hosts = [(demand_of(self._spec, node.host, views[node]), views[node]) for node in short]
+        return _size(place_job(self._job_id, hosts, missing))[0] >= missing
 
 
 async def look(

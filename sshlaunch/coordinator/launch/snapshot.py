@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
-from sshlaunch.agent.ledger import digest_of
+from sshlaunch.agent.ledger import digest_of, has_content
 from sshlaunch.coordinator.launch.filetree import Tree
 from sshlaunch.errors import Refused
-from sshlaunch.notice import Notice
 from sshlaunch.places import queue_path
 
 
@@ -38,12 +38,14 @@ def open_snapshot(batch: str) -> tuple[Path, Tree]:
     """Return the snapshot's folder and its list of files. Refuse a snapshot that has changed."""
     folder = snapshot_folder(batch)
     try:
-        tree = Tree(**json.loads((folder / "tree.json").read_bytes()))
-        if all(digest_of(str(folder / "files" / name)) == tree.files[name] for name in tree.files):
-            tree.warnings = [Notice(*warning) for warning in tree.warnings]
+        stored = json.loads((folder / "tree.json").read_bytes())
+        tree = Tree(**{one.name: stored[one.name] for one in fields(Tree) if one.name in stored})
+        if all(
+            has_content(str(folder / "files" / name), tree.files[name]) for name in stored["files"]
+        ):
             return folder / "files", tree
         why = "a file has changed"
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         why = str(error)
     raise Refused(
         f"the code that was kept at submit, in {folder}, is damaged: {why}",

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from sshlaunch.coordinator.agents.node import Context, Node, on_all
 from sshlaunch.coordinator.launch.order import login_of
 from sshlaunch.coordinator.launch.prepare import Prepared, prepare
-from sshlaunch.coordinator.launch.survey import identity_here, remarks, stale_code
+from sshlaunch.coordinator.launch.survey import identity_here, remarks
 from sshlaunch.coordinator.launch.waiting import Waiting
 from sshlaunch.errors import LaunchError, LoginRefused, NoRoom, Refused
 from sshlaunch.notice import Notice, Say, count, some_of
@@ -203,7 +203,7 @@ class Restart:
         spec, attempt, replaced = self._context.spec, prepared.plan.attempt, [*history.replaced]
         spares = [prepared.members[vacancy.rank] for vacancy in chosen]
         notices = [Notice("warning", f"passing over {why}") for why in self._unfit.values()]
-        notices += [*remarks(spec, prepared.members), *await stale_code(spec, spares)]
+        notices += [*remarks(spec, prepared.members)]
         for (vacancy, place), spare in zip(chosen.items(), spares, strict=True):
             old, name = self.earlier.nodes[vacancy.rank], spare.host.host
             why = "is lost" if vacancy.is_lost else "failed twice with a sign of faulty hardware"
@@ -251,6 +251,7 @@ async def _relay_copy(source: Node, target: Node, workdir: str, say: Say) -> str
         {
             "op": "commit_files",
             "folders": sent["folders"],
+            "folder_modes": {},
             "ignored": sent["ignored"],
             "is_for_a_job": True,
         }

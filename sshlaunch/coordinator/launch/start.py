@@ -88,6 +88,8 @@ def start(
                 "per_rank": plan.per_rank,
                 "torchrun": is_python(spec.command) and not plan.per_rank,
                 "hook": spec.hook,
+                "allow": list(spec.allow),
+                "has_unsent_input": spec.has_unsent_input,
                 "warm": _warm(spec, node.holder, member.facts),
                 "grace": spec.grace,
                 "timeout": manifest.time_left(),

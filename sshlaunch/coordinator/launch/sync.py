@@ -19,6 +19,7 @@ from sshlaunch.errors import LaunchError, Refused
 from sshlaunch.notice import Notice, Say, count, fold_by_text, some_of
 from sshlaunch.plan.copies import choose_copy, left_behind
 from sshlaunch.protocol.messages import CopyState
+from sshlaunch.spec.checks import enforce
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_size
 from sshlaunch.tasks import in_thread
@@ -30,16 +31,28 @@ RACES_FOR_ONE_COPY, MOST_RACES = 3, 30
 
 def scan_remarks(tree: Tree) -> list[Notice]:
     if not tree.ignored_files:
-        return list(tree.warnings)
+        return []
     more = " or more" * (tree.ignored_files >= MOST_IGNORED)
     text = f"--sync ignored {count(tree.ignored_files, 'file')}{more}: {some_of(tree.ignored)}"
-    return [*tree.warnings, Notice("info", text)]
+    notices = [Notice("info", text)]
+    if tree.secrets:
+        notices.append(Notice("info", f"of those, these hold secrets: {some_of(tree.secrets)}"))
+    return notices
+
+
+def scan_for(spec: JobSpec) -> Tree:
+    """Scan the job's folder, and refuse what --sync should not send as it is."""
+    environment = spec.environment
+    sources = [*environment.files, environment.job_file, environment.hostfile]
+    tree = scan(Path(spec.origin.folder), [Path(one) for one in sources if one])
+    enforce(tree.objections, spec.allow)
+    return tree
 
 
 class Sync:
     def __init__(self, spec: JobSpec, say: Say, job_id: str | None = None) -> None:
         """Without a `job_id`, the copy that is filled does not become the default copy."""
-        folder, self._queued = spec.origin.folder, spec.queued
+        folder, self._spec = spec.origin.folder, spec
         self._root = Path(folder)
         plain = re.sub(r"[^\w.-]", "_", self._root.name, flags=re.ASCII)[:40]
         self._name = f"{plain}-{zlib.crc32(os.fsencode(folder)):08x}"
@@ -59,10 +72,10 @@ class Sync:
         return self._tree.absolute_links
 
     async def scan(self) -> None:
-        if queued := self._queued:
+        if queued := self._spec.queued:
             self._root, self._tree = await in_thread(lambda: open_snapshot(queued.batch))
         else:
-            self._tree = await in_thread(lambda: scan(self._root))
+            self._tree = await in_thread(lambda: scan_for(self._spec))
         for notice in scan_remarks(self._tree):
             self._say(notice)
 
@@ -158,6 +171,7 @@ class Sync:
             {
                 "op": "commit_files",
                 "folders": tree.folders,
+                "folder_modes": tree.folder_modes,
                 "ignored": [*tree.ignored, *tree.ignored_below][:MOST_IGNORED],
                 "is_for_a_job": self._is_for_a_job,
             }

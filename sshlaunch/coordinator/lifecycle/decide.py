@@ -57,9 +57,9 @@ from sshlaunch.coordinator.lifecycle.model import (
 )
 from sshlaunch.diagnose.hang import warn_of_stall
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.diagnose.rendezvous import find_deadlock
+from sshlaunch.diagnose.rendezvous import Finding, find_deadlock
 from sshlaunch.diagnose.verdict import TIMED_OUT, judge, published, stopped_by_user
-from sshlaunch.diagnose.world import Finding, find_split
+from sshlaunch.diagnose.world import find_split
 from sshlaunch.errors import LaunchError, LoginRefused, Unreachable
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.plan.model import History, Plan
@@ -211,7 +211,7 @@ def _running(state: State, now: float) -> Actions:
         yield from _give_up(state, hidden)
         return
     yield from _find_cause(state)
-    _mind_rendezvous(state)
+    _mind_wiring(state)
     if attempt.cause and _is_new(state, "stopping"):
         yield Stopping(by_user=attempt.cause["reason"] == "user")
     yield from _end_leftovers(state)
@@ -376,23 +376,25 @@ def _find_cause(state: State) -> Actions:
             return
 
 
-def _mind_rendezvous(state: State) -> None:
-    """Stop the attempt if its nodes are deadlocked. Only fresh reports can prove that."""
+def _mind_wiring(state: State) -> None:
+    """Stop the attempt if its nodes are deadlocked, or train apart. That needs fresh reports."""
     attempt = state.attempt
     is_fresh = all(node.report.reachable or node.is_finished for node in attempt.nodes)
     may_judge = is_fresh and state.steers and not attempt.cause
-    found = find_deadlock(state.plan, state.node_states, state.spec) if may_judge else None
-    if deadlock := _once_it_lasts(state, "deadlock", found):
-        attempt.cause = {"reason": "wiring", "detail": deadlock.text, "hint": deadlock.hint or ""}
+    facts = state.plan, state.node_states if may_judge else [], state.spec
+    if fault := _once_it_lasts(state, find_deadlock(*facts)) or find_split(*facts):
+        attempt.cause = {"reason": "wiring", "detail": fault.text, "hint": fault.hint or ""}
 
 
-def _once_it_lasts(state: State, topic: str, finding: Finding | None) -> Notice | None:
-    text, since = state.attempt.findings.pop(topic, ("", 0.0))
-    if finding is None:
-        return None
-    since = since if text == finding.notice.text else state.awake
-    state.attempt.findings[topic] = finding.notice.text, since
-    return finding.notice if state.awake - since >= finding.patience else None
+def _once_it_lasts(state: State, finding: Finding | None) -> Notice | None:
+    attempt, text = state.attempt, finding.notice.text if finding else ""
+    if text != attempt.deadlock[0]:
+        attempt.deadlock = text, state.awake
+    return (
+        finding.notice
+        if finding and state.awake - attempt.deadlock[1] >= finding.patience
+        else None
+    )
 
 
 def _end_leftovers(state: State) -> Actions:
@@ -426,18 +428,13 @@ def _remark(state: State) -> Actions:
         yield Say(Notice("warning", line))
     if attempt.cause:
         return
-    if "world" not in attempt.said:
-        split = _once_it_lasts(
-            state, "split", find_split(state.plan, state.node_states, state.spec)
-        )
-        if split:
-            attempt.said.add("world")
-            yield Say(split)
     if state.spec.hang_timeout:
         stall = warn_of_stall(state.node_states, state.spec.hang_timeout)
         if stall and _is_new(state, stall):  # warn once: every checkpoint may stall that long
             yield Say(stall)
-    output, limit = sum(report.collected for report in reports), state.spec.idle_warning
+    # A job that trains without printing is not silent.
+    output = sum(report.collected + report.status.get("beats", 0) for report in reports)
+    limit = state.spec.idle_warning
     if output != attempt.output[0] or any(report.held for report in reports):
         attempt.output = output, state.awake
     is_silent = limit and state.awake - attempt.output[1] >= limit

@@ -15,7 +15,7 @@ from sshlaunch.coordinator.launch import start
 from sshlaunch.coordinator.launch.order import Order, login_of
 from sshlaunch.coordinator.launch.prepare import Prepared, prepare
 from sshlaunch.coordinator.launch.spares import Restart, group_folders, listed_now
-from sshlaunch.coordinator.launch.waiting import Manner, Waiting
+from sshlaunch.coordinator.launch.waiting import Waiting, manner_of
 from sshlaunch.coordinator.lifecycle import model
 from sshlaunch.coordinator.lifecycle.decide import begin, decide
 from sshlaunch.coordinator.manifest import Manifest
@@ -86,8 +86,7 @@ class Coordinator:
         self._manifest = manifest = recorder.manifest
         token = os.urandom(8).hex()
         self._state, self._first = begin(context.spec, role, token, manifest.plan, manifest.started)
-        manner: Manner = "wait" if context.spec.wait else "try" if manifest.ticket else "jump"
-        self._waiting = Waiting(manner, manifest.ticket)
+        self._waiting = Waiting(manner_of(context.spec), manifest.ticket)
         self._events: deque[model.Event] = deque()
         self._nodes: list[Node] = []
         self._former: list[Node] = []  # the last attempt's nodes, kept until the next can be found
@@ -268,7 +267,9 @@ class Coordinator:
         plan, master = prepared.plan, prepared.plan.nodes[0]
         self._recorder.begin_attempt(plan)
         self._say(Notice("info", describe.overview(plan)))
-        self._say(Notice("info", f"rank 0 is on {master.host}, in {master.workdir}"))
+        facts = prepared.members[0].facts
+        python = f", with {facts.describe_python()}" * facts.uses_python
+        self._say(Notice("info", f"rank 0 is on {master.host}, in {master.workdir}{python}"))
         spec, is_shared = self._context.spec, prepared.is_shared
         if spec.hang_timeout and spec.hook:
             self._say(Notice("info", "--hang-timeout counts from the job's first collective"))

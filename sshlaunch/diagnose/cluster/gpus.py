@@ -53,8 +53,14 @@ def _driver(node: Seen, cluster: Cluster) -> Cell | None:
 
 
 def _gpus(node: Seen, cluster: Cluster) -> Cell | None:
-    if not node.details:
+    if not (node.details and node.facts):
         return None
+    if node.facts.devices:
+        kind = f"{node.facts.devices} x {node.facts.vendor}"
+        if False not in _said(node, "has_gpu"):
+            return Cell(kind)
+        text = f"torch counts {kind} devices, but has no backend for collectives on them"
+        return Cell(kind, [Problem("error", text, "install the vendor's build of torch")])
     gpus = node.details.gpus
     if gpus is None:
         return Cell("nvidia-smi fails")

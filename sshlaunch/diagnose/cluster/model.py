@@ -111,7 +111,7 @@ class Cluster:
     network_error: LaunchError | None = None
     port_error: LaunchError | None = None
     trial: Trial = field(default_factory=Trial)
-    warnings: list[Problem] = field(default_factory=list)  # about the input, as `run` gives them
+    objections: list[Problem] = field(default_factory=list)  # for which `run` would refuse a job
 
 
 class Problem(NamedTuple):

@@ -92,7 +92,7 @@ def build_report(cluster: Cluster) -> Report:
                     hosts.setdefault((topic.name, problem), []).append(name)
     findings = [Finding(topic, names, problem) for (topic, problem), names in hosts.items()]
     everyone = [node.name for node in cluster.nodes]
-    findings += [Finding("input", everyone, problem) for problem in cluster.warnings]
+    findings += [Finding("input", everyone, problem) for problem in cluster.objections]
     return Report(cluster, lines, sorted(findings, key=lambda one: one.problem.level == "error"))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from sshlaunch.diagnose.cluster.model import Cell, Cluster, Problem, Seen, Topic, warning
 from sshlaunch.diagnose.symptoms import LOGIND, NO_TORCH_HINT
 from sshlaunch.notice import count
-from sshlaunch.spec.environment import is_secret
+from sshlaunch.spec.secrets import is_secret
 
 SAME_TORCH = "install the same build of torch on all nodes, or name a shared --python"
 
@@ -81,6 +81,6 @@ LOGIN = Topic("login", _login)
 IMAGE = Topic("image", _image)
 SETUP = Topic("setup", lambda node, cluster: None)  # this row appears only for an error
 PYTHON = Topic("python", _python)
-TORCH = Topic("torch", _torch, SAME_TORCH)
+TORCH = Topic("torch", _torch)
 LOGOUT = Topic("logind", _logind)
 CONTAINER = Topic("container", _container)

@@ -1,0 +1,53 @@
+"""Where on a node a path of the launcher may be."""
+
+from __future__ import annotations
+
+import os
+from pathlib import PurePosixPath
+
+from sshlaunch.spec.model import Host, JobSpec
+
+# For a launch folder outside the home, on a node where the user may not make that path.
+STAND_INS = "~/.local/share/sshlaunch/folders"
+
+
+def relative(path: str, folder: str) -> str | None:
+    inside = PurePosixPath(path).is_relative_to(folder)
+    return str(PurePosixPath(path).relative_to(folder)) if inside else None
+
+
+def places_of_python(spec: JobSpec, python: str) -> list[str]:
+    """Return the paths where a node may have this Python.
+
+    Only symlinks to folders are resolved. A venv's `python` is a symlink too, but must stay one.
+    """
+    real = os.path.join(os.path.realpath(os.path.dirname(python)), os.path.basename(python))
+    return [one for path in dict.fromkeys([python, real]) for one in _here_or_at_home(spec, path)]
+
+
+def workdirs(spec: JobSpec, host: Host, copy: str | None = None) -> list[str]:
+    """Return the folders in which the host may run the job, best first."""
+    named = host.workdir or spec.workdir or "."
+    if named.startswith("~"):
+        return [named]
+    path = os.path.normpath(os.path.join(copy or spec.origin.folder, named))
+    if copy:
+        return [path]
+    # The launch folder may be reached through a link that only the launcher has.
+    real = os.path.normpath(os.path.join(os.path.realpath(spec.origin.folder), named))
+    places = [place for one in (path, real) for place in _here_or_at_home(spec, one)]
+    return list(dict.fromkeys([*places, *folders_to_make(spec, host)]))
+
+
+def folders_to_make(spec: JobSpec, host: Host) -> list[str]:
+    """Return the folders that `exec` and `push` try to make where the launch folder is missing."""
+    if host.workdir or spec.workdir:
+        return []
+    path, *at_home = _here_or_at_home(spec, spec.origin.folder)
+    return at_home or [path, STAND_INS + path]
+
+
+def _here_or_at_home(spec: JobSpec, path: str) -> list[str]:
+    """A node's home may have another path than the launcher's."""
+    inside = relative(path, spec.origin.home)
+    return [path] if inside is None else [path, f"~/{inside}"]
