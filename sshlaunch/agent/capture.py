@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 
 from ..protocol.frames import NO_RANK, STDERR, STDOUT
@@ -19,6 +20,8 @@ TAIL_SIZE = 4096
 # stack frames after it push it out of the tail.
 ALARMS = (b"what():", b"Watchdog caught", b"terminated with exception")
 ALARM_SIZE = 1500
+# How programs complain of a stdin that cannot be read.
+FAILED_READ = rb"(?i)(std(in|ard input)|read error|reading input|: -: ).{0,200}Bad file descriptor"
 SMALL_READ = 1 << 15
 BATCH_SECONDS = 0.005
 # Only a few pipes are enlarged: once a user has 64 MiB of pipe buffers, every new pipe is tiny.
@@ -28,6 +31,7 @@ LARGE_PIPES = 4
 class Capture:
     def __init__(self, loop: Loop, spool: Spool) -> None:
         self.label_by_rank = False
+        self.has_failed_read = False
         self._loop = loop
         self._spool = spool
         self._sources: dict[int, tuple[int, int]] = {}
@@ -83,6 +87,10 @@ class Capture:
         # An alarm text may be split between two reads.
         before = self._tails.get(rank, b"")[-max(map(len, ALARMS)) :]
         text, earlier = before + data, self._alarms.get(rank)
+        if b"Bad file descriptor" in text and re.search(
+            FAILED_READ, self._tails.get(rank, b"") + data
+        ):
+            self.has_failed_read = True
         start = max(text.rfind(mark, max(0, len(before) - len(mark) + 1)) for mark in ALARMS)
         if start >= 0:
             self._alarms[rank] = text[start : start + ALARM_SIZE]

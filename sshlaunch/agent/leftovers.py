@@ -10,6 +10,7 @@ Helpers live until every node's command has ended, since other nodes may need th
 from __future__ import annotations
 
 import os
+import signal
 import time
 
 from . import processes
@@ -38,7 +39,8 @@ class Leftovers:
         self.is_last = False  # no other node's command can still need our helpers
         self.is_stopped = False
         self.unfinished: list[str] = []  # the processes that were at work, and took too long
-        self.awaited: set[int] = set()  # if one of these fails, the job does
+        self._parts: set[int] = set()  # these are known to be the job
+        self._maybe_parts: set[int] = set()
         self._ranks = ranks
         self._on_lingering = on_lingering
         self._ended = time.monotonic()
@@ -46,6 +48,11 @@ class Leftovers:
         self._may_be_the_job = self._waits_for_work = waits_for_work
         self._shells: set[int] = set()
         self._settled: set[int] = set()  # later processes are a helper's rounds, unless Python
+
+    def counts(self, pid: int, code: int) -> bool:
+        """Return whether this exit code is the job's. The command may have killed a helper."""
+        is_killed = code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+        return pid in self._parts or (pid in self._maybe_parts and not is_killed)
 
     def steps(self) -> Iterator[float]:
         """End when all that is left may be ended."""
@@ -69,6 +76,7 @@ class Leftovers:
                 self._on_lingering(False)
                 steps = self._ranks.progress.steps()
                 busy = yield from self._find_busy(tree)
+                self._maybe_parts |= busy
                 busy_at = time.monotonic() if busy else busy_at
                 if trainers & busy or (trainers and self._ranks.progress.steps() != steps):
                     deadline = time.monotonic() + PATIENCE
@@ -82,19 +90,15 @@ class Leftovers:
         """Return the launchers, the processes that train, and the newly started scripts."""
         launchers = {pid for pid, process in tree.items() if process.is_launcher()}
         trainers = self._ranks.world.trainers & tree.keys() if self._waits_for_work else set()
-        scripts = {pid for pid in tree if self._may_be_the_job and self._is_new_script(tree[pid])}
+        new = [one for one in tree.values() if int(one.identity[1] or 0) >= self._newer_than]
+        new = new if self._may_be_the_job else []
+        scripts = {one.pid for one in new if _is_script(one)}
         above = processes.ancestors(tree, *launchers, *trainers)
         # Such a shell may have further steps.
         self._shells = self._shells & tree.keys() | {pid for pid in above if tree[pid].is_shell()}
-        self.awaited |= launchers | trainers | scripts | self._shells
+        self._parts |= launchers | trainers | self._shells
+        self._maybe_parts |= scripts | {one.pid for one in new if one.is_python()}
         return launchers, trainers, scripts
-
-    def _is_new_script(self, process: Process) -> bool:
-        if int(process.identity[1] or 0) < self._newer_than or not process.is_python():
-            return False
-        return any(
-            word.endswith(".py") and "-packages/" not in word for word in process.words()[:4]
-        )
 
     def _find_busy(self, tree: dict[int, Process]) -> Generator[float, None, set[int]]:
         """A process is busy if it uses a CPU, writes, or mostly waits for a CPU or a disk."""
@@ -122,3 +126,10 @@ class Leftovers:
             if self.is_last != was_last or not all(map(processes.look_up, topmost)):
                 return
             yield 0.25
+
+
+def _is_script(process: Process) -> bool:
+    words = process.words()[:4]
+    if process.is_shell():
+        return any(word.endswith(".sh") for word in words) and not process.is_subshell()
+    return process.is_python() and any(w.endswith(".py") and "-packages/" not in w for w in words)

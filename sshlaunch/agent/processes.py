@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ..protocol.status import Survivor
 
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
+PF_FORKNOEXEC = 0x40
 GUARDIAN_NAME = "sshlaunch-guard"
 KEEPER_NAME = "sshlaunch-keep"  # looks after what must outlive one job, and exits by itself
 MONITOR_NAME = "sshlaunch-watch"  # the parent of a fork. Its argument is the stand-in's pid
@@ -53,6 +54,11 @@ class Process:
 
     def is_python(self) -> bool:
         return self._program().startswith("python")
+
+    def is_subshell(self) -> bool:
+        """Return whether the process is a copy of its parent, and has started no program."""
+        flags = self._read("stat").rpartition(b")")[2].split()[6:7]
+        return bool(flags and int(flags[0]) & PF_FORKNOEXEC)
 
     def uses_torch(self) -> bool:
         return b"/libtorch_python." in self._read("maps")

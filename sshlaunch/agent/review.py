@@ -87,10 +87,10 @@ def _left_in_setup(shell: Shell, code: bytes, scripts: Scripts) -> Iterator[Obje
     text = os.fsdecode(code)
 
     def is_read(name: str) -> bool:
-        """A name in lower case is a common word, unless it follows a $."""
-        use = rf"\$\{{?{name}\b"
-        assignment = rf"\b{name}=(?!\S*{use})|\b(for|read|local)( -\w+)* {name}\b"
-        return bool(name.isupper() or re.search(use, text)) and not re.search(assignment, text)
+        """Python and YAML name a variable in upper case, in quotes or after `env:`."""
+        use = rf"\$\{{?{name}\b" + rf"|[\"']{name}[\"']|env:{name}\b" * name.isupper()
+        assignment = rf"\b{name}=(?!\S*({use}))|\b(for|read|local)( -\w+)* {name}\b"
+        return bool(re.search(use, text)) and not re.search(assignment, text)
 
     unexported = shell.unexported
     names = sorted({*filter(is_read, words_in(code, unexported)), *(unexported & shell.unused)})
@@ -146,7 +146,7 @@ def _failing_activations(
                     f"move that line to --setup '{line}'",
                 )
             return
-        is_untouched &= words[0] in ("set", "export", "echo") or script == COMMAND
+        is_untouched &= words[0] in ("set", "export", "echo") or (index, script) == (0, COMMAND)
 
 
 def _lacks(sourced: str, env: dict[str, str], workdir: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import signal
 import time
 
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
 RECENT_SECONDS = 3.0  # an older exception is not why the command has failed
 EXIT_CODE_SECONDS = 1.0  # time for a container's init to send the last exit codes
 # What shells and their tools say when they cannot read stdin. A script usually goes on.
-FAILED_READ = r"(?i)(std(in|ard input)|read error|reading input|: -: ).*Bad file descriptor"
 
 
 class Work:
@@ -220,7 +218,7 @@ class Work:
             if rank != NO_RANK:
                 self.ranks.ended(rank, code)
         for pid, code in exits:
-            if self._leftovers and pid in self._leftovers.awaited and self._stopper is None:
+            if self._leftovers and self._leftovers.counts(pid, code) and self._stopper is None:
                 self.status["code"] = self.status["code"] or code
         if self.status["code"] or (self.ranks.torchrun_code and not self._roots):
             self._fail()
@@ -286,8 +284,7 @@ class Work:
                 record.update({"tail": self.capture.tail(rank), "alarm": self.capture.alarm(rank)})
         else:
             self.status["leftovers"] = stopper.ended[:100]
-            tails = map(self.capture.tail, [NO_RANK, *self.ranks.records])
-            if self._has_unsent_input and re.search(FAILED_READ, "\n".join(tails)):
+            if self._has_unsent_input and self.capture.has_failed_read:
                 text = "the job tried to read its stdin, which does not get your input"
                 self.object("unsent-input", text, "send it to one node or rank with --stdin 0")
         for release in self.on_finish:

@@ -47,7 +47,7 @@ async def examine(spec: JobSpec, say: Say) -> Cluster:
         if seen.facts
     ]
     found = list(objections_to(typed, surveyed))
-    found = await in_thread(lambda: code.add_objections(found, surveyed))
+    found = await in_thread(lambda: code.objections(surveyed)) + found
     cluster.objections = [
         Problem("error", one.text, one.hint, of_all=True)
         for one in found

@@ -166,7 +166,7 @@ class Chore:
         found = [Objection(*one) for one in facts.objections]
         found += same_machines(spec, [first, surveyed])
         if facts.checksums:
-            found = await in_thread(lambda: self._code.add_objections(found, [surveyed]))
+            found = await in_thread(lambda: self._code.objections([surveyed])) + found
         enforce(
             (one._replace(text=one.text.removeprefix(f"{node.name} ")) for one in found), spec.allow
         )

@@ -25,7 +25,8 @@ def note_unsent_input(spec: JobSpec) -> JobSpec:
     if spec.stdin is not None or "unsent-input" in spec.allow:
         return spec
     has_input = _has_input()
-    if (has_input or os.isatty(0)) and _READER.fullmatch(" ".join(spec.command.argv)):
+    command = " ".join(spec.command.argv)
+    if (has_input or os.isatty(0)) and _READER.fullmatch(command) and "<" not in command:
         text = "the command reads its stdin, which does not get your input"
         fix = "send it to one node or rank with --stdin 0, name a script to run it on every node"
         enforce([Objection("unsent-input", text, fix)], (), InputError)

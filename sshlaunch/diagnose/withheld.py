@@ -14,6 +14,7 @@ _SYMPTOMS = {
     "WANDB_API_KEY": r"api_key not configured|No API key configured|wandb login",
     "AWS_.*": r"NoCredentialsError|Unable to locate credentials",
     "LD_LIBRARY_PATH": r"cannot open shared object file|undefined symbol|version `GLIBC\w*_",
+    "SSL_CERT_.*|.*_CA_BUNDLE": r"CERTIFICATE_VERIFY_FAILED|SSL certificate problem",
     "(?i:https?_proxy)": r"Max retries exceeded|Network is unreachable|Could not resolve host",
 }
 

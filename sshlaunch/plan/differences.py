@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from sshlaunch.notice import fold_by_text, some_of
 from sshlaunch.plan.folders import places_of_python
@@ -26,7 +26,6 @@ def objections_to(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:
     if spec.dry_run and (spec.has_setup or spec.after):  # these may change all the rest
         return
     nodes = [(host, facts) for host, facts in nodes if facts.is_surveyed]
-    yield from _other_code(spec, nodes)
     yield from _other_pythons(spec, [(host, facts) for host, facts in nodes if facts.uses_python])
     yield from _other_paths(nodes)
 
@@ -65,12 +64,15 @@ def _unkept_gpu_lists(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:
         yield Objection("gpu-list", text, fix)
 
 
-def _other_code(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:
+def other_code(spec: JobSpec, nodes: Surveyed, outputs: Collection[str]) -> Iterator[Objection]:
+    """Compare the nodes' files with each other, except for `outputs`."""
     first_seen: dict[str, tuple[str, int | None]] = {}
     odd: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for host, facts in nodes:
         names: dict[str, list[str]] = {}
         for name, checksum in facts.checksums.items():
+            if name in outputs or (checksum is None and not is_needed(name)):
+                continue
             other, theirs = first_seen.setdefault(name, (host.host, checksum))
             if checksum != theirs:
                 names.setdefault(other, []).append(name)
@@ -85,6 +87,11 @@ def _other_code(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:
     for (other, files), hosts in odd.items():
         text = f"{fold_names(hosts)} has another version of {some_of(files)} than {other}"
         yield Objection("other-code", text, fix)
+
+
+def is_needed(name: str) -> bool:
+    """A node may well have only the launch folder, and not the whole repository."""
+    return not name.startswith("../")
 
 
 def _other_pythons(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:

@@ -30,7 +30,7 @@ _SHELL_QUOTED = {_EXPANSION: "expand the $ or `"}
 _SHELL_UNQUOTED = {
     r"(^|:)~([\w.-]*/|$)": "expand the ~",
     **_SHELL_QUOTED,
-    SECOND_ASSIGNMENT.pattern + r"|^[^=\s]*\s+\w+=\S*$": "see a second assignment",
+    SECOND_ASSIGNMENT.pattern + r"|^(?!-)[^=\s]*(\s+\w+=\S*)+$": "see a second assignment",
     r"^[^;]*;$": "drop the last ;",
 }
 

@@ -19,20 +19,25 @@ from sshlaunch.spec.slips import about_variable
 _FORWARDED = re.compile(
     r"(NCCL|RCCL|GLOO|UCX|UCC|FI|OFI_NCCL|NVSHMEM|CUDA|CUBLAS|CUDNN|NVTE|TRITON|OMP"
     r"|HSA|HIP|ROCR|MIOPEN|CCL|ZE|HCCL|ASCEND"
-    r"|TORCH|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR|HF|WANDB|MLFLOW)_\w+|PYTHONPATH"
+    r"|TORCH|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR|HF|WANDB|MLFLOW|NVIDIA_TF32)_\w+|PYTHONPATH"
 )
 # These describe a login or a machine, or we set them ourselves.
 _ORDINARY = re.compile(
-    r"_.*|HOME|USER(NAME)?|LOGNAME|HOST(NAME)?|SHELL|SHLVL|(OLD)?PWD|MAIL|TZ|LANG(UAGE)?|TE?MP(DIR)?"
+    r"_.*|HOME|USER(NAME)?|LOGNAME|HOST(NAME)?|SHELL|SHLVL|(OLD)?PWD|MAIL|TZ|LANG|TE?MPDIR|KRB5.*"
     r"|(MAN|INFO|C|LIBRARY_|PKG_CONFIG_|MODULE|GO)?PATH|EDITOR|VISUAL|PAGER|BROWSER"
     r"|(COLOR)?TERM|(WAYLAND_)?DISPLAY|COLUMNS|LINES|PS[1-4]|STY|TMUX|E?UID|(NO|FORCE)_COLOR"
-    r"|(LC|SSH|XDG|DBUS|TERM|TMUX|BASH|CONDA|MAMBA|PYENV|LMOD|SLURM|PBS|LSB|SSHLAUNCH|PET)_.*"
-    r"|(DYLD|HOMEBREW|NVM|VSCODE|WSL|JPY|NVIDIA)_.*|(JAVA|CARGO|RUSTUP|ROCM|MPI)_HOME|ROCM_PATH"
+    r"|(LC|SSH|XDG|DBUS|TERM|TMUX|BASH|MAMBA|PYENV|LMOD|SLURM|PBS|LSB|SSHLAUNCH|PET)_.*"
+    r"|CONDA_(?!ENV(_NAME)?$).*|NVIDIA_(?!TF32).*"
+    r"|(DYLD|HOMEBREW|NVM|VSCODE|WSL|JPY)_.*|(JAVA|CARGO|RUSTUP|ROCM|MPI)_HOME|ROCM_PATH"
     r"|TORCHELASTIC_.*|PYTHON(UNBUFFERED|HOME|STARTUP|USERBASE)|FORCE_TORCHRUN|RDZV_ID|XAUTHORITY"
-    r"|VIRTUAL_ENV.*|(LOADED)?MODULES.*|nnodes|nproc_per_node|node_rank|master_addr|master_port"
+    r"|VIRTUAL_ENV.*|LOADEDMODULES.*|MODULES(HOME|_.*)"
+    r"|nnodes|nproc_per_node|node_rank|master_addr|master_port"
 )
 # These describe this machine too, but a job may fail for want of them.
-_MAY_BE_MISSED = re.compile(r"LD_LIBRARY_PATH|LD_PRELOAD|(?i:(https?|ftp|all|no)_proxy)")
+_MAY_BE_MISSED = re.compile(
+    r"LD_LIBRARY_PATH|LD_PRELOAD|(?i:(https?|ftp|all|no)_proxy)"
+    r"|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+)
 _OF_ANOTHER_JOB = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|NODE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|MASTER_(ADDR|PORT)"
     r"|NNODES|NPROC_PER_NODE|NCCL_COMM_ID"
@@ -81,6 +86,7 @@ def add_own_variables(spec: JobSpec) -> JobSpec:
         if name not in spec.environment.explicit
         and VARIABLE_NAME.fullmatch(name)
         and not _ORDINARY.fullmatch(name)
+        and not (name in ("TMP", "TEMP") and os.path.isabs(value))  # or else a temperature
     }
     withheld, this_machine, private, others = {}, {}, [], {}
     for name, value in own.items():

@@ -15,7 +15,7 @@ from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.values import BareGpuNumber
 
 # A name in lower case is left alone in arguments, since ${run_dir}/x is Hydra's own syntax.
-_IN_ARGUMENT = re.compile(r"(^|[=:])~(/|$)|(^|[=:/])\$\{?[A-Z][A-Z0-9_]*\}?(/|$)")
+_IN_ARGUMENT = re.compile(r"(^|[=:])~(/|$)|(^|[=:/_-])\$\{?[A-Z][A-Z0-9_]*\}?([/._-]|$)")
 _IN_TYPED_VALUE = re.compile(r"(^|:)(~|\$\w+|\$\{\w+\})/")
 _IN_FILE_VALUE = re.compile(r"(^|:)~(/|$)|\$[A-Za-z_{(]")
 _ENVIRONMENT_FLAGS = ("--sync", "--python", "--setup", "--workdir")

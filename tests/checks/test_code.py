@@ -51,6 +51,15 @@ def test_without_git_the_usual_configs_are_compared(lab):
     assert "conf/model/big.yaml" in lab.run("job.sh", status=125, **HERE).stderr
 
 
+def test_outputs_and_the_rest_of_the_repository_may_differ(lab):
+    put(lab, EVERYWHERE, {"exp/job.sh": "true"})
+    put(lab, ["head", "node1"], {"README": "only where the whole repository is"})
+    track(lab, "head")
+    for node in ("node1", "node2"):
+        put(lab, [node], {"exp/config.json": f"written on {node}"})
+    assert_healthy(lab.run("job.sh", cwd="/tmp/proj/exp"))
+
+
 @pytest.mark.slow
 def test_a_queued_job_is_not_refused_for_edits_after_submit(lab):
     put(lab, EVERYWHERE, {"job.sh": "echo as submitted"})

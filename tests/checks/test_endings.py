@@ -41,9 +41,26 @@ def test_work_in_the_background_is_waited_for(alone, script, text):
     assert (alone.folder / "saved").exists()
 
 
-def test_its_failure_is_the_jobs(alone):
-    alone.write("job.py", "import time; time.sleep(0.5); raise SystemExit(7)")
-    alone.run("-c", "python job.py &", status=7)
+def test_so_are_the_later_steps_of_a_shell_script(alone):
+    alone.write("work.sh", "sleep 2; touch saved")
+    assert_healthy(alone.run("-c", "nohup bash work.sh >log 2>&1 &"))
+    assert (alone.folder / "saved").exists()
+
+
+@pytest.mark.slow_after_first_case
+@pytest.mark.parametrize(
+    "text", ["python job.py &", "python -m job &", "python job.py & sleep 0.6"]
+)
+def test_its_failure_is_the_jobs(alone, text):
+    alone.write("job.py", BUSY.replace("+ 2", "+ 3") + "\nraise SystemExit(7)")
+    alone.run("-c", text, status=7)
+
+
+def test_a_helper_that_the_command_kills_has_not_failed(alone):
+    alone.write(
+        "helper.sh", "trap 'sleep 0.3; exit 143' TERM; touch up; while :; do sleep 0.02; done"
+    )
+    assert_healthy(alone.run("-c", "sh helper.sh & until [ -e up ]; do sleep 0.01; done; kill $!"))
 
 
 def test_an_idle_helper_is_ended_without_a_warning(alone):
@@ -74,6 +91,7 @@ def test_exec_fails_if_it_has_to_end_what_the_command_started(alone):
     [
         (["python", "-c", "import sys; sys.stdin.read()"], 1),
         (["-c", "while read line; do echo $line; done"], 1),
+        (["-c", "while read line; do echo $line; done; seq 20000 >&2"], 1),
         (["sh", "-s"], 2),
     ],
 )
@@ -82,6 +100,11 @@ def test_a_job_that_reads_unsent_input_does_not_succeed(alone, words, status):
         job = alone.run(*words, stdin=stdin, status=status)
     assert "--stdin 0" in job.stderr
     assert_names_check(job, "unsent-input")
+
+
+def test_a_reader_with_input_of_its_own_runs(alone):
+    with (alone.folder / alone.write("input", "echo ran")).open() as stdin:
+        assert alone.run("-c", "bash -s < input", stdin=stdin).lines == ["ran"]
 
 
 def test_a_loop_keeps_its_input_and_an_ended_pipe_is_an_empty_input(alone):

@@ -59,6 +59,9 @@ def test_files_that_only_look_alike_are_sent():
         "tokenizer.json": '{"eos_token": "</s>"}',
         ".env": "MAX_TOKENS=512\n# HF_TOKEN=later\nWANDB_API_KEY=\n",
         ".env.example": "HF_TOKEN=your-token",
+        "train.env": "TEXT_KEY=content\nEOS_TOKEN='</s>'\n",
+        "env.sh": 'export HF_TOKEN=$(cat ~/token)\nexport API_KEY="${MY_KEY}"\n',
+        "env.py": "key = make_key()",
         "parse.sh": "grep -- '-----BEGIN PRIVATE KEY-----' $1",
     }
     for name, content in files.items():
@@ -66,7 +69,7 @@ def test_files_that_only_look_alike_are_sent():
     assert sent() == (set(files), [])
 
 
-@pytest.mark.parametrize("name", [".env", "conf/prod.env", ".env.local"])
+@pytest.mark.parametrize("name", [".env", "conf/prod.env", ".env.local", ".env-a", "env.sh"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_an_env_file_with_a_secret_needs_a_choice(name, encoding):
     write(f"project/{name}", "A=1\r\nexport DB_PASSWORD='hunter2' # mine\r\n".encode(encoding))

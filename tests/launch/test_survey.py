@@ -195,6 +195,11 @@ def test_an_activation_that_will_fail(survey, text, bashrc, is_sure):
     assert ["in job.sh will fail" in one for one in found] == [True] * is_sure
 
 
+@pytest.mark.parametrize(("before", "count"), [("true", 0), ("cd sub", 0), ("set -u", 1)])
+def test_the_text_of_bash_c_is_read_like_a_script(survey, before, count):
+    assert len(survey("bash", "-c", f"{before}; source v/bin/activate")) == count
+
+
 def test_an_environment_that_the_setup_has_activated_is_fine(survey):
     assert survey(shell="conda activate x", setup="export CONDA_DEFAULT_ENV=x") == []
 
@@ -205,6 +210,8 @@ def test_an_environment_that_the_setup_has_activated_is_fine(survey):
         ("NCCL_DEBUG=INFO", "true", "sets NCCL_DEBUG without export"),
         ("data=/x; ls $data || true", "echo $data", "sets data without export"),
         ("for i in 1; do data=$i; done", "for i in 2; do echo data $i; done", None),
+        ("ROOT=/x; export B=$ROOT", "python -c 'getenv(\"ROOT\")'", "sets ROOT without export"),
+        ("ROOT=/x; export B=$ROOT", "python -c 'ROOT = 1'  # needs ROOT", None),
         ("train() { :; }", "train", "runs train"),
         ("alias train=true", "train", "runs train"),
         ("ROOT=/x; export B=$ROOT; C=1 true; f() { :; }; export -f f", "f $B", None),

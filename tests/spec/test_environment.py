@@ -91,7 +91,10 @@ def test_a_variable_is_sent_if_the_project_mentions_it(name, text, is_sent, monk
     ("name", "value"),
     [
         *((name, "/x") for name in ("LD_LIBRARY_PATH", "JAVA_HOME", "HOME", "https_proxy")),
+        *((name, "/x") for name in ("TEMP", "CONDA_PREFIX", "SSL_CERT_FILE", "KRB5CCNAME")),
         *((name, SECRET) for name in ("OPENAI_API_KEY", "SLACK_WEBHOOK", "GH_PAT")),
+        *((name, SECRET) for name in ("SSHPASS", "DBPASS", "DB_PW", "WANDBKEY")),
+        ("STORAGE", "AccountName=a;AccountKey=b"),
         ("ANYTHING", "ghp_" + "a" * 36),
     ],
 )
@@ -177,3 +180,11 @@ def test_an_unset_name(monkeypatch):
     assert (
         refusal(spec, env="HF_TOKNE") == "--env: HF_TOKNE is not set here | did you mean HF_TOKEN?"
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["TEMP", "LANGUAGE", "MODULES", "CONDA_ENV", "TEXT_KEY", "EOS_TOKEN", "BYPASS"]
+)
+def test_a_setting_that_only_sounds_like_one_of_those_is_sent(name, monkeypatch):
+    monkeypatch.setenv(name, "0.7")
+    assert spec(shell=f"echo ${name}").environment.forwarded == {name: "0.7"}

@@ -12,7 +12,7 @@ from tests.spec.helpers import ROOT, job, refusal, spec, write
     "value",
     [
         *("~/.models", "~", "/a:~/b", "$HOME/x", '"${HOME}/x"', "$(id -u)", "`id`", "'a'\"$HOME\""),
-        *("1 B=2", "1 b=2", "1;B=2", "1; export b=2", "1 && b=2", "1;"),
+        *("1 B=2", "1 b=2", "1 b=2 c=3", "1;B=2", "1; export b=2", "1 && b=2", "1;"),
     ],
 )
 def test_a_value_that_was_written_for_a_shell_is_refused(value):
@@ -26,6 +26,7 @@ def test_a_value_that_was_written_for_a_shell_is_refused(value):
     ("written", "value"),
     [
         *((text, text) for text in ("8.0;9.0", "https://x.example/?a=1&b=2", "first try", "a~b")),
+        ("--multirun lr=1", "--multirun lr=1"),
         *(
             (text, text)
             for text in ("5$", "a\\b", '{"lr": 1}', "~5 percent", "lr=1 bs=2", "a=b;c=d;")
@@ -58,6 +59,7 @@ def test_many_objections_are_cut_short():
         *(f"hosts: a\ncommand: t.py\n{line}" for line in ("env: {A: ~/a}", "env: {A: $HOME}")),
         *(f"hosts: a\ncommand: t.py\n{line}" for line in ("env: [A=1 B=2]", "log-dir: $HOME/logs")),
         *(f"hosts: a\ncommand: {line}" for line in ("t.py --out ~/x", "[t.py, --out=$HOME/x]")),
+        "hosts: a\ncommand: [t.py, --out=runs/$USER-a]",
     ],
 )
 def test_what_yaml_does_not_expand_is_refused(text):

@@ -1,4 +1,4 @@
-"""Compares the code on the nodes with the launcher's, for a job without --sync."""
+"""Compares the code on the nodes with the launcher's and each other's, for a job without --sync."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from sshlaunch.agent import project
 from sshlaunch.notice import some_of
-from sshlaunch.plan.differences import Surveyed
+from sshlaunch.plan.differences import Surveyed, is_needed, other_code
 from sshlaunch.protocol.messages import CodeRequest
 from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.model import Host, JobSpec
@@ -25,7 +25,8 @@ class CodeCheck:
         """With `whole`, what git tracks is compared too."""
         self._spec = spec
         is_early = spec.dry_run and (spec.has_setup or spec.after)  # these may bring the code
-        self._is_wanted = not (spec.sync or spec.local or is_early or "other-code" in spec.allow)
+        self._is_off = is_early or "other-code" in spec.allow
+        self._is_wanted = not (spec.sync or spec.local or self._is_off)
         # Since `submit`, or since the first start, the user may have gone on editing.
         self._is_current = is_first and (spec.dry_run or not spec.queued)
         self._among_nodes = self._request = ALSO_TRACKED if whole else ONLY_USED
@@ -43,20 +44,30 @@ class CodeCheck:
         has_others = (self._spec.nnodes or len(self._spec.hosts)) > 1
         return self._among_nodes if has_others and self._is_wanted else None
 
-    def add_objections(self, others: list[Objection], nodes: Surveyed) -> list[Objection]:
+    def objections(self, nodes: Surveyed) -> list[Objection]:
         """If nodes differ from the launcher, there is no need to say that they differ too."""
-        ours = list(self._objections(nodes))
-        return [*ours, *(one for one in others if not (ours and one.check == "other-code"))]
+        if self._is_off:
+            return []
+        ours = list(self._against_ours(nodes))
+        return ours or list(other_code(self._spec, nodes, self._outputs(nodes)))
 
-    def _objections(self, nodes: Surveyed) -> Iterator[Objection]:
+    def _outputs(self, nodes: Surveyed) -> set[str]:
+        """If the code is the launcher's, a JSON file that it lacks was written by a job."""
+        names = {n for host, facts in nodes if self._runs_our_folder(host) for n in facts.checksums}
+        lacking = {
+            name for name in names if name.endswith(".json") and self._checksum(name) is None
+        }
+        is_ours = lacking and any(self._checksum(name) is not None for name in names)
+        return lacking if is_ours else set()
+
+    def _against_ours(self, nodes: Surveyed) -> Iterator[Objection]:
         tracked = set(self._request["tracked"] or ())
         hosts: dict[str, list[str]] = {}
         for host, facts in nodes:
             theirs = facts.checksums if self._runs_our_folder(host) else {}
             odd = [name for name in theirs if theirs[name] != self._checksum(name)]
             odd = [name for name in odd if name in tracked or self._checksum(name) is not None]
-            # A node may well have only the launch folder, and not the whole repository.
-            lacking = [name for name in odd if theirs[name] is None and name[:3] != "../"]
+            lacking = [name for name in odd if theirs[name] is None and is_needed(name)]
             if other := [name for name in odd if theirs[name] is not None]:
                 text = f"has another version of {some_of(other)} than this machine"
                 hosts.setdefault(text, []).append(host.host)

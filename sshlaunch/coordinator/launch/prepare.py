@@ -186,7 +186,7 @@ class _Preparation:
     async def _check(self, nodes: Surveyed) -> None:
         found = list(objections_to(self._spec, nodes))
         if any(facts.checksums for _, facts in nodes):
-            found = await in_thread(lambda: self._code.add_objections(found, nodes))
+            found = await in_thread(lambda: self._code.objections(nodes)) + found
         enforce(found, self._spec.allow)
 
     async def _reserve(self, job_id: str, nodes: list[Node], waiting: Waiting) -> dict[Node, Share]:
