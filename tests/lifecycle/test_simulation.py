@@ -16,7 +16,7 @@ def test_no_history_breaks_an_invariant():
 @pytest.mark.parametrize(
     ("module", "name", "broken"),
     [
-        (simulation, "objection_to_start", lambda *_: None),
+        pytest.param(simulation, "objection_to_start", lambda *_: None, marks=pytest.mark.slow),
         (model.Attempt, "is_superseded", False),
         (decide, "published", lambda statuses: None),
     ],
