@@ -9,9 +9,9 @@ from benchmarks.timing import compare, time_once, verdict
 from tests.cluster import Cluster
 
 # Two processes differ in speed by more than the target. So one process takes turns with itself, and
-# in every other turn holds the lock without which the hook's thread cannot look.
+# in every other turn holds a lock without which the hook's thread cannot look.
 SMALL_STEPS = """
-import json, random, sys, time, torch, torch.distributed as dist
+import json, random, sys, threading, time, torch, torch.distributed as dist
 torch.set_num_threads(1)
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 16))
@@ -27,14 +27,21 @@ def turn(seconds=0.5):
     return took / steps
 
 turn(3)
-(meter,) = [m.meter for name, m in list(sys.modules.items()) if name == "sshlaunch_hook.reporter"]
+meter = sys.modules["sshlaunch_hook.reporter"].meter.__self__
 times, look, spent = {"watched": [], "alone": []}, meter._look, []
-meter._look = lambda: spent.append(time.thread_time()) or look()
+pause = threading.Lock()
+
+def look_unless_paused():
+    with pause:
+        spent.append(time.thread_time())
+        return look()
+
+meter._look = look_unless_paused
 for _ in range(int(sys.argv[1])):
     for kind in random.sample(list(times), 2):
-        kind == "alone" and meter._in_torch.acquire()
+        kind == "alone" and pause.acquire()
         times[kind].append(turn())
-        kind == "alone" and meter._in_torch.release()
+        kind == "alone" and pause.release()
 print(json.dumps({**times, "share": (spent[-1] - spent[0]) / (0.5 * int(sys.argv[1]))}))
 """
 DIES_ONCE = """

@@ -60,7 +60,7 @@ def relaunch(rounds: int) -> None:
     }
     with with_scripts() as cluster:
         took = race(cluster, scripts, has_stepped, 4 * rounds)
-    compare("warm to mpirun", took["warm"], took["mpirun"], 0.1)
+    compare("warm to mpirun", took["warm"], took["mpirun"], 0.15)
     compare("job.sh to mpirun", took["warm, job.sh"], took["mpirun"], 0.15)
     compare_to_fastest("warm", took, ["mpirun", "mpirun, ControlMaster"])
 

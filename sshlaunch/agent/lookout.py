@@ -23,6 +23,11 @@ class Lookout:
         self._hook = env["_SSHLAUNCH_SCRATCH"] + "/hook"
         self._gpus = env.get("_SSHLAUNCH_GPUS")
         self._warn = warn
+        self._unhooked: dict[int, str] = {}
+
+    def why_blind(self) -> list[str]:
+        """Describe each process that runs torch without the hook."""
+        return [text for pid, text in self._unhooked.items() if processes.look_up(pid)]
 
     def scan(self) -> Iterator[float]:
         """Scan less and less often, because launchers start early and reading /proc is slow."""
@@ -32,23 +37,22 @@ class Lookout:
             pause = min(pause * 1.3, LONGEST_PAUSE)
             tree = processes.descendants()
             ranks = {one.pid for one in self._ranks.interpreters if one.rank is not None}
-            blind: set[int] = set()
+            self._unhooked = {}
             for pid, process in tree.items():
                 above = processes.ancestors(tree, pid)
                 if pid in self._ranks.hooked or above & ranks:
                     continue
                 if self._gpus and (visible := process.variable("CUDA_VISIBLE_DEVICES")):
                     self._ranks.on_gpus(self._gpus, visible)
-                if not above & blind and (why := self._why_unhooked(process)):
-                    blind.add(pid)
+                if above.isdisjoint(self._unhooked) and (why := self._why_unhooked(process)):
+                    self._unhooked[pid] = f"`{process.title()}` lacks the hook, since {why}"
                     self._warn(
-                        f"cannot see into `{process.title()}`, since {why}. Stacks, pdb,"
-                        " --hang-timeout and the check that the nodes train together do not work"
-                        " for it"
+                        f"cannot see into `{process.title()}`, since {why}. Stacks, pdb and the"
+                        " check that the nodes train together do not work for it"
                     )
 
     def _why_unhooked(self, process: processes.Process) -> str | None:
-        if not (process.is_python() and process.uses_torch()):
+        if not (process.is_python() and process.uses_torch()) or process.is_subshell():
             return None
         flag = next((word for word in process.words()[1:3] if word in ("-I", "-E", "-S")), None)
         if flag:

@@ -7,6 +7,7 @@ silence for the whole orphan timeout counts as a loss. The link carries one word
     done   I succeeded          bye    the hub has heard the spoke's last word
     idle   my command has ended, but its leftover processes run. From the hub: true on all nodes
     wrote  the job has written in this node's folder. The hub passes it on
+    rest   all my ranks have ended, or have left their group. From the hub: true on all other nodes
 
 A job with --hang-timeout has the link even in the foreground, for the messages in `hangs.py`.
 """
@@ -31,6 +32,7 @@ NEWS = ("moved", "stalled", "hung")
 RELAY_SECONDS = 0.1
 MAX_STRANGERS = 256
 STALE_SECONDS = 10.0
+REST_SECONDS = 3.0  # how long a `rest` holds. It is repeated every second
 LAST_WORD_SECONDS = 3.0  # how long `spread_stop` tries; nodes that miss it stop at the timeout
 
 
@@ -46,6 +48,8 @@ class Peers:
         self.on_news: Callable[[str], object] = lambda word: None
         self.on_writer: Callable[[int], object] = lambda node: None
         self._writers: list[int] = []
+        self._is_resting = False
+        self._rests_until: dict[int, float] = {}  # by the node that has said so
 
     def begin(self) -> None:
         self._loop.drive(self._beat())
@@ -61,6 +65,14 @@ class Peers:
             self._is_idle = not self._is_idle
             self._speak()
 
+    def set_resting(self, is_resting: bool) -> None:
+        if is_resting != self._is_resting:
+            self._is_resting = is_resting
+            self._speak()
+
+    def are_others_resting(self) -> bool:
+        raise NotImplementedError
+
     def settled(self) -> bool:
         """Return whether this agent may exit: the others have its last message, or are gone."""
         raise NotImplementedError
@@ -74,6 +86,9 @@ class Peers:
 
     def _check(self, now: float) -> None:
         raise NotImplementedError
+
+    def _rests(self, node: int) -> bool:
+        return time.monotonic() < self._rests_until.get(node, 0.0)
 
     def _name_writers(self, wire: Wire, writers: list[int]) -> None:
         """Send each writer only once on a connection. This works because the list only grows."""
@@ -113,6 +128,13 @@ class Hub(Peers):
     def settled(self) -> bool:
         return not self._awaited
 
+    def are_others_resting(self) -> bool:
+        return not self._working()
+
+    def _working(self) -> set[int]:
+        """Return the spokes that may have a rank at work."""
+        return {node for node in self._awaited if not self._rests(node)}
+
     def share(self, news: str) -> None:
         """Collect news briefly and send it once, since all nodes report at about the same time."""
         if not self._news:
@@ -143,6 +165,9 @@ class Hub(Peers):
         if word == "wrote":
             self.on_writer(node)
             return
+        if word == "rest":
+            self._rests_until[node] = wire.heard + REST_SECONDS
+            return
         if word in NEWS:
             self.on_news(word)
             self.share(word)
@@ -163,8 +188,11 @@ class Hub(Peers):
         is_over = has_ended and self._awaited.keys() <= self._idle
         if is_over:
             self._stop({"reason": "done"})
+        working = self._working()
         for wire in self._wires:
             if wire.node is not None and not wire.closed:
+                if (self._is_resting or has_ended) and working == {wire.node}:
+                    wire.say("rest", 0)
                 self._name_writers(wire, self._writers)
                 wire.say("idle" if is_over else self._word, self._subject)
 
@@ -189,6 +217,9 @@ class Spoke(Peers):
     def settled(self) -> bool:
         return self._over
 
+    def are_others_resting(self) -> bool:
+        return self._rests(0)
+
     def share(self, news: str) -> None:
         if self._wire and not self._wire.closed:
             self._wire.say(news, self.settings["node"])
@@ -199,6 +230,8 @@ class Spoke(Peers):
             self.on_news(word)
         elif word == "wrote":
             self.on_writer(node)
+        elif word == "rest":
+            self._rests_until[0] = wire.heard + REST_SECONDS
         elif word == "bye":
             self._over = True
         elif word == "stop":
@@ -212,6 +245,8 @@ class Spoke(Peers):
         if self._wire and not self._wire.closed and not self._over:
             own = self.settings["node"]
             self._name_writers(self._wire, [own] * (own in self._writers))
+            if self._is_resting:
+                self._wire.say("rest", own)
             word = "idle" if self._word == "run" and self._is_idle else self._word
             self._wire.say(word, self.settings["node"])
 

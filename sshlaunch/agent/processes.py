@@ -22,7 +22,7 @@ PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 PF_FORKNOEXEC = 0x40
 GUARDIAN_NAME = "sshlaunch-guard"
 KEEPER_NAME = "sshlaunch-keep"  # looks after what must outlive one job, and exits by itself
-MONITOR_NAME = "sshlaunch-watch"  # the parent of a fork. Its argument is the stand-in's pid
+MONITOR_PREFIX = "slwatch-"  # the parent of a fork has this name, and then the stand-in's pid
 INIT_NAME = "sshlaunch-init"  # a container's first process. Its last argument is the agent's pid
 KILL_PATIENCE = 5.0
 SHELLS = frozenset({"sh", "bash", "dash", "ash", "zsh", "ksh", "csh", "tcsh", "fish"})
@@ -59,6 +59,14 @@ class Process:
         """Return whether the process is a copy of its parent, and has started no program."""
         flags = self._read("stat").rpartition(b")")[2].split()[6:7]
         return bool(flags and int(flags[0]) & PF_FORKNOEXEC)
+
+    def is_stray(self) -> bool:
+        """Return whether it is the job's, although it is no longer below this process."""
+        if self.variable("_SSHLAUNCH_PARENT") is None:
+            return self.variable("_SSHLAUNCH_SOCKET") in _job_sockets
+        session = self._read("stat").rpartition(b")")[2].split()[3:4]
+        is_in_forks = any([b"%d" % fork.pid] == session for _, fork in _forks.values())
+        return is_in_forks and self.is_subshell()
 
     def uses_torch(self) -> bool:
         return b"/libtorch_python." in self._read("maps")
@@ -104,8 +112,10 @@ class Process:
             return self.name
 
     def _read(self, name: str) -> bytes:
+        # A fork still shows the command line and the variables of the warm process.
+        pid = self.pid if name in ("cmdline", "environ") else self.real_pid
         try:
-            with open(f"/proc/{self.real_pid}/{name}", "rb") as file:
+            with open(f"/proc/{pid}/{name}", "rb") as file:
                 return file.read()
         except OSError:
             return b""
@@ -145,7 +155,7 @@ def add_fork(fork: int, stand_in: int, monitor: int) -> None:
 
 
 def claim_strays(job_socket: str) -> None:
-    """From now on, include the orphans of a killed monitor. Only their variables identify them."""
+    """From now on, include the orphans of a killed monitor."""
     _job_sockets.append(job_socket)
 
 
@@ -239,7 +249,7 @@ def descendants() -> dict[int, Process]:
         found += children.pop(process.pid, [])
     if _job_sockets:
         others = (one for group in children.values() for one in group if one.alive)
-        found += [one for one in others if one.variable("_SSHLAUNCH_SOCKET") in _job_sockets]
+        found += [one for one in others if one.is_stray()]
     return {process.pid: process for process in found if process.alive}
 
 

@@ -31,7 +31,7 @@ class ProgressWatch:
 
     @property
     def is_due(self) -> bool:
-        """Whether progress is expected: some process here has begun to run collectives."""
+        """Whether progress is expected: some process here has begun to train."""
         lately = time.monotonic() - TEARDOWN_SECONDS
         return any(
             report["has_begun"] and self._exit_at.get(pid, lately) <= lately
@@ -47,8 +47,7 @@ class ProgressWatch:
     def take(self, pid: int, rank: int | None, report: Progressed) -> None:
         now, history = time.monotonic(), self._history.setdefault(pid, [])
         self.has_moved = self.has_moved or report["has_moved"]
-        has_stepped = report["steps"] != self.latest.get(pid, report)["steps"]
-        if (has_stepped or report["has_moved"]) and now > self._beat_at + BEAT_SECONDS:
+        if report["has_moved"] and now > self._beat_at + BEAT_SECONDS:
             self.beats, self._beat_at = self.beats + 1, now
             self._changed()
         self.latest[pid], self._ranks[pid] = report, rank

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 
 from . import processes
 from .capture import Capture
 from .channel import LocalChannel
+from .folders import remove_tree
+from .interpreters import Interpreter, ask, read_loaders, read_stacks
 from .loop import Loop
 from .oom import OomWatch
 from .progress import ProgressWatch
@@ -21,26 +22,12 @@ if TYPE_CHECKING:
     from ..protocol import hook
     from ..protocol.status import Error, Rank, Stack
 
-KEPT_FRAMES = 12
+KEPT_FRAMES = 40
 OUTLIVED_SECONDS = 1.0
 SIGNALS = ("KeyboardInterrupt", "SignalException")
-EXIT_SECONDS = 1.0  # how long a process gets to exit by itself after a fatal error
-
-
-class Interpreter:
-    """A Python process of the job that has the hook."""
-
-    def __init__(self, channel: LocalChannel, pid: int, real_pid: int) -> None:
-        self.channel = channel
-        self.pid = pid
-        self.dump_name = f"stack.{real_pid}"
-        self.rank: int | None = None
-        self.is_torchrun = False
-        self.exiting = False
-        self.is_doomed = False  # the process had a fatal error, and may be stuck while it exits
-        self.is_interrupted = False
-        self.asked = 0
-        self.answer: hook.HookAnswer = {"id": 0}
+EXIT_SECONDS = 1.0  # how long a process gets to exit by itself after an uncaught error
+# How long a teardown may take with an error in flight. A healthy one of NCCL takes a few seconds.
+UNWINDING_SECONDS = 10.0
 
 
 class Ranks:
@@ -60,7 +47,7 @@ class Ranks:
         self.error: Error | None = None  # the latest error of a process that is not a rank
         self.torchrun_code = 0  # the exit code of a torchrun that failed by itself
         self.on_gpus: Callable[[str, str | None], object] = lambda given, visible: None
-        self.warn: Callable[[str], object] = lambda text: None
+        self.note: Callable[[str], object] = lambda text: None
         self.has_run_cold = False  # a process had a cold start although --warm was given
         self.hooked: set[int] = set()  # every process that has ever reported
         self.interpreters: list[Interpreter] = []
@@ -75,7 +62,11 @@ class Ranks:
         if greeting["fork"]:
             processes.add_fork(greeting["pid"], **greeting["fork"])
         pid = greeting["fork"]["stand_in"] if greeting["fork"] else greeting["pid"]
-        interpreter = Interpreter(channel, processes.known_pid(pid), greeting["pid"])
+        dump_file = f"{self._scratch}/stack.{greeting['pid']}"
+        interpreter = Interpreter(channel, processes.known_pid(pid), dump_file)
+        if greeting["loads_for"]:
+            self._add_loader(interpreter, processes.known_pid(greeting["loads_for"]))
+            return
         self.interpreters.append(interpreter)
         self.hooked.add(interpreter.pid)
         self.world.add(interpreter.pid)
@@ -85,6 +76,13 @@ class Ranks:
             for fd, stream in zip(channel.descriptors, greeting["streams"]):
                 self._capture.add(fd, greeting["rank"], stream)
             self._adopt(interpreter, greeting["rank"])
+
+    def at_work(self) -> list[Interpreter]:
+        """Return the ranks that have neither ended nor begun to leave their process group."""
+        alive = (one for one in self.interpreters if not one.exiting)
+        return [
+            one for one in alive if one.rank is not None and "left" not in self.records[one.rank]
+        ]
 
     def spawned(self, rank: int, pid: int) -> None:
         if rank not in self.records or self.records[rank]["pid"] != pid:
@@ -114,7 +112,7 @@ class Ranks:
     def interrupt(self, pid: int) -> Interpreter | None:
         """Send SIGINT. Return the hooked interpreter, if any, which will confirm the signal."""
         interpreter = next((one for one in self.interpreters if one.pid == pid), None)
-        is_awake = interpreter is not None and not self._unanswered([interpreter])
+        is_awake = interpreter is not None and not (interpreter.owes_answer or interpreter.exiting)
         if not is_awake:
             processes.send(pid, signal.SIGINT)
         if interpreter:
@@ -124,45 +122,23 @@ class Ranks:
     def note_exceptions_in_flight(self) -> Iterator[float]:
         """Ask the ranks for current exceptions: the culprit may still be in its `finally`."""
         asked = [interpreter for interpreter in self.interpreters if not interpreter.is_torchrun]
-        yield from self._ask(asked, "exception", patience=0.7)
-        for interpreter in asked:
-            if interpreter.rank is None:
+        yield from ask(asked, "ending", patience=0.7)
+        for interpreter, loaders in zip(asked, (yield from read_loaders(asked))):
+            if interpreter.rank not in self.records:
                 continue
-            answer = interpreter.answer if interpreter.answer["id"] == interpreter.asked else {}
-            record = self.records[interpreter.rank]
+            answer, record = interpreter.latest, self.records[interpreter.rank]
             record["where"] = answer.get("frames", [])[-KEPT_FRAMES:]
-            record["is_waiting"] = answer.get("is_waiting")
-            error = answer.get("error")
-            if error:
+            record.update({"is_waiting": answer.get("is_waiting"), "loaders": loaders})
+            if error := answer.get("error") or interpreter.unwinding:
                 record.setdefault("error", error)
 
     def collect_stacks(
         self, done: Callable[[list[Stack]], object], op: str = "stack"
     ) -> Iterator[float]:
-        """With `op="stall"`, each rank also says in which collective it waits."""
+        """With an `op` of stall or ending, each rank also says in which collective it waits."""
         asked = [interpreter for interpreter in self.interpreters if interpreter.rank is not None]
         asked = asked or list(self.interpreters)
-        yield from self._ask(asked, op, patience=1.0)
-        # No answer means that native code holds the GIL. faulthandler works without the GIL.
-        stuck = self._unanswered(asked)
-        dumped = {interpreter.pid: len(self._dump(interpreter)) for interpreter in stuck}
-        for interpreter in stuck:
-            # The job may have closed the dump's descriptor, and reused the number for its own file.
-            if processes.has_open(interpreter.pid, interpreter.dump_name):
-                processes.send(interpreter.pid, signal.SIGURG)
-        if stuck:
-            yield 0.3
-        stacks = []
-        for interpreter in asked:
-            stack: Stack = {"rank": interpreter.rank}
-            if interpreter.pid in dumped:
-                stack["dump"] = self._dump(interpreter)[dumped[interpreter.pid] :]
-            else:
-                answer = interpreter.answer
-                stack["frames"] = answer.get("frames", [])
-                stack["is_waiting"] = answer.get("is_waiting")
-                stack["collective"] = answer.get("collective")
-            stacks.append(stack)
+        stacks = yield from read_stacks(asked, op)
         seen = {interpreter.rank for interpreter in asked}
         for rank, record in self.records.items():
             if rank not in seen:
@@ -174,29 +150,27 @@ class Ranks:
     def _note_place(self, rank: int) -> Iterator[float]:
         """Save the rank's stack after a message from NCCL's watchdog, which soon aborts it."""
         asked = [interpreter for interpreter in self.interpreters if interpreter.rank == rank]
-        yield from self._ask(asked, "stack", patience=1.0)
+        yield from ask(asked, "stack", patience=1.0)
         for interpreter in asked:
-            if interpreter.answer["id"] == interpreter.asked and rank in self.records:
-                self.records[rank]["where"] = interpreter.answer.get("frames", [])[-KEPT_FRAMES:]
+            if interpreter.latest and rank in self.records:
+                self.records[rank]["where"] = interpreter.latest.get("frames", [])[-KEPT_FRAMES:]
 
-    def _dump(self, interpreter: Interpreter) -> str:
-        try:
-            with open(os.path.join(self._scratch, interpreter.dump_name), errors="replace") as file:
-                return file.read()
-        except OSError:
-            return ""
+    def _add_loader(self, loader: Interpreter, owner: int) -> None:
+        """A DataLoader's worker is only asked for its stack. Its rank reports all else."""
+        group = next((one.loaders for one in self.interpreters if one.pid == owner), [])
+        group.append(loader)
 
-    def _ask(self, asked: list[Interpreter], op: str, patience: float) -> Iterator[float]:
-        for interpreter in asked:
-            interpreter.asked += 1
-            interpreter.channel.send({"op": op, "id": interpreter.asked})
-        deadline = time.monotonic() + patience
-        while self._unanswered(asked) and time.monotonic() < deadline:
-            yield 0.002
+        def handle(message: hook.HookReport) -> None:
+            if message["op"] == "answer":
+                loader.answer = message
+            elif message["op"] == "exiting":
+                loader.let_exit()
 
-    def _unanswered(self, asked: list[Interpreter]) -> list[Interpreter]:
-        waiting = [one for one in asked if one.answer["id"] < one.asked]
-        return [one for one in waiting if not (one.channel.closed or one.exiting)]
+        def forget() -> None:
+            group.remove(loader)
+            remove_tree(loader.dump_file)
+
+        loader.channel.on_message, loader.channel.on_close = handle, forget
 
     def _forget(self, interpreter: Interpreter) -> None:
         def drop_outlived_error() -> None:
@@ -227,7 +201,7 @@ class Ranks:
             interpreter.answer = message
         elif message["op"] == "progress":
             self.progress.take(interpreter.pid, interpreter.rank, message)
-        elif message["op"] in ("world", "stepped"):
+        elif message["op"] in ("world", "stepped", "training"):
             interpreter.channel.send({"op": "watch"})
         elif message["op"] == "torchrun":
             interpreter.is_torchrun, interpreter.rank = True, None
@@ -244,19 +218,19 @@ class Ranks:
             self.on_gpus(message["given"], message["visible"])
         elif message["op"] == "cold" and not self.has_run_cold:
             self.has_run_cold = True
-            self.warn(f"runs cold: {message['reason']}")
-        elif message["op"] == "too_late":
-            self.warn(
-                f"the job has {message['what']}. That has no effect in this run, because --warm"
-                " had already made the imports. Launch it again, and it runs without them"
-            )
+            self.note(f"runs cold: {message['reason']}")
+        elif message["op"] == "note":
+            self.note(message["text"])
         elif message["op"] == "exiting":
-            interpreter.exiting = True
+            interpreter.let_exit()
             self.progress.note_exit(interpreter.pid)
         elif message["op"] == "interrupted":
             interpreter.is_interrupted = True
         elif message["op"] == "unblocked":
-            interpreter.is_doomed = False
+            interpreter.unwinding = None
+        elif message["op"] == "unwinding":
+            message.update({"at": time.monotonic(), "pid": interpreter.pid})
+            self._note_unwinding(interpreter, message)
         elif message["op"] == "error":
             message.update({"at": time.monotonic(), "pid": interpreter.pid})
             self._note_error(interpreter, message)
@@ -274,19 +248,31 @@ class Ranks:
         record = None if interpreter.rank is None else self.records[interpreter.rank]
         return None if record and record.get("signalled") else record
 
+    def _note_unwinding(self, interpreter: Interpreter, error: Error) -> None:
+        """The job may yet handle this error. But a teardown that others never join ends nothing."""
+
+        def fail_if_stuck() -> None:
+            is_stuck = interpreter.unwinding is error and not interpreter.channel.closed
+            if is_stuck and (record := self._record_of(interpreter)):
+                record["error"] = error
+                self._failed()
+
+        if self._record_of(interpreter):
+            interpreter.unwinding = error
+            self._loop.later(UNWINDING_SECONDS, fail_if_stuck)
+
     def _note_error(self, interpreter: Interpreter, error: Error) -> None:
         def fail_if_stuck() -> None:
-            if interpreter.is_doomed and not interpreter.channel.closed:
+            if not interpreter.channel.closed:
                 self._failed()
 
         if record := self._record_of(interpreter):
             record["error"] = error
             # A helper of the rank's script may fail harmlessly, unless it is in a process group.
             is_needed = record["pid"] == interpreter.pid or self.world.has_joined(interpreter.pid)
-            interpreter.is_doomed = is_needed and error.get("is_fatal", False)
-            # After an uncaught exception, its threads and atexit handlers may still be saving.
-            interpreter.exiting |= interpreter.is_doomed and not error.get("in_flight")
-            self._loop.later(EXIT_SECONDS, fail_if_stuck)
+            if is_needed and error.get("ends_job"):
+                interpreter.exiting = True  # its threads and atexit handlers may still be saving
+                self._loop.later(EXIT_SECONDS, fail_if_stuck)
         elif interpreter.rank is None and error["type"] not in SIGNALS:
             self.error, process = error, processes.look_up(processes.real_pid(interpreter.pid))
             if interpreter.is_torchrun or (process and process.is_launcher()):

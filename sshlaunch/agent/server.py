@@ -116,6 +116,11 @@ class Agent:
             self.work.ranks.add(channel, greeting)
         elif greeting["role"] == "debugger":
             self.work.console.add_debugger(channel, greeting["rank"])
+        elif greeting["role"] == "too_late":
+            detail = f"the job {greeting['what']}, but --warm had already made that import"
+            hint = "launch it without --warm, or set the variable with -x"
+            self.work.stop({"reason": "too_late", "detail": detail, "hint": hint})
+            channel.close()
         elif greeting["role"] == "glance":
             line, silence = self.work.capture.latest()
             paces = self.work.ranks.progress.paces()

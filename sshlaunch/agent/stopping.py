@@ -21,8 +21,9 @@ import signal
 import time
 
 from . import processes
+from .interpreters import Interpreter
 from .processes import Process, ancestors
-from .ranks import Interpreter, Ranks
+from .ranks import Ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

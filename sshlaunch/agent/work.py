@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 RECENT_SECONDS = 3.0  # an older exception is not why the command has failed
 EXIT_CODE_SECONDS = 1.0  # time for a container's init to send the last exit codes
-# What shells and their tools say when they cannot read stdin. A script usually goes on.
 
 
 class Work:
@@ -44,7 +43,8 @@ class Work:
         self.capture = Capture(loop, self.spool)
         self.console = Console(loop, self.capture)
         self.ranks = Ranks(loop, self.capture, folder.scratch, changed, self._fail)
-        self.ranks.warn = self.warn
+        self.ranks.note = self.note
+        self.lookout: Lookout | None = None  # unless the job runs without the hook
         self.on_tick: list[Callable[[], object]] = [self.ranks.world.look_for_latecomers]
         self.on_start: list[Callable[[], object]] = []
         # Called when all of the job has ended. A slow callback returns a generator of pauses.
@@ -77,6 +77,12 @@ class Work:
     def warn(self, text: str) -> None:
         if text not in self.status["warnings"]:
             self.status["warnings"].append(text)
+            self._changed()
+
+    def note(self, text: str) -> None:
+        """Say something that is no fault of the job."""
+        if text not in self.status.setdefault("notes", []):
+            self.status["notes"].append(text)
             self._changed()
 
     def applies(self, check: str) -> bool:
@@ -144,7 +150,8 @@ class Work:
                     self._use_holder(order["warm"], env, workdir)
                 if not order["torchrun"]:
                     shells.keep_hook(self._folder, order["argv"], workdir, env, container)
-                self._loop.drive(Lookout(self.ranks, env, self.warn).scan())
+                self.lookout = Lookout(self.ranks, env, self.warn)
+                self._loop.drive(self.lookout.scan())
             except OSError as error:
                 self.warn(f"runs without the hook, which cannot be written: {error.strerror}")
         if order["torchrun"] and not self._folder.missing():  # not on a full disk
@@ -173,7 +180,9 @@ class Work:
         from .warm import import_ahead, point_to_holder
 
         point_to_holder(self._folder, warm)
-        self.on_finish.append(lambda: import_ahead(warm, env, workdir))
+        self.on_finish.append(
+            lambda: None if processes.has_forks() else import_ahead(warm, env, workdir)
+        )
 
     def _start_process(
         self, argv: list[str], env: dict[str, str], process: messages.Process, workdir: str

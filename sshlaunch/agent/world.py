@@ -49,10 +49,6 @@ class WorldWatch:
     def has_joined(self, pid: int) -> bool:
         return pid in self._members
 
-    def has_groups(self) -> bool:
-        """Return whether any process has ever been in a process group."""
-        return bool(self._joined)
-
     def look_for_latecomers(self) -> None:
         is_stuck = bool(self._waiting) and not _may_more_come(self._waiting)
         if is_stuck != self._is_stuck:

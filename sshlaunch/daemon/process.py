@@ -6,12 +6,12 @@ import contextlib
 import resource
 import signal
 
-from sshlaunch.hook.warm.handover import CATCHABLE
+from sshlaunch.hook.warm import handover
 
 
 def forget_the_first_command() -> None:
     """Reset the inherited signal settings and file limit, which must not affect later commands."""
-    for number in CATCHABLE - {signal.SIGPIPE, signal.SIGXFSZ}:
+    for number in handover.CATCHABLE - {signal.SIGPIPE, signal.SIGXFSZ}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -20,5 +20,5 @@ def forget_the_first_command() -> None:
 
 
 def name_process(name: str) -> None:
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
-        file.write(name)
+    with contextlib.suppress(OSError):  # only Linux has that name
+        handover.name_process(name)

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from sshlaunch.diagnose.advice import advise, start_ranks
 from sshlaunch.diagnose.culprit import Evidence, Suspect, all_were_waiting
 from sshlaunch.diagnose.model import NodeState, Outcome
+from sshlaunch.diagnose.stacks import describe_place, read_traceback
 from sshlaunch.diagnose.symptoms import hint_for, is_hardware_fault, lacks_rank
 from sshlaunch.diagnose.withheld import hint_for_withheld
 from sshlaunch.notice import Notice, name_ranks
 from sshlaunch.plan.build import starts_ranks
 from sshlaunch.plan.model import Plan
 from sshlaunch.protocol import ignored_hint
+from sshlaunch.protocol.status import Error
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 
@@ -25,6 +27,8 @@ _NOBODY_MISSING = Notice(
     "the network may have failed: run `sshlaunch check`. If that finds nothing, the ranks may have"
     " called different collectives, which `sshlaunch stacks JOB` shows while the job hangs",
 )
+# torch raises a worker's error again in the rank, with the worker's traceback as its message.
+_FROM_LOADER = r"(?s).*in DataLoader worker process \d+\.\nOriginal (Traceback.*)"
 _PREFIX = r"^(\[[^]]*\] )*(Process group watchdog thread terminated with exception: )?(\[[^]]*\] )?"
 
 
@@ -90,7 +94,7 @@ def _ending(culprit: Suspect) -> str:
         how = "exited with code 0" if culprit.code == 0 else "left the process group"
         return f"{how} early, while other ranks still needed it"
     if culprit.evidence == Evidence.ABSENT:
-        where = f": it was at {culprit.stack[-1]}" if culprit.stack else ""
+        where = f": it was at {describe_place(culprit.stack)}" if culprit.stack else ""
         return f"never arrived where other ranks timed out waiting for it{where}"
     if culprit.alarm:
         cause = re.sub(_PREFIX, "", culprit.alarm.partition("\n")[0])[:200]
@@ -99,9 +103,8 @@ def _ending(culprit: Suspect) -> str:
         return f"failed: {culprit.error['message']}"
     raised = ""
     if culprit.error:
-        message = culprit.error["message"].strip().partition("\n")[0][:200]
         verb = "was handling" if culprit.evidence == Evidence.HANDLING else "raised"
-        raised = f"{verb} {culprit.error['type']}" + (f": {message}" if message else "")
+        raised = f"{verb} {_summarise(culprit.error, culprit.node.plan.workdir)}"
     if culprit.code is None or (culprit.code == 1 and raised.startswith("raised")):
         return raised
     if culprit.code > 0:
@@ -109,6 +112,16 @@ def _ending(culprit: Suspect) -> str:
     names = {one.value: one.name for one in signal.Signals}
     by = " (the kernel's out-of-memory killer)" if culprit.out_of_memory else ""
     return f"was killed by {names.get(-culprit.code, f'signal {-culprit.code}')}{by}"
+
+
+def _summarise(error: Error, workdir: str) -> str:
+    if found := re.match(_FROM_LOADER, error["traceback"]):
+        last = found[1].rpartition("Traceback (most recent call last):\n")[2]
+        line = next((one for one in last.splitlines() if one[:1].strip()), error["type"])
+        frames = read_traceback(last, workdir)
+        return line[:200] + (f", at {describe_place(frames)}" if frames else "")
+    message = error["message"].strip().partition("\n")[0][:200]
+    return error["type"] + (f": {message}" if message else "")
 
 
 def _others(suspects: Sequence[Suspect], nodes: Sequence[NodeState]) -> list[str]:

@@ -86,8 +86,8 @@ def _has_timed_out(suspect: Suspect) -> bool:
 
 
 def _stack_of(node: NodeState, record: Rank) -> tuple[Frame, ...]:
-    frames = record.get("where", [])
-    return read_frames({"rank": record["rank"], "frames": frames}, node.plan.workdir)
+    frames, loaders = record.get("where", []), record.get("loaders", [])
+    return read_frames({"rank": None, "frames": frames, "loaders": loaders}, node.plan.workdir)
 
 
 def _records(nodes: Sequence[NodeState]) -> list[tuple[NodeState, Rank]]:
@@ -174,7 +174,7 @@ def _judge_rank(node: NodeState, record: Rank) -> Suspect | None:
             time = error.get("at", record.get("ended", float("inf"))) + node.clock
         elif error.get("in_flight") and code is None:
             leaving = any("destroy_process_group" in frame for frame in record.get("where", []))
-            leaving = leaving or "left" in record or error.get("is_fatal", False)
+            leaving = leaving or "left" in record
             evidence = Evidence.IN_FLIGHT if leaving else Evidence.HANDLING
         else:
             evidence = Evidence.OWN_FAILURE

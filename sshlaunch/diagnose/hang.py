@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sshlaunch.diagnose.model import NodeState, Outcome
-from sshlaunch.diagnose.stacks import Frame, NodeStacks, format_stacks, read_frames
+from sshlaunch.diagnose.stacks import Frame, NodeStacks, describe_place, format_stacks, read_frames
 from sshlaunch.notice import Notice, name_ranks
 from sshlaunch.protocol.status import Stack
 from sshlaunch.spec.ranges import fold_names
@@ -95,7 +95,7 @@ def _describe(nodes: Sequence[NodeState]) -> tuple[str, str | None]:
 def _read_rank(node: NodeState, stack: Stack, number: int) -> _Rank:
     frames = read_frames(stack, node.plan.workdir)
     if frames:
-        place = f"at {frames[-1]}"
+        place = f"at {describe_place(frames)}"
     else:
         place = f"ended with code {stack['code']}" if "code" in stack else "not answering"
     return _Rank(number, node.plan.host, _waits_in(stack, frames), place)

@@ -134,8 +134,8 @@ def _find_cause(
         return stopped_by_user(causes["user"]["code"])
     if "timeout" in causes:
         return TIMED_OUT
-    if wiring := causes.get("wiring"):
-        return Outcome("failed", 1, [Notice("error", wiring["detail"], wiring["hint"])])
+    if known := causes.get("wiring") or causes.get("too_late"):
+        return Outcome("failed", 1, [Notice("error", known["detail"], known["hint"])])
     if "limit" in causes:
         over = [
             (node.plan.host, stop["detail"]) for node, stop in stops if stop["reason"] == "limit"

@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from . import reporter
 from .agentsocket import AgentSocket
-from .process import surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -115,22 +114,6 @@ def has_terminal() -> bool:
     return _terminal._agent is not None
 
 
-def watch(bdb: Any) -> None:
-    """Patch Bdb and Cmd, which breakpoint(), set_trace(), post_mortem() and `-m pdb` all use."""
-    made: list[Any] = []
-
-    def note(shell: Any, completekey: object = None, stdin: Any = None, stdout: Any = None) -> None:
-        is_usual = stdin in (None, sys.stdin) and stdout in (None, sys.stdout)
-        made[:] = [shell] if is_usual and isinstance(shell, bdb.Bdb) else []
-
-    def adopt(_: object) -> None:
-        debugger = made.pop()
-        debugger.__class__ = type(type(debugger).__name__, (_Remote, type(debugger)), {})
-        debugger.stdin = debugger.stdout = _terminal
-
-    def watch_cmd(*_: Any, **__: Any) -> None:
-        shell = sys.modules["cmd"].Cmd
-        if not hasattr(shell.__init__, "__wrapped__"):
-            surround(shell, "__init__", note, adopt)
-
-    surround(bdb.Bdb, "__init__", watch_cmd)
+def connect(debugger: Any) -> None:
+    debugger.__class__ = type(type(debugger).__name__, (_Remote, type(debugger)), {})
+    debugger.stdin = debugger.stdout = _terminal

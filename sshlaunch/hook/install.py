@@ -14,19 +14,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# A module that the job imports -> our module and function that patch it.
-WATCHED = {
-    "bdb": ("debugger", "watch"),
-    "torch.cuda": ("workers", "watch_cuda"),
-    "torch.compiler": ("training", "watch_compiler"),
-    "torch.optim.optimizer": ("training", "watch_optimizers"),
-    "torch.multiprocessing.spawn": ("workers", "watch_spawn"),
-    "torch.distributed.distributed_c10d": ("workers", "watch_process_group"),
-    "torch.distributed.argparse_util": ("wiring", "watch_torchrun_flags"),
-    "torch.distributed.launcher.api": ("torchrun", "watch"),
-    "accelerate.commands.utils": ("accelerate_launch", "watch_flags"),
-    "accelerate.utils.launch": ("accelerate_launch", "watch_single_process"),
-}
+PATCHED = ("torch", "accelerate", "cmd")  # the table of patches is loaded only for these packages
 
 
 def install(warm: list[str], path: list[str]) -> None:
@@ -59,13 +47,16 @@ def _try_warm(warm: list[str], path: list[str]) -> str | None:
 
 
 class _ImportWatcher:
-    """Adapts a few modules just after the job has imported them."""
-
-    def __init__(self) -> None:
-        self._waiting = dict(WATCHED)
+    """Patches a few modules just after the job has imported them."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name not in self._waiting:
+        if name.partition(".")[0] not in PATCHED:
+            return None
+        try:
+            from . import patches
+        except Exception:  # the job may have removed our files
+            return None
+        if name not in patches.waiting:
             return None
         others = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))
         spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)
@@ -73,11 +64,10 @@ class _ImportWatcher:
             return spec
         execute = spec.loader.exec_module  # type: ignore[union-attr]
 
-        def execute_and_adapt(module: ModuleType) -> None:
+        def execute_and_patch(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name and name in self._waiting:
-                adapter, function = self._waiting.pop(name)
-                quietly(lambda: getattr(__import__(adapter, globals(), level=1), function)(module))
+            if module.__name__ in patches.waiting:
+                patches.apply(module)
 
-        quietly(setattr, spec.loader, "exec_module", execute_and_adapt)
+        quietly(setattr, spec.loader, "exec_module", execute_and_patch)
         return spec

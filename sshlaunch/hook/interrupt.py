@@ -11,7 +11,7 @@ import os
 import sys
 import time
 
-from . import exceptions
+from . import errors, threads
 from .process import quietly
 
 PATIENCE_SECONDS = 4.0  # a little longer than the agent waits
@@ -30,8 +30,9 @@ def deliver(main_thread: int, must_send: bool) -> bool:
         _signal.pthread_kill(main_thread, _signal.SIGINT)
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
-        time.sleep(0.05)
-        if _receipt[0] or isinstance(exceptions.in_flight(main_thread), KeyboardInterrupt):
+        time.sleep(0.01)
+        error = errors.in_flight(main_thread)
+        if _receipt[0] or threads.must_end or isinstance(error, KeyboardInterrupt):
             return True
     return False
 

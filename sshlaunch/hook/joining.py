@@ -18,6 +18,8 @@ def join_job(why_cold: str | None, fork: dict[str, int] | None = None) -> None:
     reporter.connect(int(rank) if rank.isdigit() else None, fork)
     if why_cold:
         reporter.tell("cold", reason=why_cold)
+    for text in reporter.early_notes:
+        reporter.note(text)
 
 
 def fall_back_on_own_copy() -> None:

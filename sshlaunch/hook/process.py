@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-_OWNER = "_SSHLAUNCH_OWNER"  # PID:RANK
+OWNER = "_SSHLAUNCH_OWNER"  # PID:RANK
 
 
 def quietly(action: Callable[..., object], *arguments: Any) -> None:
@@ -20,14 +20,12 @@ def quietly(action: Callable[..., object], *arguments: Any) -> None:
 
 
 def surround(
-    owner: object,
-    name: str,
+    real: Any,
     before: Callable[..., object] | None = None,
     after: Callable[[Any], object] | None = None,
     unless: Callable[[], bool] = bool,
-) -> None:
+) -> Any:
     """Wrap a function. `before` gets its arguments, and `after` gets its result or None."""
-    real = getattr(owner, name)
 
     def watched(*arguments: Any, **options: Any) -> Any:
         if unless():
@@ -50,20 +48,20 @@ def surround(
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(watched, attribute, getattr(real, attribute))
     vars(watched).update(vars(real), __wrapped__=real)
-    setattr(owner, name, watched)
+    return watched
 
 
 def claim(rank: str) -> None:
     """Mark this process as the owner of RANK, because its children inherit the variable too."""
-    os.environ[_OWNER] = f"{os.getpid()}:{rank}"
+    os.environ[OWNER] = f"{os.getpid()}:{rank}"
 
 
 def has_claimed() -> bool:
     """Return whether this process called `claim` before it exec'd a new interpreter."""
-    return os.environ.get(_OWNER, "").startswith(f"{os.getpid()}:")
+    return os.environ.get(OWNER, "").startswith(f"{os.getpid()}:")
 
 
 def claimed_by_ancestor() -> str | None:
     """Return the rank that an ancestor has claimed, which is "" if that ancestor is not a rank."""
-    owner, _, rank = os.environ.get(_OWNER, "").partition(":")
+    owner, _, rank = os.environ.get(OWNER, "").partition(":")
     return rank if owner and owner != str(os.getpid()) else None

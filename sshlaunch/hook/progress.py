@@ -6,13 +6,12 @@ The share of looks that find a collective under way is the share of time that th
 
 from __future__ import annotations
 
-import _thread
 import os
 import select
 import time
 from contextlib import suppress
 
-from . import collectives, reporter, training
+from . import collectives, reporter, threads, training
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,16 +22,23 @@ if TYPE_CHECKING:
 LOOK_SECONDS, REPORT_SECONDS = 0.1, 0.5
 MOST_CPU = 0.004  # the share of CPU time for sampling; with many groups we sample less often
 
-_before_group: dict[tuple[str, str], int] = {}  # a recorder keeps the counts of earlier groups
+# The counts when the default process group last changed. A recorder keeps those of earlier groups.
+_before_group: dict[tuple[str, str], int] = {}
+_steps_before_group = 0
+_has_left = False
 
 
 def watch() -> None:
-    reporter.meter = reporter.meter or Meter()
+    reporter.meter = reporter.meter or Meter().run
 
 
-def begin_anew() -> None:
+reporter.orders["watch"] = watch
+
+
+def begin_anew(has_left: bool) -> None:
     """Start counting again, because the default process group has changed."""
-    global _before_group
+    global _before_group, _steps_before_group, _has_left
+    _steps_before_group, _has_left = training.count_work(), has_left
     _before_group = _completed(collectives.read_recorders())
 
 
@@ -41,34 +47,22 @@ class Meter:
         self._looks = self._waits = 0
         self._reported = time.monotonic()
         self._completed = dict(_before_group)
-        self._enqueued: dict[tuple[str, str], int] = {}
-        self._calls = 0
+        self._work = 0, 0
         self._total = 0
-        self._in_torch = _thread.allocate_lock()
-        self._is_stopped = False
 
     def run(self, agent: AgentSocket) -> None:
         """Sample and report until the agent sends a request."""
         poll, pause = select.poll(), LOOK_SECONDS
         poll.register(agent.descriptor.number, select.POLLIN)
-        while not poll.poll(pause * 1000 * (0.5 + os.urandom(1)[0] / 255)):
-            with self._in_torch:
-                if self._is_stopped:
-                    return
-                began = time.thread_time()
-                recorders = self._look()
-                cost = time.thread_time() - began
-                pause = min(max(LOOK_SECONDS, cost / MOST_CPU), REPORT_SECONDS)
-                if time.monotonic() + pause / 2 >= self._reported + REPORT_SECONDS:
-                    with suppress(KeyError, ValueError, RuntimeError):  # its group is gone
-                        agent.send(self._report(recorders))
-                    self._looks, self._waits, self._reported = 0, 0, time.monotonic()
-
-    def stop(self) -> None:
-        """A thread that is inside torch when the interpreter ends can abort the process."""
-        self._is_stopped = True
-        if self._in_torch.acquire(timeout=1.0):
-            self._in_torch.release()
+        while not (poll.poll(pause * 1000 * (0.5 + os.urandom(1)[0] / 255)) or threads.must_end):
+            began = time.thread_time()
+            recorders = self._look()
+            cost = time.thread_time() - began
+            pause = min(max(LOOK_SECONDS, cost / MOST_CPU), REPORT_SECONDS)
+            if time.monotonic() + pause / 2 >= self._reported + REPORT_SECONDS:
+                with suppress(KeyError, ValueError, RuntimeError):  # its group is gone
+                    agent.send(self._report(recorders))
+                self._looks, self._waits, self._reported = 0, 0, time.monotonic()
 
     def _look(self) -> dict[str, Any]:
         try:
@@ -82,19 +76,21 @@ class Meter:
         # Only with TORCH_NCCL_ENABLE_TIMING does torch know when a GPU has reached a collective.
         reached = {key: enqueued[key] if at < 0 else at for key, at in started.items()}
         self._looks += 1
-        self._waits += any(reached[group] > completed[group] for group in reached)
+        self._waits += any(reached[group] != completed[group] for group in reached)
         return recorders
 
     def _report(self, recorders: dict[str, Any]) -> dict[str, Any]:
-        enqueued = collectives.count(recorders, "enqueued")
-        completed = _completed(recorders)
-        is_grouped = training.is_grouped()
-        calls = _count_calls() if is_grouped and recorders else {}
-        # torch does not record gloo's send and recv. They appear as calls that enqueue nothing.
-        has_sent = (calls.get("gloo") or 0) > self._calls and enqueued == self._enqueued
-        has_moved = has_sent or completed != self._completed
-        self._completed, self._enqueued, self._calls = completed, enqueued, calls.get("gloo") or 0
-        self._total = max(self._total, sum(completed.values()))
+        completed, is_grouped = _completed(recorders), training.is_grouped()
+        calls = _count_calls() if is_grouped else {}
+        # torch records neither gloo's send and recv, nor what a CUDA graph replays.
+        work = training.count_work(), sum(filter(None, calls.values()))
+        has_completed = completed != self._completed
+        has_moved = has_completed or work != self._work
+        self._completed, self._work = completed, work
+        self._total = max(self._total + has_completed, sum(completed.values()))
+        # The first call may wait for a rank that still loads. A second shows that it has returned.
+        has_exchanged = completed != _before_group or any((n or 0) > 1 for n in calls.values())
+        has_stepped = work[0] > _steps_before_group and not _has_left
         return {
             "op": "progress",
             "looks": self._looks,
@@ -102,7 +98,9 @@ class Meter:
             "collectives": self._total,
             "steps": training.all_steps,
             "has_moved": has_moved,
-            "has_begun": is_grouped and completed != _before_group,
+            "has_begun": has_stepped or (is_grouped and has_exchanged),
+            "has_peers": is_grouped and training.world_size() > 1,
+            "is_nccl_busy": collectives.is_nccl_busy(recorders),
             "why_blind": _why_blind(recorders, calls) if is_grouped else None,
         }
 

@@ -16,21 +16,14 @@ import os
 import re
 import sys
 
-from . import exceptions
+from . import errors, threads
 from .agentsocket import AgentSocket, Descriptor
 from .process import claimed_by_ancestor, quietly
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, TracebackType
-    from typing import Any, Callable, Mapping, Protocol
-
-    class Meter(Protocol):
-        """What the thread does between the agent's questions."""
-
-        def run(self, agent: AgentSocket) -> None: ...
-        def stop(self) -> None: ...
-
+    from typing import Any, Callable, Mapping
 
 MAX_FRAMES = 200
 RETRIED = "_SSHLAUNCH_RETRIED"  # torchrun's hook sets this for its workers
@@ -39,7 +32,8 @@ LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer", "accelera
 
 orders: dict[str, Callable[[], object]] = {}  # handlers for the agent's other requests
 rank: int | None = None
-meter: Meter | None = None
+meter: Callable[[AgentSocket], object] | None = None  # runs until the agent sends a request
+early_notes: list[str] = []  # those of a warm process, for its forks to send
 is_fork = False  # whether this process is a fork of a warm process
 _agent: AgentSocket | None = None
 _dump_file: Descriptor | None = None
@@ -48,7 +42,8 @@ _watching = False
 _reported: BaseException | None = None
 
 
-def connect(own_rank: int | None, fork: dict[str, int] | None = None) -> None:
+def connect(own_rank: int | None, fork: dict[str, int] | None = None, loads_for: int = 0) -> None:
+    """A DataLoader's worker gives the pid of the process that it `loads_for`."""
     global _agent, rank, is_fork
     rank, is_fork = own_rank, fork is not None
     shared = [] if rank is None else os.environ.get("_SSHLAUNCH_PIPES", "").split(",")
@@ -58,7 +53,8 @@ def connect(own_rank: int | None, fork: dict[str, int] | None = None) -> None:
     agent = AgentSocket()
     pipes = {stream: os.pipe() for stream in set(streams.values())}
     greeting = {"role": "hook", "pid": os.getpid(), "rank": rank, "streams": list(pipes)}
-    agent.send({**greeting, "fork": fork}, fds=[read_end for read_end, _ in pipes.values()])
+    greeting.update(fork=fork, loads_for=loads_for)
+    agent.send(greeting, fds=[read_end for read_end, _ in pipes.values()])
     for fd, stream in streams.items():
         os.dup2(pipes[stream][1], fd)
     for fd in (end for pipe in pipes.values() for end in pipe):
@@ -68,12 +64,7 @@ def connect(own_rank: int | None, fork: dict[str, int] | None = None) -> None:
             os.dup2(nothing.fileno(), 0)
     _agent = agent
     quietly(_start_dumps)
-    # The thread inherits this mask, so signals still interrupt the job's own threads.
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-    try:
-        _thread.start_new_thread(quietly, (_serve, agent))
-    finally:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+    threads.start(_serve, agent)
     _watch_for_the_end()
     mention_gpus()
 
@@ -84,6 +75,13 @@ def tell(op: str, **facts: Any) -> None:
         connect(None)
     if _agent:
         _agent.send({"op": op, **facts})
+
+
+def note(text: str) -> None:
+    if "_SSHLAUNCH_PARENT" in os.environ:
+        early_notes.append(text)
+    else:
+        tell("note", text=text)
 
 
 def about_program() -> dict[str, str]:
@@ -132,7 +130,7 @@ def _watch_for_the_end() -> None:
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         if getattr(sys, "last_value", None) is error:  # otherwise the job is only logging
-            quietly(lambda: report(error, is_fatal=not will_be_retried()))
+            quietly(lambda: report(error, ends_job=not will_be_retried()))
         previous(kind, error, trace)
 
     sys.excepthook = excepthook
@@ -157,25 +155,26 @@ def _forget_parent() -> None:
     """Drop the parent's state after a fork, because a DataLoader worker is not the rank."""
     global _agent, _main_thread, meter
     meter = None
+    threads.forget()
     agent, _agent, _main_thread = _agent, None, _thread.get_ident()
     if agent:
         agent.descriptor.close()
     _stop_dumps()
 
 
-def report(error: BaseException | None, is_fatal: bool = False) -> None:
+def report(error: BaseException | None, ends_job: bool = False) -> None:
     global _reported
     if _agent and error is not None and error is not _reported:
         _reported = error
-        tell("error", **exceptions.describe(error), is_fatal=is_fatal)
+        tell("error", **errors.describe(error), ends_job=ends_job)
 
 
 def _exiting() -> None:
     if _agent:
         report(getattr(sys, "last_value", None))  # the job may have its own excepthook
-        tell("exiting")
-        if meter:
-            meter.stop()
+        threads.must_end = True
+        tell("exiting")  # the agent's answer wakes our thread
+        threads.wait()
 
 
 def _main_stack() -> list[tuple[str, int, str]]:
@@ -192,8 +191,10 @@ def _serve(agent: AgentSocket) -> None:
     try:
         while True:
             if meter:
-                quietly(meter.run, agent)
+                quietly(meter, agent)
             request, _ = agent.receive()
+            if request["op"] == "bye":
+                return
             if _dump_file and not _dump_file.is_ours():
                 _stop_dumps()
             quietly(_answer, agent, request)
@@ -208,28 +209,23 @@ def _answer(agent: AgentSocket, request: dict[str, Any]) -> None:
     found: dict[str, Any]
     if request["op"] == "stack":
         agent.send({"op": "answer", "id": request["id"], "frames": _main_stack()})
-    elif request["op"] == "stall":
+    elif request["op"] in ("stall", "ending"):
         found = {"frames": _main_stack()}
-        quietly(_look_for_waits, found, True)
-        agent.send({"op": "answer", "id": request["id"], **found})
-    elif request["op"] == "exception":
-        error = exceptions.in_flight(_main_thread)
-        found = {"frames": _main_stack()}
-        found["error"] = error and {**exceptions.describe(error), "in_flight": True}
-        quietly(_look_for_waits, found)
+        if request["op"] == "ending" and (error := errors.in_flight(_main_thread)):
+            found["error"] = {**errors.describe(error), "in_flight": True}
+        quietly(_look_for_waits, found, request["op"] == "ending")
         agent.send({"op": "answer", "id": request["id"], **found})
     elif request["op"] == "interrupt":
-        _thread.start_new_thread(quietly, (_interrupt, request["must_send"]))
+        threads.start(_interrupt, request["must_send"])
     else:
         orders[request["op"]]()
 
 
-def _look_for_waits(found: dict[str, Any], names_it: bool = False) -> None:
+def _look_for_waits(found: dict[str, Any], is_ending: bool) -> None:
     if "torch" in sys.modules:
-        from .collectives import awaited, is_waiting
+        from .collectives import describe_wait
 
-        found["is_waiting"] = is_waiting(found["frames"])
-        found["collective"] = awaited() if names_it else None
+        found.update(describe_wait(found["frames"], is_ending))
 
 
 def _interrupt(must_send: bool) -> None:

@@ -1,7 +1,6 @@
-"""Runs inside torchrun: reports each worker's exit at once, and stops torchrun from reacting.
+"""Observes torchrun: its flags, its rendezvous, and each worker's exit.
 
-Left alone, torchrun reports a death up to 30 s late and as status 1, signals the other workers a
-second time, and cuts their checkpoints short.
+torchrun itself reports a worker's death up to 30 s late, and always as status 1.
 """
 
 from __future__ import annotations
@@ -14,44 +13,68 @@ from .process import claim, quietly, surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import subprocess
     from typing import Any
 
-LEAVING_SECONDS = 1.0
+OTHER_FLAGS = ("standalone", "rdzv_backend", "rdzv_endpoint", "rdzv_id")
 
-_holding = False
-_clock: Any = None
+is_running = False  # other programs may use torchrun's classes too
+is_holding = False  # the agent is stopping the job
+running: dict[int, tuple[int, bool]] = {}  # by pid: the rank, and whether torchrun would retry it
+reported: set[int] = set()  # the workers whose exit is final
 
 
-def watch(launcher: Any) -> None:
-    surround(launcher, "launch_agent", _begin, lambda _: reporter.tell("met"))
-    agents: list[Any] = []
-    surround(
-        launcher.LocalElasticAgent,
-        "_exit_barrier",
-        agents.append,
-        lambda _: _see_others_leave(agents.pop()),
+def watch_flag(read_flag: Any) -> Any:
+    def note(action: Any, parser: Any, flags: Any, value: Any, name: str) -> None:
+        if action.dest in wiring.NAMES + OTHER_FLAGS:
+            wiring.typed.append(name if action.dest == "standalone" else f"{name} {value}")
+
+    return surround(read_flag, note)
+
+
+def watch_refusal(refuse: Any) -> Any:
+    def note(parser: Any, message: str) -> None:
+        modules = {type(action).__module__ for action in parser._actions}
+        if "torch.distributed.argparse_util" in modules and "--version" not in sys.argv:
+            reporter.tell("refused", message=message)
+
+    return surround(refuse, note)
+
+
+def watch_launch(launch: Any) -> Any:
+    return surround(launch, _begin, lambda _: reporter.tell("met"))
+
+
+def watch_workers(start_worker: Any) -> Any:
+    started: dict[str, str] = {}
+
+    def note(handler: Any, args: Any, env: dict[str, str]) -> None:
+        count, most = env["TORCHELASTIC_RESTART_COUNT"], env["TORCHELASTIC_MAX_RESTARTS"]
+        env[reporter.RETRIED] = "1" * (int(count) < int(most))
+        started.update(env)
+
+    return surround(
+        start_worker, note, lambda worker: _watch_worker(worker, started), lambda: not is_running
     )
-    surround(launcher.LocalElasticAgent, "_start_workers", lambda *_: reporter.tell("met"))
+
+
+def poll(worker: Any) -> int | None:
+    """Return a worker's exit code, and report it unless torchrun is to try again."""
+    code: int | None = type(worker).poll(worker)
+    if code is not None and worker.pid in running:
+        rank, will_be_retried = running.pop(worker.pid)
+        if code == 0 or is_holding or not will_be_retried:
+            reported.add(worker.pid)
+            quietly(lambda: reporter.tell("ended", rank=rank, code=code))
+    return code
 
 
 def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) -> None:
+    global is_running
+    is_running = True
     claim("")  # torchrun is not a rank, even if it inherited RANK; its workers are
     reporter.orders.update(hold=_hold, leave=lambda: os._exit(1))
-    typed = os.environ.pop("_SSHLAUNCH_TYPED", " ".join(wiring.typed))
-    reporter.tell("torchrun", flags=typed)
-    quietly(wiring.fit_c10d, config)
-    handler = sys.modules["torch.distributed.elastic.multiprocessing.api"].SubprocessHandler
-    if not hasattr(handler._popen, "__wrapped__"):
-        started: dict[str, str] = {}
-        surround(
-            handler,
-            "_popen",
-            lambda handler, args, env: started.update(_count_restarts(env)),
-            lambda worker: _watch_worker(worker, started),
-        )
+    reporter.tell("torchrun", flags=os.environ.pop("_SSHLAUNCH_TYPED", " ".join(wiring.typed)))
     scripts = (word for word in map(str, words) if word.endswith(".py"))
-    place = wiring.locate(config.rdzv_endpoint)
     reporter.tell(
         "waiting",
         backend=config.rdzv_backend,
@@ -59,72 +82,16 @@ def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) 
         rank=config.rdzv_configs.get("rank"),
         run_id=config.run_id if config.rdzv_backend != "static" else "",
         program=f"-m {words[2]}" if list(words[1:2]) == ["-m"] else next(scripts, ""),
-        **place,
+        **wiring.locate(config.rdzv_endpoint),
     )
-    if reporter.is_fork:
-        _shorten_waits(config, place)
-
-
-def _count_restarts(env: dict[str, str]) -> dict[str, str]:
-    """Add our restarts to torchrun's, since a script may resume only if the count is above 0."""
-    names = ("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
-    count, most = (int(env.get(name, 0)) for name in names)
-    attempt, most_attempts = map(int, env.get("_SSHLAUNCH_RESTARTS", "0 0").split())
-    env[reporter.RETRIED] = "1" * (count < most)
-    counts = attempt * (most + 1) + count, most_attempts * (most + 1) + most
-    env.update(zip(names, map(str, counts)))
-    return env
-
-
-def _shorten_waits(config: Any, place: dict[str, Any]) -> None:
-    global _clock
-    from .warm import waits
-
-    _clock = waits.WakingClock()
-    vars(sys.modules["torch.distributed.elastic.agent.server.api"])["time"] = _clock
-    is_static = config.rdzv_backend == "static"
-    if place["port"] and (config.rdzv_configs.get("rank") if is_static else not place["is_here"]):
-        waits.wait_for_store(place["host"], place["port"])
-
-
-def _see_others_leave(agent: Any) -> None:
-    """Let the node with the store leave last. Otherwise the other nodes log a long error."""
-    import time
-
-    group, store = agent._worker_group, agent._store
-    if group.spec.rdzv_handler.get_backend() != "static":
-        time.sleep(LEAVING_SECONDS / 10 * reporter.is_fork)  # any node may have the store
-    elif group.group_rank:
-        store.set(f"sshlaunch/left/{group.group_rank}", "")
-    elif reporter.is_fork:  # only a fork needs to wait; a cold process exits slowly enough
-        keys = [f"sshlaunch/left/{rank}" for rank in range(1, group.group_world_size)]
-        deadline = time.monotonic() + LEAVING_SECONDS
-        while keys and not store.check(keys) and time.monotonic() < deadline:
-            time.sleep(0.001)
 
 
 def _hold() -> None:
-    global _holding
-    _holding = True
+    global is_holding
+    is_holding = True
 
 
-def _watch_worker(worker: subprocess.Popen[bytes], env: dict[str, str]) -> None:
-    rank = int(env["RANK"])
-    restarts_left = reporter.will_be_retried(env)
-    reporter.tell("spawned", rank=rank, pid=worker.pid)
-    real_poll = worker.poll
-    reported = False
-
-    def poll() -> int | None:
-        nonlocal reported
-        code = real_poll()
-        if code is None or (code != 0 and restarts_left and not _holding):
-            return code  # the user has asked torchrun itself to retry
-        if not reported:
-            reported = True
-            quietly(lambda: reporter.tell("ended", rank=rank, code=code))
-        return None if code != 0 or _holding else 0
-
-    worker.poll = poll  # type: ignore[method-assign]
-    if _clock:
-        _clock.watch(worker.pid)
+def _watch_worker(worker: Any, env: dict[str, str]) -> None:
+    running[worker.pid] = int(env["RANK"]), reporter.will_be_retried(env)
+    reporter.tell("spawned", rank=int(env["RANK"]), pid=worker.pid)
+    vars(worker).setdefault("poll", lambda: poll(worker))  # unless `repairs.hide_exits` calls it

@@ -13,17 +13,16 @@ from .process import quietly, surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 # These exchange gradients without torch's process group.
 OTHER_CHANNELS = ("horovod", "torchft", "hivemind", "mpi4py")
-# Every function of torch.distributed that moves tensors calls one of these. They are the only sign
-# of send and recv, which do not count as collectives.
-TENSOR_CHECKS = ("_check_single_tensor", "_check_tensor_list")
 
 all_steps = 0
-_c10d: Any = None
-_compiler: Any = None
+_replays = 0
+_is_compiling: Callable[[], bool] = (
+    bool  # torch.compile traces our code, which must then do nothing
+)
 _is_settled = False
 _steps = 0
 _has_exchanged = False
@@ -31,41 +30,59 @@ _barriers = 0  # how many of the collectives were barriers, which carry no data
 _told: dict[str, Any] = {}
 
 
-def watch_optimizers(optimizer: Any) -> None:
-    def after_step(*_: Any) -> None:
+def watch_compiler(is_compiling: Any) -> Any:
+    global _is_compiling
+    _is_compiling = is_compiling
+    return is_compiling
+
+
+def count_steps(register: Any) -> Any:
+    def after_step(optimizer: object, arguments: object, options: object) -> None:
         global all_steps
         if not _is_compiling():
             all_steps += 1
             if not _is_settled:
                 quietly(_count_step)
 
-    optimizer.register_optimizer_step_post_hook(after_step)
+    register(after_step)
     atexit.register(quietly, look_again)
+    return register
 
 
-def watch_compiler(compiler: Any) -> None:
-    global _compiler
-    _compiler = compiler if hasattr(compiler, "is_compiling") else None
+def count_replays(replay: Any) -> Any:
+    def count(_: object) -> None:
+        global _replays
+        _replays += 1
+
+    return surround(replay, after=count, unless=lambda: _is_compiling())
 
 
-def watch_exchanges(c10d: Any) -> None:
-    global _c10d
-    _c10d = c10d
-
-    def count_barrier(sign: int) -> None:
+def count_barriers(barrier: Any) -> Any:
+    def count(sign: int) -> None:
         global _barriers
         if not _has_exchanged:
             _barriers += sign * _count_collectives()
 
-    surround(
-        c10d,
-        "barrier",
-        lambda *_, **__: count_barrier(-1),
-        lambda _: count_barrier(1),
-        _is_compiling,
+    return surround(
+        barrier, lambda *_, **__: count(-1), lambda _: count(1), lambda: _is_compiling()
     )
-    for name in TENSOR_CHECKS:
-        _watch_once(name)
+
+
+def watch_first_exchange(check_tensors: Any) -> Any:
+    """Each function that moves tensors checks them. That is the only sign of send and recv."""
+
+    def note(*_: Any, **__: Any) -> None:
+        global _has_exchanged
+        setattr(_c10d(), check_tensors.__name__, check_tensors)
+        _has_exchanged = True
+        look_again()
+
+    return surround(check_tensors, note, unless=lambda: _is_compiling())
+
+
+def count_work() -> int:
+    """A CUDA graph may replay a whole step, and then the optimizer is not called."""
+    return all_steps + _replays
 
 
 def begin_anew() -> None:
@@ -81,30 +98,21 @@ def look_again() -> None:
 
 
 def is_grouped() -> bool:
-    return bool(_c10d and _c10d.is_initialized())
+    return bool(_c10d() and _c10d().is_initialized())
+
+
+def world_size() -> int:
+    return int(_c10d().get_world_size())
 
 
 def backends() -> list[Any]:
-    """Return the backends of all groups. A backend is listed once for each kind of device."""
-    groups = list(_c10d._world.pg_map)
+    """Return the backends of all groups that move data, once for each kind of device."""
+    groups = [group for group, (name, *_) in list(_c10d()._world.pg_map.items()) if name != "fake"]
     return [group._get_backend(device) for group in groups for device in group._device_types]
 
 
-def _is_compiling() -> bool:
-    """torch.compile traces our wrappers too, so they must do nothing while it compiles."""
-    return bool(_compiler and _compiler.is_compiling())
-
-
-def _watch_once(name: str) -> None:
-    real = getattr(_c10d, name)
-
-    def note(*_: Any, **__: Any) -> None:
-        global _has_exchanged
-        setattr(_c10d, name, real)
-        _has_exchanged = True
-        look_again()
-
-    surround(_c10d, name, note, unless=_is_compiling)
+def _c10d() -> Any:
+    return sys.modules.get("torch.distributed.distributed_c10d")
 
 
 def _count_step() -> None:
@@ -116,12 +124,13 @@ def _count_step() -> None:
 
 def _report() -> None:
     global _is_settled, _has_exchanged, _told
-    rank, size = (_c10d.get_rank(), _c10d.get_world_size()) if is_grouped() else (0, 1)
+    rank, size = (_c10d().get_rank(), world_size()) if is_grouped() else (0, 1)
     rpc = sys.modules.get("torch.distributed.rpc.api")
     if any(name in sys.modules for name in OTHER_CHANNELS) or (
         rpc and rpc._is_current_rpc_agent_set()
     ):
         _is_settled = True
+        reporter.tell("training")
         return
     if size > 1 and not _has_exchanged:
         _has_exchanged = True  # stays True for a backend that does not count its calls

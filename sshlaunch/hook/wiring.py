@@ -1,20 +1,15 @@
-"""Adapts a torchrun that a script has started to the job, and records the script's flags."""
+"""Where the job's nodes and its store are, as we have planned it and as a script has asked."""
 
 from __future__ import annotations
 
 import _socket
 import os
-import sys
-
-from . import loopback, reporter
-from .process import surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 NAMES = ("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port")
-OTHER_FLAGS = ("standalone", "rdzv_backend", "rdzv_endpoint", "rdzv_id")
 
 typed: list[str] = ["torchrun"]  # the launcher, and the flags that affect the rendezvous
 
@@ -22,6 +17,18 @@ typed: list[str] = ["torchrun"]  # the launcher, and the flags that affect the r
 def ours() -> dict[str, str]:
     """Return our original values for NAMES. The result is empty if we started the ranks."""
     return dict(zip(NAMES, os.environ.get("_SSHLAUNCH_WIRING", "").split()))
+
+
+def addresses() -> list[str]:
+    return os.environ["SSHLAUNCH_NODES"].split(",")
+
+
+def locate_store(url: str) -> dict[str, Any]:
+    """Locate the store that `init_process_group` uses. Raises KeyError if it is not on TCP."""
+    scheme, _, place = url.partition("?")[0].partition("://")
+    if scheme == "env":
+        return locate(f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
+    return locate({"tcp": place}[scheme])
 
 
 def locate(endpoint: str) -> dict[str, Any]:
@@ -49,59 +56,3 @@ def _is_own(family: int, target: Any) -> bool:
         return False
     finally:
         asking.close()
-
-
-def watch_torchrun_flags(actions: Any) -> None:
-    """Record torchrun's flags. A one-node run must not get the defaults from our PET_* values."""
-    usual: dict[str, object] = {}
-    given: set[str] = set()
-
-    def declare(action: Any, dest: str, default: object = None, **_: Any) -> None:
-        usual[dest] = default
-
-    def read(action: Any, parser: Any, flags: Any, value: Any, name: str) -> None:
-        given.add(action.dest)
-        if action.dest in NAMES + OTHER_FLAGS:
-            typed.append(name if action.dest == "standalone" else f"{name} {value}")
-        wiring = ours()
-        is_alone = action.dest == "standalone" or (action.dest, value) == ("nnodes", "1")
-        if is_alone and wiring.get("nnodes", "1") != "1":
-            kept = given if action.dest == "standalone" else given | {"nproc_per_node"}
-            for dest in set(NAMES) - kept:
-                if os.environ.get(f"PET_{dest.upper()}") == wiring[dest]:
-                    setattr(flags, dest, usual[dest])
-
-    def refuse(parser: Any, message: str) -> None:
-        is_torchrun = any(isinstance(action, actions.env) for action in parser._actions)
-        if is_torchrun and "--version" not in sys.argv:
-            reporter.tell("refused", message=message)
-
-    surround(actions.env, "__init__", declare)
-    surround(actions.env, "__call__", read)
-    surround(actions.check_env, "__call__", read)
-    surround(sys.modules["argparse"].ArgumentParser, "error", refuse)
-
-
-def fit_c10d(config: Any) -> None:
-    """Give c10d our addresses. The hostname often resolves to 127.0.1.1 or the wrong network."""
-    wiring = ours()
-    if not wiring or config.rdzv_backend != "c10d":
-        return
-    addresses = os.environ["SSHLAUNCH_NODES"].split(",")
-    if config.max_nodes > 1 or loopback.is_wanted():
-        config.local_addr = config.local_addr or addresses[int(wiring["node_rank"])]
-    package = sys.modules["torch.distributed.elastic.rendezvous"]
-    __import__(f"{package.__name__}.c10d_rendezvous_backend")  # torchrun is about to do the same
-    backend = package.c10d_rendezvous_backend
-    is_this_machine = backend._matches_machine_hostname
-    backend._matches_machine_hostname = lambda host: (
-        locate(f"{host}:0")["is_here"] or is_this_machine(host)
-    )
-
-    def place(node: Any) -> tuple[object, ...]:
-        listed = addresses.index(node.addr) if node.addr in addresses else len(addresses)
-        return listed, node.addr, node.pid, node.local_id
-
-    # torchrun ranks the nodes by sorting them. Sort in our order, so that rank 0 is our node 0.
-    participant = package.dynamic_rendezvous._NodeDesc
-    participant.__lt__ = lambda one, other: place(one) < place(other)

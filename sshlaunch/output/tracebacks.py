@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from sshlaunch.output.entries import Chunk
 
 HEAD = b"Traceback (most recent call last):"
+INTERRUPT = b"KeyboardInterrupt"
 HOLD_SECONDS = 3.0
 HOLD_WHILE_STOPPING = 6.0
 MOST_BYTES = 1 << 17
@@ -23,9 +24,11 @@ MOST_BYTES = 1 << 17
 # torch puts `[rank3]: ` before each line of a traceback. Otherwise we find its end by indentation.
 _PREFIX = rb"\[rank\d+\]: ?"
 _PLAIN = re.escape(HEAD) + rb"\n(?:[ \t].*\n)+\S.*\n"
-_LINK = rb"(?:\S.*\n){0,10}\n(?:During handling of|The above exception was) .*\n\n"
+_CAUSE = rb"(?:During handling of|The above exception was) .*\n"
+_LINK = rb"(?:\S.*\n){0,10}\n%s\n" % _CAUSE
 _TRACEBACK = re.compile(
-    rb"(?m)^(?:(%s)%s\n(?:\1.*\n)+|%s(?:%s%s)*)" % (_PREFIX, re.escape(HEAD), _PLAIN, _LINK, _PLAIN)
+    rb"(?m)^(?:(%s)%s\n(?:\1.*\n|\n\1%s\n)+|%s(?:%s%s)*)"
+    % (_PREFIX, re.escape(HEAD), _CAUSE, _PLAIN, _LINK, _PLAIN)
 )
 
 
@@ -86,9 +89,12 @@ class Tracebacks:
         for match in _TRACEBACK.finditer(text):
             lines = re.sub(rb"(?m)^" + _PREFIX, b"", match[0]).rpartition(HEAD)[2].splitlines()
             error = _without_numbers(next((one for one in lines if one[:1].strip()), HEAD))
+            is_consequence = self._is_consequence(match[0].decode(errors="replace"))
+            if self._is_by_user and is_consequence and error != INTERRUPT:
+                # A lost peer is news only where a rank was handling the interrupt, as to save.
+                error = b"lost peer" if INTERRUPT in match[0] else INTERRUPT
             is_old = error in self._shown or _is_line_of(reported, error)
             self._shown.add(error)
-            is_consequence = self._is_consequence(match[0].decode(errors="replace"))
             if is_old or (is_consequence and not self._is_by_user):
                 kept, end = kept + text[end : match.start()], match.end()
                 for line in text[end:].splitlines(keepends=True):  # the rest of its message

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> 
     # These come late: only the survey has shown that the node's scripts mention them.
     defaults = {name: spec.environment.forwarded[name] for name in member.facts.mentioned}
     defaults["PYTHONUNBUFFERED"] = "1"
+    if spec.hang_timeout and leaves_recorder_off(member.facts.torch_version):
+        defaults["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
     env = {
         "SSHLAUNCH_JOB_ID": plan.job_id,
         "SSHLAUNCH_NODES": ",".join(one.address for one in plan.nodes),
@@ -63,6 +66,11 @@ def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> 
     unset = [name for name in STALE if name not in env and name not in asked_for]
     container = member.facts.container["command"] if member.facts.container else ()
     return NodeVariables(defaults, env, [*unset, *member.share.unset], by_rank, container)
+
+
+def leaves_recorder_off(torch_version: str | None) -> bool:
+    """True also for an unknown version. Later ones warn that the variable is deprecated."""
+    return [int(number) for number in re.findall(r"\d+", torch_version or "")[:3]] <= [2, 9, 0]
 
 
 def _as_torchrun(spec: JobSpec, plan: Plan, node: NodePlan, local: int) -> dict[str, str]:

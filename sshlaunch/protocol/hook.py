@@ -1,6 +1,6 @@
 """What reaches the agent through its Unix socket: mostly the hook's reports.
 
-The agent asks the hook with an `op` of stack, stall, exception, watch, interrupt, hold or leave.
+The agent sends the hook an `op` of stack, stall, ending, watch, interrupt, hold, leave or bye.
 """
 
 from typing import Literal, TypedDict
@@ -22,11 +22,19 @@ class HookGreeting(TypedDict):
     rank: int | None
     streams: list[int]
     fork: Fork | None
+    loads_for: int  # for a DataLoader's worker, the pid of the process that it serves; else 0
 
 
 class DebuggerGreeting(TypedDict):
     role: Literal["debugger"]
     rank: int
+
+
+class TooLate(TypedDict):
+    """A fork did something that must come before an import, and cannot start again."""
+
+    role: Literal["too_late"]
+    what: str
 
 
 class GlanceGreeting(TypedDict):
@@ -76,8 +84,10 @@ class Progressed(TypedDict):
     waits: int  # how many of these samples found a collective in progress
     collectives: int  # the total number of completed collectives
     steps: int  # the total number of optimizer steps
-    has_moved: bool  # a collective has completed since the last report, or a message was sent
-    has_begun: bool  # the process is in a process group that has completed a collective
+    has_moved: bool  # since the last report: a collective, a send, a step or a graph's replay
+    has_begun: bool  # it has done one of these, and has not left its process group since
+    has_peers: bool  # it is in a process group with others
+    is_nccl_busy: bool  # a collective or a send of NCCL has not completed
     why_blind: str | None  # why its collectives cannot be seen
 
 
@@ -94,11 +104,9 @@ class RunsCold(TypedDict):
     reason: str
 
 
-class SetTooLate(TypedDict):
-    """A fork did something that must come before an import, which the warm parent had made."""
-
-    op: Literal["too_late"]
-    what: str  # such as "set OMP_NUM_THREADS"
+class Note(TypedDict):
+    op: Literal["note"]
+    text: str
 
 
 class WorkerSpawned(TypedDict):
@@ -123,13 +131,21 @@ class Raised(Error):
     op: Literal["error"]
 
 
+class Unwinding(Error):
+    """The process begins to destroy its process group, with this error in flight."""
+
+    op: Literal["unwinding"]
+
+
 class Milestone(TypedDict):
-    """`met` says that a rendezvous ended; `unblocked`, that a teardown after a fatal error did."""
+    """`met` says that a rendezvous ended, and `unblocked` that a teardown did. `training` says
+    that the process has stepped, and exchanges its gradients outside torch's process groups.
+    """
 
-    op: Literal["met", "left", "unblocked", "interrupted", "exiting"]
+    op: Literal["met", "left", "unblocked", "training", "interrupted", "exiting"]
 
 
-Greeting = HookGreeting | DebuggerGreeting | GlanceGreeting | SessionGreeting
+Greeting = HookGreeting | DebuggerGreeting | TooLate | GlanceGreeting | SessionGreeting
 HookReport = (
     HookAnswer
     | TorchrunBegan
@@ -142,7 +158,8 @@ HookReport = (
     | Progressed
     | OtherGpus
     | RunsCold
-    | SetTooLate
+    | Note
     | Raised
+    | Unwinding
     | Milestone
 )

@@ -13,6 +13,7 @@ StopReason = Literal[
     "lost",  # a node or an agent went away
     "limit",  # the job used more memory than it may
     "wiring",  # the nodes train apart, or wait for each other in ways that can never meet
+    "too_late",  # with --warm, an import has missed one of the job's settings
     "objection",  # a check on this node has failed
     "hang",  # --hang-timeout ran out
     "done",  # not a failure: every node's command has ended, so leftovers may be stopped
@@ -44,7 +45,7 @@ class _Error(TypedDict):
 class Error(_Error, total=False):
     code: int  # the code of a SystemExit
     in_flight: bool  # the exception was still being handled
-    is_fatal: bool  # nothing will catch the exception or restart the process
+    ends_job: bool  # nothing has caught the exception, and nothing will restart the process
     at: float
     pid: int
 
@@ -106,7 +107,7 @@ class Span(TypedDict):
 
 class Pace(TypedDict):
     rank: int | None
-    quiet: float | None  # seconds since it last completed a collective
+    quiet: float | None  # seconds since it last made progress
     windows: list[list[Span]]  # a short and a long recent period, each split into equal parts
 
 
@@ -120,6 +121,7 @@ class Stack(_Stack, total=False):
     code: int  # the exit code, if the rank has ended
     is_waiting: bool | None  # waits for a collective. This and `collective` are only for a stall
     collective: str | None
+    loaders: list["Stack"]  # of its DataLoader workers, if it waits for a batch
 
 
 class Leftover(TypedDict):
@@ -139,6 +141,7 @@ class Rank(_Rank, total=False):
     error: Error  # its uncaught exception, or the one in flight when the stop began
     where: list[Frame]  # its innermost frames when the stop began
     is_waiting: bool | None  # whether it waited for a collective when the stop began
+    loaders: list[Stack]  # where its DataLoader workers were then, if it waited for a batch
     left: float  # when it began to destroy its process group
     tail: str
     alarm: str  # what NCCL's watchdog, or an uncaught C++ exception, last printed
@@ -190,6 +193,7 @@ class Status(TypedDict, total=False):
     leftovers: list[Leftover]  # the leftover processes that we stopped
     survivors: list[Survivor]  # processes that could not be killed
     reaches: list[tuple[int, bool]]  # whether it could reach these nodes when the stop began
+    notes: list[str]
     warnings: list[str]
     objections: list[Objection]  # any of these fails the job
     gpu_usage: list[dict[str, Any]]

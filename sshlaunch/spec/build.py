@@ -82,6 +82,7 @@ def build_spec(
     environment = replace(environment, job_file=job_file, hostfile=_hostfile(given))
     objections += [] if earlier else slips.about_hosts(hosts, counts_gpus="gpu" in keys)
     objections += slips.about_job_file(command, given)
+    objections += slips.about_the_hook(fields)
     enforce(objections, fields.get("allow", ()), InputError)
     spec = JobSpec(
         command=command,
@@ -90,7 +91,6 @@ def build_spec(
         local="local" in given,
         keeps_order="rank_order" not in given,
         environment=environment,
-        warnings=tuple(slips.about_the_hook(fields)),
         ssh=SshOptions(**_read_fields(given, SSH_OPTIONS)),
         **fields,
     )

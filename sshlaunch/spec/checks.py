@@ -35,6 +35,7 @@ CHECKS = {
     "busy-gpu": "use the busy GPUs too",
     "queue-jump": "go ahead of the waiting jobs",
     "apart": "skip only this check",
+    "unguarded": "run without that guard",
     "background": "have it ended at once",
     "unsaved-files": "let them go",
     "lost-output": "accept the loss",

@@ -10,7 +10,7 @@ from itertools import pairwise
 from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.envfile import SECOND_ASSIGNMENT
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.model import Command, Host, InputWarning
+from sshlaunch.spec.model import Command, Host
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.values import BareGpuNumber
 
@@ -82,13 +82,11 @@ def about_job_file(command: Command, given: Mapping[str, Given]) -> Iterator[Obj
             )
 
 
-def about_the_hook(fields: Mapping[str, object]) -> Iterator[InputWarning]:
+def about_the_hook(fields: Mapping[str, object]) -> Iterator[Objection]:
     if fields.get("hang_timeout") and fields.get("hook") is False:
-        text = "--hang-timeout cannot see progress, and has no effect, because of --no-hook"
-        yield InputWarning(text, "leave out --no-hook, or limit the whole job with --timeout")
-    if fields.get("warm") and fields.get("hook") is False:
-        text = "runs cold: --warm cannot keep torch imported for a job with --no-hook"
-        yield InputWarning(text, "leave out --no-hook; with it, only the connections are kept")
+        text = "--hang-timeout cannot see progress, because of --no-hook"
+        fix = "leave out --no-hook, limit the whole job with --timeout instead"
+        yield Objection("unguarded", text, fix)
 
 
 def about_late_options(command: Command) -> str | None:

@@ -90,7 +90,7 @@ class KeptDialer(BaseDialer):
         if self._daemon and self._may_prompt and not answer:
             self._daemon.close()
             self._daemon = None
-            self.say(Notice("warning", "runs cold: the daemon has ended, or does not answer"))
+            self.say(Notice("info", "runs cold: the daemon has ended, or does not answer"))
         if "error" in answer:
             error: errors.LaunchError = getattr(errors, answer["kind"])(*answer["error"])
             error.temporary = answer["temporary"]
@@ -133,7 +133,7 @@ class KeptDialer(BaseDialer):
     async def _join(self) -> None:
         spec, me = self._spec, caller()
         if sys.platform != "linux":
-            self.say(Notice("warning", "runs cold: --warm needs Linux"))
+            self.say(Notice("info", "runs cold: --warm needs Linux"))
             return
         terminal = me.open_terminal()
         request = {
@@ -164,9 +164,9 @@ class KeptDialer(BaseDialer):
         try:
             self._daemon = await in_thread(find)
             if reasons:
-                self.say(Notice("warning", f"runs cold: {reasons[0]}"))
+                self.say(Notice("info", f"runs cold: {reasons[0]}"))
         except (OSError, Refusal, subprocess.TimeoutExpired) as error:
-            self.say(Notice("warning", f"runs cold: the daemon does not start ({error})"))
+            self.say(Notice("info", f"runs cold: the daemon does not start ({error})"))
         finally:
             if terminal is not None:
                 os.close(terminal)

@@ -8,6 +8,9 @@ It follows torch's ProcessGroupNCCL.cpp, and carries the data over gloo:
   the C++ runtime prints it on a `what():` line and aborts the process.
 - The teardown waits for the queue, and then for the other ranks' teardown.
 - After `record()`, it has a flight recorder of its own, in place of gloo's.
+- Sends and collectives are numbered apart, but share the recorder's counts, which can thus fall.
+- Each send or receive of a batch is recorded as "scheduled" for ever. One more entry, "coalesced",
+  has the state of the batch.
 """
 
 import contextlib
@@ -29,8 +32,11 @@ FRAMES = "".join(
 
 is_network_broken = False
 cuda_fault = None  # the text of an asynchronous CUDA error
-_enqueued = 0
-_queue = []  # sequence number, start time, and gloo's work
+entry_reads = 0  # each would query CUDA events
+_numbers = {"collective_seq_id": 0, "p2p_seq_id": 0}
+_counts = {"enqueued": -1, "started": -1, "completed": -1}
+_entries = []
+_queue = []  # sequence number, start time, whether it is done, and its entry
 
 
 def _wait_for_the_queue():
@@ -45,20 +51,47 @@ def item(tensor, read=torch.Tensor.item):
 
 def record():
     def dump(with_entries):
-        done = _queue[0][0] - 1 if _queue else _enqueued
-        counts = {"enqueued": _enqueued, "started": -1, "completed": done or -1}
-        group = {f"last_{stage}_collective": str(number) for stage, number in counts.items()}
-        entry = {"profiling_name": "nccl:all_reduce", "state": "scheduled", "retired": False}
+        global entry_reads
+        entry_reads += with_entries
+        group = {f"last_{stage}_collective": str(number) for stage, number in _counts.items()}
         return json.dumps(
             {
                 "pg_config": {"0": {"name": "0", "desc": "default_pg"}},
-                "pg_status": {"0": group} if _enqueued else {},
-                **({"entries": [entry] * len(_queue)} if with_entries and _queue else {}),
+                "pg_status": {"0": group} if _entries else {},
+                **({"entries": _entries} if with_entries and _entries else {}),
             }
         ).encode()
 
     del torch._C._distributed_c10d._dump_fr_trace_json
     torch._C._distributed_c10d._dump_nccl_trace_json = dump
+
+
+def batch_isend_irecv(*ops):
+    """Takes pairs of "send" or "recv" and a peer. Only their arrival is carried, over the store."""
+    store, rank = dist.group.WORLD._store, dist.get_rank()
+    _numbers["p2p_seq_id"] += 1
+    turns = {}
+    for kind, peer in ops:
+        _add_entry(f"{kind} {rank}{'->' if kind == 'send' else '<-'}{peer}", is_p2p=True)
+        other = {"send": "recv", "recv": "send"}[kind]
+        turns[f"{peer} {other} {rank}"] = store.add(f"{rank} {kind} {peer}", 1)
+
+    def is_done():
+        with contextlib.suppress(dist.DistError):
+            return all(store.add(key, 0) >= turn for key, turn in turns.items())
+
+    _enqueue("coalesced", is_done, is_p2p=True)
+
+
+def _add_entry(name, is_p2p):
+    state = {"state": "scheduled", "retired": False}
+    _entries.append({"profiling_name": f"nccl:{name}", "is_p2p": is_p2p, **state, **_numbers})
+    return _entries[-1]
+
+
+def _enqueue(name, is_done, is_p2p=False):
+    number = _counts["enqueued"] = _numbers["p2p_seq_id" if is_p2p else "collective_seq_id"]
+    _queue.append((number, time.monotonic(), is_done, _add_entry(name, is_p2p)))
 
 
 class LikeNccl(dist.ProcessGroup):
@@ -71,10 +104,9 @@ class LikeNccl(dist.ProcessGroup):
         return "like_nccl"
 
     def allreduce(self, tensors, opts=None):
-        global _enqueued
         work = None if is_network_broken else self._gloo.allreduce(tensors)
-        _queue.append((_enqueued + 1, time.monotonic(), work))
-        _enqueued += 1
+        _numbers["collective_seq_id"] += 1
+        _enqueue("all_reduce", lambda: work and work.is_completed() and _has_succeeded(work))
         enqueued = torch.futures.Future()
         enqueued.set_result(tensors)
         return torch._C._distributed_c10d._create_work_from_future(enqueued)
@@ -98,8 +130,10 @@ class LikeNccl(dist.ProcessGroup):
                 self._abort(f"{cuda_fault}\nCUDA kernel errors might be asynchronously reported")
             if not _queue:
                 continue
-            number, began, work = _queue[0]
-            if work and work.is_completed() and _has_succeeded(work):
+            number, began, is_done, entry = _queue[0]
+            if is_done():
+                entry.update(state="completed", retired=True)
+                _counts["completed"] = number
                 _queue.pop(0)
             elif time.monotonic() - began > TIMEOUT:
                 text = (

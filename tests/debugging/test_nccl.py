@@ -62,6 +62,39 @@ def test_the_right_rank_is_blamed(local, fault, timeout, status, error, hint):
     assert "  frame #" not in job.stderr
 
 
+PIPELINE = """
+    import sys, time, torch, torch.distributed as dist, like_nccl
+    like_nccl.record()
+    dist.init_process_group("like_nccl")
+    rank = dist.get_rank()
+
+    def load_batch():
+        time.sleep(600)
+
+    for _ in range(int(sys.argv[1])):
+        dist.barrier()
+    for step in range(5):
+        if step == 3:
+            like_nccl.TIMEOUT = float(sys.argv[2]) * (1 + 100 * rank)
+            if rank == 1:
+                load_batch()
+        like_nccl.batch_isend_irecv(("send", (rank + 1) % 3), ("recv", (rank - 1) % 3))
+        torch.ones(1).item()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("barriers", [1, 4, 50])  # fewer than the sends, as many, and more
+@pytest.mark.parametrize("guard", ["--hang-timeout", "the watchdog"])
+def test_the_right_rank_of_a_pipeline_is_blamed(local, guard, barriers):
+    scenes.add_like_nccl(local)
+    local.hosts = ["--local", "3", "--per-rank", *[guard, "4"] * (guard == "--hang-timeout")]
+    timeout = 600 if guard == "--hang-timeout" else 2
+    job = local.run(local.write("job.py", PIPELINE), barriers, timeout, status=1)
+    assert re.search(r"^error: .*rank 1 on \w+,? .* at job.py:7 in load_batch$", job.stderr, re.M)
+    assert not re.search(r"ranks [\d,-]+ on", job.stderr.partition("error: ")[2]), job
+
+
 @pytest.mark.slow
 def test_a_slow_teardown_after_an_exception_that_is_caught_is_no_failure(local):
     scenes.add_like_nccl(local)
@@ -69,6 +102,7 @@ def test_a_slow_teardown_after_an_exception_that_is_caught_is_no_failure(local):
         "job.py",
         """
         import time, torch.distributed as dist, like_nccl
+        RETRYABLE = (MemoryError,)
         def attempt():
             dist.init_process_group("like_nccl")
             try:
@@ -78,7 +112,7 @@ def test_a_slow_teardown_after_an_exception_that_is_caught_is_no_failure(local):
                 dist.destroy_process_group()
         try:
             attempt()
-        except MemoryError:
+        except RETRYABLE:
             print("going on with a smaller batch")
         """,
     )

@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from tests.frameworks import venvs
+from tests.hook.test_patches import assert_rows_apply
 
 pytestmark = pytest.mark.timeout(3600)  # the first test installs them
 
@@ -180,3 +181,8 @@ def test_uv_run(run):
     failed = run("--nproc-per-node", 2, "uv", "run", "plain.py", status=1)
     assert_one_world(run("--nproc-per-node", 2, *advised(failed)), 4)
     assert_one_world(run("uv", "run", "torchrun", "plain.py"), 2)
+
+
+def test_every_patch_of_the_hook_applies(local):
+    python = venvs.ensure("launchers") / "bin/python"
+    assert_rows_apply(local, ["torch", "accelerate"], "--python", python)

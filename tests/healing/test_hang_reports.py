@@ -40,7 +40,7 @@ def verdict_on(nodes):
             [IN_ITEM, {"code": 0}],
             "in a collective for rank 1 on node1, which has ended with code 0",
         ),
-        ([REDUCING, LEAVING], "for rank 1 on node1, which is at torch/distributed/"),
+        ([REDUCING, LEAVING], "which is at train.py:9 in step, inside destroy_process_group"),
         ([REDUCING, REDUCING], "every rank is in a collective: ranks 0-1 wait in all_reduce"),
         ([REDUCING, GATHERING], "rank 0 waits in all_reduce and rank 1 waits in all_gather"),
         ([LOADING, LOADING], "no rank waits in a collective; ranks 0-1 on node[0-1] are at train"),

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.processes import wait_until
+from sshlaunch.plan.environment import leaves_recorder_off
 from tests.debugging import scenes
 
 JOB = """
@@ -132,33 +132,99 @@ def test_the_clock_stands_still_on_every_node_at_a_prompt(local):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("prelude", "reason"),
+    ("prelude", "command", "reason"),
     [
-        ("import os; os.environ['TORCH_FR_BUFFER_SIZE'] = '0'", "flight recorder is off for gloo"),
-        ("import torch; del torch._C._distributed_c10d._dump_fr_trace_json", "torch is too old"),
+        ("", "TORCH_FR_BUFFER_SIZE=0 python", "flight recorder is off for gloo"),
+        ("import torch; del torch._C._distributed_c10d._dump_fr_trace_json", "python", "too old"),
+        ("", "python -I", "`python job.py` lacks the hook, since it runs with -I"),
     ],
 )
-def test_a_torch_that_shows_no_progress_is_named_and_left_alone(local, prelude, reason):
+def test_a_job_whose_progress_cannot_be_seen_is_not_left_unguarded(local, prelude, command, reason):
     body = """
     dist.barrier()
-    time.sleep(5)
+    time.sleep(float(sys.argv[1]))
     """
     local.write("job.py", f"    {prelude}{START}{body}")
-    job = local.run("--hang-timeout", "2", "--per-rank", "job.py")
-    assert re.search(f"cannot see progress, and has no effect: .*{reason}", job.stderr), job
+    words = ["--hang-timeout", "2", "--per-rank", "-c", f'{command} job.py "$@"']
+    job = local.run(*words, "600", status=1)
+    assert re.search(f"^error: .*cannot see progress.*{reason}", job.stderr, re.M), job
+    assert job.stderr.endswith("--allow unguarded\n"), job
+    local.run("--allow", "unguarded", *words, "4")
 
 
 @pytest.mark.slow
-def test_training_without_a_group_is_named(local):
-    local.hosts = ["--local", "1"]
-    text = "import time, torch; torch.optim.SGD([torch.ones(1)]).step(); time.sleep(600)"
-    job = local.begin("--hang-timeout", "2", "--per-rank", local.write("job.py", text))
-    wait_until(lambda: "trains without a process group" in job.stderr, "the warning", timeout=90)
-    job.send(signal.SIGTERM).finish(143)
+@pytest.mark.parametrize(
+    "start",
+    [
+        "",
+        "dist.init_process_group('gloo'); dist.barrier()",
+        "import torch.testing._internal.distributed.fake_pg; dist.init_process_group('gloo');"
+        " dist.new_group(backend='fake')",
+    ],
+)
+def test_steps_are_progress_and_their_end_is_a_hang(local, start):
+    text = f"""
+    import time, torch, torch.distributed as dist
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    {start}
+    for _ in range(50):
+        optimizer.step()
+        time.sleep(0.1)
+    print("stepped")
+    time.sleep(600)
+    """
+    words = ["--hang-timeout", "3", "--independent", "--per-rank"]
+    job = local.run(*words, local.write("job.py", text), status=1)
+    assert (job.lines, "error: the job hung" in job.stderr) == (["stepped"] * 2, True), job
 
 
-def test_no_hook_is_named_at_the_start(local):
-    job = local.run("--hang-timeout", "1m", "--no-hook", "true")
-    assert (
-        "--hang-timeout cannot see progress, and has no effect, because of --no-hook" in job.stderr
-    )
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hosts", "last", "backend"),
+    [("2", 0, "gloo"), ("3", 2, "gloo"), ("1 --nproc-per-node 2", 0, "like_nccl")],
+)
+def test_one_rank_may_go_on_after_the_others_have_ended(local, hosts, last, backend):
+    scenes.add_like_nccl(local)
+    text = f"""
+    import time, torch, torch.distributed as dist
+    if {backend!r} != "gloo":
+        import like_nccl
+        like_nccl.record()
+    dist.init_process_group({backend!r})
+    dist.barrier()
+    if dist.get_rank() == {last}:
+        time.sleep(10)
+        print("uploaded")
+    dist.destroy_process_group()
+    """
+    local.hosts = ["--local", *hosts.split()]
+    job = local.run("--hang-timeout", "6", local.write("job.py", text))
+    assert (job.lines, "warning" in job.stderr) == (["uploaded"], False), job
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_for_one_that_has_ended_has_hung(local):
+    scenes.add_like_nccl(local)
+    text = """
+    import os, torch, torch.distributed as dist, like_nccl
+    like_nccl.record()
+    dist.init_process_group("like_nccl")
+    dist.barrier()
+    os._exit(0) if dist.get_rank() else dist.barrier()
+    """
+    job = local.run("--hang-timeout", "3", "--per-rank", local.write("job.py", text), status=1)
+    assert re.search(r"for rank 1 on \w+, which has ended with code 0", job.stderr), job
+
+
+def test_no_hook_is_refused(local):
+    words = ["--hang-timeout", "1m", "--no-hook", "true"]
+    assert local.run(*words, status=2).stderr.endswith("--allow unguarded\n")
+    assert "warning" not in local.run("--allow", "unguarded", *words).stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "is_off"),
+    [("2.4.1+cu121", True), ("2.9.0", True), ("", True), ("2.9.1", False), ("2.13.0+cpu", False)],
+)
+def test_which_torch_needs_its_recorder_turned_on(version, is_off):
+    assert leaves_recorder_off(version) == is_off

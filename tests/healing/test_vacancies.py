@@ -49,7 +49,7 @@ def lost(**status):
 
 
 def faulty(**status):
-    ranks = [{"rank": 1, "pid": 9, "code": 1, "ended": 1.0, "error": {**ECC, "is_fatal": True}}]
+    ranks = [{"rank": 1, "pid": 9, "code": 1, "ended": 1.0, "error": {**ECC, "ends_job": True}}]
     return node("finished", "failure", code=1, ranks=ranks, **{"writers": [], **status})
 
 

@@ -1,26 +1,22 @@
 """What makes a warm launch run cold. Each case imports torch several times."""
 
 import os
-import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
-from sshlaunch.hook.warm.variables import is_native
 from tests.cluster.processes import wait_until
-from tests.support import require
 from tests.warm.helpers import HEAD, launch, parents
 
 
 def run(local, *words, text="", **options):
     done = launch(local, *words, local.write("main.py", HEAD + text), **options).finish(0)
-    return done.lines, [line for line in done.stderr.splitlines() if line.startswith("warning")]
+    assert "warning" not in done.stderr, done
+    return done.lines, [line for line in done.stderr.splitlines() if "runs cold" in line]
 
 
 def cold(reason):
-    return [f"warning: local0: runs cold: {reason}"]
+    return [f"sshlaunch: local0: runs cold: {reason}"]
 
 
 @pytest.mark.parametrize(
@@ -28,19 +24,20 @@ def cold(reason):
     [
         ("OMP_NUM_THREADS", "1", "torch.get_num_threads()"),
         ("TMPDIR", "/var/tmp", "__import__('tempfile').gettempdir()"),
+        ("NO_LIST_HAS_THIS", "1", "os.environ['NO_LIST_HAS_THIS']"),
     ],
 )
-def test_a_variable_that_is_read_at_import(local, name, value, shown):
+def test_a_launch_with_another_variable(local, name, value, shown):
     assert run(local) == (["warm"], [])
     words, text = ["-x", f"{name}={value}"], f"print({shown})"
-    reason = f"{name} has changed, and is read at import"
+    reason = f"{name} has changed"
     assert run(local, *words, text=text) == (["warm", value], cold(reason))
-    assert run(local, *words, "-x", "OTHER=1", text=text) == (["warm", value], [])
+    assert run(local, *words, "-x", "CUDA_VISIBLE_DEVICES=", text=text) == (["warm", value], [])
     assert len(parents(local)) == 1
 
 
 def test_a_preload_runs_once_until_it_changes(local):
-    source = "import os\nopen('imports', 'a').write('.')\nprint('loading', os.getenv('SIZE'))\n"
+    source = "import os\nos.system('printf . >>imports')\nprint('loading', os.getenv('SIZE'))\n"
     local.write("lib/heavy.py", source)
     words = ["--preload", "heavy", "-x", f"PYTHONPATH={local.folder}/lib", "-x", "SIZE=1"]
     for _ in range(2):
@@ -64,8 +61,20 @@ def test_a_preload_runs_once_until_it_changes(local):
         ("import _thread, time; _thread.start_new_thread(time.sleep, (99,))", "starts a thread"),
         ("import argparse; argparse.ArgumentParser().parse_known_args()", "the command line"),
         ("import os; rank = os.getenv('LOCAL_RANK')", "reads LOCAL_RANK"),
-        ("log = open('log', 'a')", "/log open"),
-        ("raise OSError('no driver')", "cannot be imported (OSError: no driver)"),
+        ("log = open('log', 'a')", "leaves a file open"),
+        ("raise OSError('no driver')", "fails (OSError: no driver)"),
+        ("import os; settings = dict(os.environ)", "copies the variables"),
+        ("import numpy; rng = numpy.random.default_rng()", "draws random numbers"),
+        ("import numpy; rng = numpy.random.default_rng(hash(object()))", "makes a random gen"),
+        ("import torch; rng = torch.Generator(); rng.seed()", "makes a random generator"),
+        ("import random; seed = random.Random().random()", "makes a random generator"),
+        ("import random; seed = random.random()", "uses a shared random generator"),
+        ("import numpy; numpy.random.seed(1)", "uses a shared random generator"),
+        ("import uuid; run_name = uuid.uuid4()", "draws random numbers"),
+        ("import time; run_name = time.time()", "reads the clock"),
+        ("import logging; logging.basicConfig()", "configures logging"),
+        ("import signal; signal.signal(signal.SIGTERM, print)", "sets a signal handler"),
+        ("import os; os.environ['PYTORCH_JIT'] = '0'; import torch", "has set PYTORCH_JIT"),
     ],
 )
 def test_a_preload_that_cannot_be_forked(local, source, trouble):
@@ -79,19 +88,51 @@ def test_a_preload_that_cannot_be_forked(local, source, trouble):
 @pytest.mark.parametrize(
     ("above", "shown", "what"),
     [
-        (
-            "import os, numpy; getattr(os, 'env' + 'iron')['OMP_NUM_THREADS'] = '1'",
-            "torch.get_num_threads()",
-            "set OMP_NUM_THREADS",
-        ),
-        ("import sys; sys.path.insert(0, 'lib')", "__import__('tqdm').one", "put another tqdm"),
+        ("import settings; settings.apply()", "torch.get_num_threads()", "set OMP_NUM_THREADS"),
+        ("import sys; sys.path.insert(0, 'lib')", "__import__('tqdm').one", "chosen another tqdm"),
     ],
 )
-def test_what_the_scan_misses_is_owned_up_to(local, above, shown, what):
+def test_a_setting_that_is_found_late_starts_the_program_again(local, above, shown, what):
     local.write("lib/tqdm.py", "one = 1")
-    script = local.write("main.py", above + HEAD + f"print({shown})")
-    assert f"the job has {what}" in launch(local, script).finish().stderr
-    assert launch(local, script).finish(0).lines == ["cold", "1"]
+    local.write("settings.py", "import os\ndef apply(): os.environ.update(OMP_NUM_THREADS='1')")
+    script = local.write("main.py", f"print('top'); {above}{HEAD}print({shown})")
+    first = launch(local, script).finish(0)
+    assert (first.lines.count("top"), first.lines[-1], what in first.stderr) == (2, "1", True)
+    assert launch(local, script).finish(0).lines == ["top", "cold", "1"]
+
+
+@pytest.mark.parametrize(
+    "deed",
+    [
+        "with open('rows', 'a') as rows: rows.write('one'); rows.flush(); os.fsync(rows)",
+        "torch.distributed.init_process_group('gloo')",
+        "import subprocess; subprocess.Popen(['sleep', '600'])",
+    ],
+)
+def test_a_program_that_cannot_start_again_fails_the_job(local, deed):
+    late = "try: os.environ.update(TORCHDYNAMO_VERBOSE='1'); import torch._dynamo\nexcept: pass"
+    local.write("main.py", f"{HEAD}{deed}\n{late}\nprint('went on')")
+    job = launch(local, "--per-rank", "-c", "python main.py || true").finish(1)
+    assert "error: the job has set TORCHDYNAMO_VERBOSE before the import of" in job.stderr, job
+    assert job.lines == ["warm"]
+
+
+def test_a_variable_that_a_preload_reads_through_c(local):
+    source = "import ctypes; getenv = ctypes.CDLL(None).getenv; is_set = bool(getenv(b'KERNELS'))"
+    local.write("native.py", source)
+    words, shown = ["--preload", "native"], "import native; print(native.is_set)"
+    assert run(local, *words, text=shown) == (["warm", "False"], [])
+    assert run(local, *words, text=f"os.environ.update(OTHER='1'); {shown}")[1] == []
+    assert run(local, *words, text=f"os.environ.update(KERNELS='1'); {shown}")[0][-1] == "True"
+    assert run(local, *words, "-x", "KERNELS=1", text=shown)[0] == ["warm", "True"]
+
+
+def test_a_file_that_a_preload_reads(local):
+    local.write("settings.py", "with open('rate') as file: rate = file.read()")
+    for rate in ("0.1", "0.2"):
+        local.write("rate", rate)
+        text = "import settings; print(settings.rate)"
+        assert run(local, "--preload", "settings", text=text)[0] == ["warm", rate]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -103,21 +144,3 @@ def test_a_parent_that_is_killed_or_frozen(local, number):
     os.kill(parent["pid"], number)
     assert run(local) == (["warm"], cold("the warm process has ended, or does not answer"))
     assert not os.path.exists(f"/proc/{parent['pid']}")
-
-
-def test_we_know_each_variable_that_torchs_c_code_reads_at_import(tmp_path):
-    compiler = require(shutil.which("cc"), "a C compiler")
-    (tmp_path / "spy.c").write_text("""
-        #include <dlfcn.h>
-        #include <stdio.h>
-        char *getenv(const char *name) {
-            dprintf(2, "getenv %s\\n", name);
-            return ((char *(*)(const char *))dlsym(RTLD_NEXT, "getenv"))(name);
-        }""")
-    flags = ["-D_GNU_SOURCE", "-shared", "-fPIC", "-o", "spy.so", "spy.c"]
-    subprocess.run([compiler, *flags], cwd=tmp_path, check=True)
-    argv = [sys.executable, "-c", "import torch._dynamo, torch.distributed.launcher.api"]
-    spied = subprocess.run(argv, env={"LD_PRELOAD": f"{tmp_path}/spy.so"}, capture_output=True)
-    names = {line.split()[1] for line in spied.stderr.decode().splitlines() if "getenv" in line}
-    assert "OMP_NUM_THREADS" in names
-    assert {name for name in names if not is_native(name)} == {"PATH", "PYTHONPATH"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.warm.programs import compare
+from tests.warm.programs import compare, pick
 
 PYTHONS = [
     path
@@ -16,10 +16,8 @@ PYTHONS = [
 ]
 TORCH = """
 import types
-initial_seed = lambda: 0
-default_generator = types.SimpleNamespace(initial_seed=initial_seed, seed=initial_seed)
+default_generator = types.SimpleNamespace(seed=bool)
 cuda = types.SimpleNamespace(is_initialized=bool)
-import weakref
 """
 NAMES = ["exit", "a module", "text", "a link to a script", "a message as the status", "interrupted"]
 
@@ -31,4 +29,7 @@ def test_programs_both_ways(local, python):
     local.write(packages / "torch/__init__.py", TORCH)
     for name in ("_dynamo", "distributed/argparse_util", "distributed/launcher/api"):
         local.write(packages / f"torch/{name}.py", "")
-    assert compare(local, NAMES, "--python", local.folder / "venv/bin/python") == ""
+    # From 3.13 on, a cold traceback also shows the text after -c.
+    names = [name for name in NAMES if name != "text" or int(python.parts[-3].split(".")[1]) < 13]
+    warm = compare(local, pick(*names), "--python", local.folder / "venv/bin/python")
+    assert "cold" not in warm.stderr

@@ -15,6 +15,13 @@ def traceback(error, prefix=""):
     return "".join(f"{prefix}{line}\n" for line in lines)
 
 
+def chain(first, second, prefix="[rank1]: "):
+    link = f"\n{prefix}During handling of the above exception, another exception occurred:\n\n"
+    return traceback(first, prefix) + link + traceback(second, prefix)
+
+
+STOPPED = traceback("KeyboardInterrupt", "[rank0]: ")
+NOT_SAVED = chain("KeyboardInterrupt", f"{LOST} in gloo/transport/")
 CHAIN = f"{traceback('KeyError: 1')}\nDuring handling of the above exception:\n\n{traceback(LOST)}"
 
 
@@ -25,6 +32,8 @@ CHAIN = f"{traceback('KeyError: 1')}\nDuring handling of the above exception:\n\
         ([traceback(LOADING, "[rank0]: "), traceback(LOST, "[rank1]: "), CHAIN], False, ""),
         ([traceback("OSError: disk full")] * 2, False, traceback("OSError: disk full")),
         ([traceback(LOST)] * 2, True, traceback(LOST)),
+        ([STOPPED, chain(LOST, "KeyboardInterrupt"), traceback(LOST)], True, STOPPED),
+        ([STOPPED, NOT_SAVED, NOT_SAVED.replace("closed", "reset")], True, STOPPED + NOT_SAVED),
     ],
 )
 def test_each_error_that_the_report_lacks_is_shown_once(texts, by_user, left):

@@ -4,7 +4,7 @@ import json
 HEAD = """
 import os, sys, time, torch
 parent = open("/proc/self/stat").read().split()[3]
-print("warm" if open(f"/proc/{parent}/comm").read() == "sshlaunch-watch\\n" else "cold")
+print("warm" if open(f"/proc/{parent}/comm").read().startswith("slwatch-") else "cold")
 """
 
 

@@ -4,6 +4,7 @@ Each is shell text that runs Python, with the files that it needs. `PROBE` is th
 torch, and notes in the file `forks` whether the process was forked.
 """
 
+import difflib
 import re
 import shlex
 import textwrap
@@ -25,7 +26,7 @@ class Program(NamedTuple):
 PROGRAMS = {
     "identity": Program(
         r"""
-        import os, resource, signal, sys, threading, traceback
+        import os, resource, signal, sys, threading
         print("torch" in sys.modules, "numpy" in sys.modules)
         PROBE
         print(sys.argv, sys.orig_argv[1:], sys.path[0], sys.path[1:], sys.executable, sys.flags)
@@ -34,9 +35,9 @@ PROGRAMS = {
         print([resource.getrlimit(number) for number in range(16)])
         print([signal.getsignal(number) for number in (1, 2, 10, 13, 15, 17)])
         print(torch.get_num_threads(), torch.get_num_interop_threads(), threading.active_count())
-        print(len(traceback.extract_stack()), sys.getprofile(), "torch._dynamo" in sys.modules)
+        print(sys.getprofile(), torch.manual_seed.__module__, "torch._dynamo" in sys.modules)
         print(sorted(item for item in os.environ.items() if "SSHLAUNCH" not in item[0]))
-        print(open("/proc/self/cmdline").read(), open("/proc/self/comm").read())
+        print(open("/proc/self/comm").read())
         print(open(f"/proc/{os.getppid()}/comm").read(), os.read(7, 9), sys.stdin.read())
         print([(it.name, it.mode, it.encoding, it.seekable()) for it in (sys.stdin, sys.stdout)])
         print(sorted(int(fd) for fd in os.listdir("/proc/self/fd") if int(fd) < 500))
@@ -69,7 +70,7 @@ PROGRAMS = {
         """
         import warnings
         PROBE
-        warnings.warn("careful", stacklevel=2)
+        warnings.warn("careful")
         def fail():
             torch.ones(2) @ torch.ones(3)
         fail()
@@ -85,13 +86,14 @@ PROGRAMS = {
         """,
         is_warm=False,
     ),
-    "harmless variables set above the import": Program(
+    "harmless variables": Program(
         """
         import os
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        PROBE
         os.environ["PYTHONHASHSEED"] = str(3)
         os.environ.setdefault("WANDB_MODE", "offline")
-        PROBE
+        torch.optim.SGD([torch.ones(1)])
         print(os.environ["WANDB_MODE"])
         """
     ),
@@ -109,6 +111,35 @@ PROGRAMS = {
         print(torch._dynamo.config.verbose)
         """,
         is_warm=False,
+    ),
+    "a variable that only C code knows of": Program(
+        """
+        import os
+        os.putenv("OMP_NUM_THREADS", "1")
+        PROBE
+        print(torch.get_num_threads())
+        """,
+        is_warm=None,
+    ),
+    "a variable for dynamo, set after a seed and a part of its imports": Program(
+        """
+        import os, torch, sympy
+        torch.manual_seed(0)
+        os.environ.update(TORCHDYNAMO_VERBOSE="1")
+        print(torch._dynamo.config.verbose)
+        PROBE
+        """,
+        is_warm=None,
+    ),
+    "a variable for triton": Program(
+        """
+        import importlib.util, os, torch
+        os.environ.update(TRITON_DEBUG="1")
+        torch.optim.SGD([torch.ones(1)])
+        print(importlib.util.find_spec("triton") and __import__("triton").knobs.runtime.debug)
+        PROBE
+        """,
+        is_warm=None,
     ),
     "logging set up above the import": Program(
         """
@@ -208,25 +239,31 @@ PROGRAMS = {
 }
 
 
-def compare(local, names, *options):
-    """Run them all in one job, both ways. Returns what the warm launch said."""
-    script = ["export FORKS=$PWD/forks"]
-    for name in names:
-        program = PROGRAMS[name]
+def pick(*names):
+    return {name: PROGRAMS[name] for name in names}
+
+
+def compare(local, programs, *options):
+    """Run them all in one job, both ways. Returns the warm launch."""
+    script, names = ["export FORKS=$PWD/forks"], list(programs)
+    for name, program in programs.items():
         for file, text in {"main.py": program.text, **program.files}.items():
             local.write(f"given/{name}/{file}", textwrap.dedent(text).replace("PROBE", PROBE))
         source = shlex.quote(f"given/{name}")
         script.append(f"echo == {name!r} | tee -a $FORKS; rm -rf here; cp -r {source} here")
         script.append(f"(cd here; {program.command}) 2>&1; echo status $?")
-    words = ["run", "--local", "1", "-q", *options, local.write("all.sh", "\n".join(script))]
+    words = ["run", "--local", "1", *options, local.write("all.sh", "\n".join(script))]
     cold = local.call(*words)
     (local.folder / "forks").unlink()
     warm = local.call("run", "--warm", *words[1:])
     for name, expected, seen in zip(names, _parts(cold.stdout), _parts(warm.stdout), strict=True):
-        assert seen.splitlines() == expected.splitlines(), name
+        assert seen == expected, "\n".join(
+            [name, *difflib.ndiff(expected.split("\n"), seen.split("\n"))]
+        )
     for name, parents in zip(names, _parts((local.folder / "forks").read_text()), strict=True):
-        assert PROGRAMS[name].is_warm in (None, "sshlaunch-watch" in parents), (name, warm.stderr)
-    return warm.stderr
+        assert programs[name].is_warm in (None, "slwatch-" in parents), (name, warm.stderr)
+    assert "warning" not in warm.stderr, warm
+    return warm
 
 
 def _parts(output):

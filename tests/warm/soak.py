@@ -58,7 +58,7 @@ class WarmTrial(soak.Trial):
         return set()
 
     def fault_kill_monitor(self):
-        self.kill(self.node, lambda one: one.name == "sshlaunch-watch")
+        self.kill(self.node, lambda one: one.name.startswith("slwatch-"))
         return {137}
 
     def fault_upgrade(self):

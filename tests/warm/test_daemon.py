@@ -18,7 +18,7 @@ HOSTS = ["node1", "node2"]
 
 def relaunch(lab, *words, **options):
     done = lab.run(*WARM, *words, "hostname", **options)
-    assert (sorted(done.lines), "warning" in done.stderr) == (HOSTS, False), done
+    assert (sorted(done.lines), "cold" in done.stderr) == (HOSTS, False), done
     return [logins(lab.cluster, name) for name in HOSTS]
 
 
@@ -105,7 +105,7 @@ def test_launches_at_once_and_past_the_limit_on_sessions(lab):
     for job in jobs:
         job.until("began", 2)
     lab.write("go", "")
-    assert ["warning" in job.finish(0).stderr for job in jobs] == [False] * 3
+    assert ["cold" in job.finish(0).stderr for job in jobs] == [False] * 3
     wait_until(lambda: len(kept(lab)["hosts"]) == 2, "the spare connections to close")
     before = [logins(lab.cluster, name) for name in HOSTS]
     assert relaunch(lab) == before

@@ -7,12 +7,14 @@ import pytest
 
 from tests.cluster.processes import wait_until
 from tests.warm.helpers import HEAD, launch, parents
-from tests.warm.programs import compare
+from tests.warm.programs import compare, pick
 
 TWO = ("--nproc-per-node", "2")
 STAY = """
 import signal, subprocess
 subprocess.run(["setsid", "-f", "sleep", "600"])
+if os.fork() == 0:  # it has the variables of the warm process, and not those of the job
+    time.sleep(600)
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
 print("ready", os.getpid(), parent)
 time.sleep(600)
@@ -21,13 +23,13 @@ time.sleep(600)
 
 @pytest.mark.slow
 def test_a_few_programs_both_ways(local):
-    assert compare(local, ["identity", "exit"]) == ""
+    assert "cold" not in compare(local, pick("identity", "exit")).stderr
 
 
 def test_the_features_of_run(local):
     for step in (draws_anew, runs_edited_code, names_the_culprit, stops_in_good_order):
         step(local)
-    for victim in ("sshlaunch-agent", "sshlaunch-watch"):
+    for victim in ("sshlaunch-agent", "slwatch-"):
         leaves_nothing_if_killed(local, victim)
     (parent,) = parents(local)
     with (
@@ -48,7 +50,7 @@ print(multiprocessing.current_process().authkey.hex())
 """
     script = local.write("draw.py", HEAD + text)
     runs = [launch(local, *TWO, "-x", "TOKEN=s3cret", script).finish(0) for _ in range(2)]
-    assert ["warning" in run.stderr for run in runs] == [False, False]
+    assert ["cold" in run.stderr for run in runs] == [False, False]
     words = " ".join(line for run in runs for line in run.lines).split()
     assert (words.count("warm"), len(set(words))) == (4, 1 + 4 * 5)
 
@@ -84,9 +86,9 @@ def stops_in_good_order(local):
 def leaves_nothing_if_killed(local, victim):
     job = launch(local, *TWO, "stay.py").until("ready", 2)
     pid = int(job.lines[-1].split()[-1])
-    while (fields := read(pid, "stat").split())[1] != f"({victim})":
-        is_monitor = fields[1] == "(sshlaunch-watch)"  # its argument is the stand-in
-        pid = int(read(pid, "cmdline").split("\0")[1] if is_monitor else fields[3])
+    while not (fields := read(pid, "stat").split())[1].startswith(f"({victim}"):
+        stand_in = fields[1].partition("(slwatch-")[2][:-1]  # a monitor's name has that pid
+        pid = int(stand_in or fields[3])
     os.kill(pid, signal.SIGKILL)
     job.finish(255 if victim == "sshlaunch-agent" else 137)
     local.until_nothing_left()

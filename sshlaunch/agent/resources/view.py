@@ -85,7 +85,7 @@ def _describe(process: dict[str, Any], agents: dict[int, str]) -> dict[str, Any]
     above = processes.look_up(pid) if pid else None
     passed = set()  # prevents a cycle: another user's process may fake its name and arguments
     while above and above.pid not in agents:
-        stand_in = above.words()[1:2] if above.name == processes.MONITOR_NAME else []
+        stand_in = above.name.split(processes.MONITOR_PREFIX)[1:]
         if above.name == processes.INIT_NAME:  # a container's init has its agent's pid
             stand_in = above.words()[-2:-1]
         is_fork = stand_in and stand_in[0].isdigit() and int(stand_in[0]) not in passed

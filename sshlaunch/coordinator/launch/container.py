@@ -94,5 +94,5 @@ async def enter_containers(
         say(notice)
     if is_first and spec.warm:
         text = "the job runs cold: --warm cannot keep imports in a container"
-        say(Notice("warning", text, "--warm still keeps the SSH connections"))
+        say(Notice("info", text, "--warm still keeps the SSH connections"))
     return members

@@ -423,6 +423,9 @@ def _mind_steering(state: State, now: float) -> Actions:
 def _remark(state: State) -> Actions:
     attempt = state.attempt
     reports = [node.report for node in attempt.nodes]
+    notes = [(one.name, text) for one in reports for text in one.status.get("notes", [])]
+    for line in fold_by_text([note for note in notes if _is_new(state, note)]):
+        yield Say(Notice("info", line))
     warnings = [(one.name, text) for one in reports for text in one.status.get("warnings", [])]
     for line in fold_by_text([warning for warning in warnings if _is_new(state, warning)]):
         yield Say(Notice("warning", line))

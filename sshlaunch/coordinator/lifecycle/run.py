@@ -272,7 +272,9 @@ class Coordinator:
         self._say(Notice("info", f"rank 0 is on {master.host}, in {master.workdir}{python}"))
         spec, is_shared = self._context.spec, prepared.is_shared
         if spec.hang_timeout and spec.hook:
-            self._say(Notice("info", "--hang-timeout counts from the job's first collective"))
+            self._say(
+                Notice("info", "--hang-timeout counts from the job's first collective or step")
+            )
         order = Order([login_of(node.host) for node in prepared.nodes], is_shared)
 
         async def warn_if_moved() -> None:

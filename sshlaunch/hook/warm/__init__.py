@@ -3,7 +3,7 @@
     holder ── parent ── monitor ── fork           agent ── bash ── stand-in
 
 holder     one on each node, for as long as the launcher's daemon keeps its connection
-parent     has imported torch and the preloads, and only forks
+parent     has imported torch and the preloads, with one launch's variables, and only forks
 stand-in   the `python` that the job started. It asks for a fork, passes signals on to it, and
            exits as the fork does. If a fork would behave differently, it runs the program itself
 monitor    tells the stand-in how the fork has ended, and adopts the fork's orphans

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .standin import sets_too_early
-from .variables import ALL, depends_on, is_native
+from .variables import differences, for_parent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,11 +22,6 @@ class Basis:
         # We cannot know all that a failure depended on, so the next job tries again.
         self._only_for = request["job"] if report["has_failed"] else None
         self._kind = kind_of(request)
-        self._folder = request["folder"] if report["uses_folder"] else None
-        self._read = {name for names in report["read"].values() for name in names}
-        after_torch = (names for stage, names in report["read"].items() if stage != "torch")
-        self._read_after_torch = {name for names in after_torch for name in names}
-        self._values = self._relevant(request["env"])
         self._sought = report["sought"]
         self._places = _places(self._sought, report["path"], request["folder"])
         self._stamps = {file: _stamp(file) for file in report["files"]}
@@ -38,37 +32,17 @@ class Basis:
 
     def difference(self, request: dict[str, Any], checks_files: bool = True) -> str | None:
         """Why a new parent is needed, in words for the user."""
-        for what, value in kind_of(request).items():
-            if value != self._kind[what]:
-                return f"{what} has changed"
+        for what in differences(kind_of(request), self._kind):
+            return f"{what} has changed"
         if self._only_for not in (None, request["job"]):
             return "an import failed in the last launch"
-        if self._folder not in (None, request["folder"]):
-            return "the folder has changed, and a preloaded module reads it at import"
-        values = self._relevant(request["env"])
-        for name in sorted({*values, *self._values}):
-            if values.get(name) != self._values.get(name):
-                return f"{name} has changed, and is read at import"
         places = _places(self._sought, request["first"] + request["path"], request["folder"])
-        for name in sorted({*places, *self._places}):
-            if places.get(name) != self._places.get(name):
-                return f"{name} has been installed, removed or moved"
+        for name in differences(places, self._places):
+            return f"{name} has been installed, removed or moved"
         for file, stamp in self._stamps.items() if checks_files else ():
             if _stamp(file) != stamp:
                 return f"{file} has changed"
         return None
-
-    def objection(self, request: dict[str, Any]) -> str | None:
-        """Why this program needs a process of its own, although the parent is up to date."""
-        for when, read in (("early", self._read), ("late", self._read_after_torch)):
-            for name, file in request[when].items():
-                if name != ALL and depends_on(name, read):
-                    return sets_too_early(name, file, request["folder"])
-        return self.unfit
-
-    def _relevant(self, env: dict[str, str]) -> dict[str, str]:
-        read = self._read
-        return {name: env[name] for name in env if is_native(name) or depends_on(name, read)}
 
 
 def kind_of(request: dict[str, Any]) -> dict[str, object]:
@@ -81,6 +55,8 @@ def kind_of(request: dict[str, Any]) -> dict[str, object]:
         "--preload": request["preload"],
         "the number of CPUs": request["cpus"] if is_bound else len(request["cpus"]),
         "the limit on the stack": request["stack"],
+        "the folder": request["preload"] and request["folder"],
+        **for_parent(request["env"]),
     }
 
 

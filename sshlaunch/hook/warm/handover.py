@@ -78,6 +78,11 @@ def stat_of(pid: int | str) -> list[str]:
         return ["", "", "", *file.read().rpartition(b")")[2].decode().split()]
 
 
+def name_process(name: str) -> None:
+    with open("/proc/self/comm", "wb") as file:
+        file.write(os.fsencode(name))
+
+
 def is_stopped(pid: int) -> bool:
     """Whether the process has been stopped by a signal or a debugger."""
     return stat_of(pid)[3] in ("T", "t")

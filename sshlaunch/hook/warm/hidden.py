@@ -1,4 +1,4 @@
-"""In a fork, hides the parent's modules until the program imports them.
+"""Hides the parent's modules until the program imports them.
 
 At that moment, a new process would search its path, read its variables, print its warnings and set
 variables of its own. So at that moment, a fork checks or repeats each of these steps.
@@ -6,90 +6,126 @@ variables of its own. So at that moment, a fork checks or repeats each of these 
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import itertools
+import mmap
 import os
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 
-from .imports import Stage, file_of
-from .variables import depends_on, is_read_at_import
+from .variables import differences, is_read_later
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-# torch imports these, and they do not import torch. A program may import them long before it.
-LIBRARIES = ("numpy", "tqdm", "sympy", "mpmath", "typing_extensions", "packaging", "dill", "yaml")
+_MISSING = object()
+
+
+class Stage:
+    """One import, such as that of torch, with all that it has loaded and done."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.parts: dict[str, Part] = {}  # by package. The import itself has the part of its name
+        self.needs: list[Part] = []  # the parts of earlier stages that it has imported
+        self.read: set[str] = set()  # the variables that its Python code has read
+        self.files: set[str] = set()  # those in which its C code may have found a variable's name
+        self.written: dict[str, str | None] = {}
+        self.added_path: list[str] = []
+        self.loggers: list[Any] = []
+        self.printed = (b"", b"")
+        self.may_have_read = functools.lru_cache(None)(self._may_have_read)
+
+    def part_of(self, module: str) -> Part:
+        package = self.name if f"{module}.".startswith(f"{self.name}.") else module.split(".")[0]
+        return self.parts.setdefault(package, Part(self, package))
+
+    def _may_have_read(self, name: str) -> bool:
+        # torch's libraries are too large to search.
+        if self.name == "torch" or name in self.read:
+            return True
+        word = os.fsencode(name)
+        for path in self.files:
+            with suppress(OSError, ValueError), open(path, "rb") as file:  # it may be empty
+                text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                forms = [b'"%s"' % word, b"'%s'" % word] if path[-3:] == ".py" else [word + b"\0"]
+                if any(text.find(form) >= 0 for form in forms):
+                    return True
+        return False
+
+
+class Part:
+    """A stage's modules of one package. A program may import numpy long before torch."""
+
+    def __init__(self, stage: Stage, name: str) -> None:
+        self.stage = stage
+        self.name = name
+        self.modules: dict[str, Any] = {}
+        self.changes: list[tuple[dict[str, Any], str, Any, Any]] = []  # in earlier packages
+
+    def note_change(self, names: dict[str, Any], before: dict[str, Any], name: str) -> None:
+        self.changes.append((names, name, before.get(name, _MISSING), names[name]))
 
 
 class Hidden:
-    def __init__(self, stages: list[Stage]) -> None:
-        self.on_too_late: Callable[[str], object] = lambda what: None
-        self._waiting = [_split_off_libraries(stages), *stages]
-        self._stage_of = {name: stage for stage in self._waiting for name in stage.modules}
-        self._guarded: dict[Stage, list[ModuleType]] = {stage: [] for stage in self._waiting}
-        self._variables: dict[str, str] = {}
-        self._path: list[str] = []
-        for name, stage in self._stage_of.items():
-            module = sys.modules.pop(name, None)
-            # As with torch._dynamo, a module may also be reached as an attribute of its package.
-            is_attribute = self._stage_of.get(name.rpartition(".")[0], stage) is not stage
-            if is_attribute and type(module) is ModuleType and module.__name__ == name:
-                self._guard(module, stage)
-        sys.meta_path.insert(0, self)
+    def __init__(self) -> None:
+        self.stages: list[Stage] = []
+        self.shown: list[Part] = []
+        self._part_of: dict[str, Part] = {}
 
-    def expect(self, variables: dict[str, str], path: list[str]) -> None:
-        """Record the variables and the sys.path for which the imports are known to be valid."""
-        self._variables, self._path = variables, path
+    def hide(self, on_too_late: Callable[[str], object]) -> None:
+        """Hide all stages. They are valid for the variables and the path that we have now."""
+        for part in reversed(self.shown):
+            for name in part.modules:
+                sys.modules.pop(name, None)
+                self._part_of[name] = part
+            for names, name, before, _ in part.changes:
+                names.pop(name, None) if before is _MISSING else names.update({name: before})
+        self.shown = []
+        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
+        self.expect(sys.path, on_too_late)
+
+    def expect(self, path: list[str], on_too_late: Callable[[str], object]) -> None:
+        self._variables, self._path, self._on_too_late = _read_environ(), list(path), on_too_late
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        stage = self._stage_of.get(name)
-        if stage is None or stage not in self._waiting:
+        part = self._part_of.get(name)
+        if part is None or part in self.shown:
             return None
-        real = object.__getattribute__(stage.modules[name], "__dict__").get("__spec__")
+        real = object.__getattribute__(part.modules[name], "__dict__").get("__spec__")
         spec = ModuleSpec(name, None)
         vars(spec).update(vars(real) if real else {})
-        spec.loader = _Loader(spec.loader, lambda: self._reveal(stage))  # type: ignore[assignment]
+        spec.loader = _Loader(spec, lambda: self._show(part))  # type: ignore[assignment]
         return spec
 
-    def _guard(self, module: ModuleType, stage: Stage) -> None:
-        def reveal_first(_: object, name: str) -> Any:
-            if name != "__class__":
-                self._reveal(stage)
-            return ModuleType.__getattribute__(module, name)
-
-        self._guarded[stage].append(module)
-        module.__class__ = type("module", (ModuleType,), {"__getattribute__": reveal_first})
-
-    def _reveal(self, asked: Stage) -> None:
-        """Make a stage's modules visible, with all earlier stages, which it needs."""
-        if asked not in self._waiting:
+    def _show(self, part: Part) -> None:
+        if part in self.shown:
             return
-        count = self._waiting.index(asked) + 1
-        stages, self._waiting = self._waiting[:count], self._waiting[count:]
-        for module in (module for stage in stages for module in self._guarded[stage]):
-            module.__class__ = ModuleType
-        missed = self._missed(stages)
-        for stage in stages:
-            sys.modules.update(stage.modules)
+        stage = part.stage
+        self._check(part)
+        self.shown.append(part)
+        sys.modules.update(part.modules)
+        for names, name, _, value in part.changes:
+            names[name] = value
+        if part.name == stage.name:
+            for other in (*stage.needs, *stage.parts.values()):
+                self._show(other)
             self._repeat_effects(stage)
-        if not self._waiting:
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        for what in missed:
-            self.on_too_late(what)
 
-    def _missed(self, stages: list[Stage]) -> list[str]:
-        """Return the program's changes that would have affected these imports in a new process."""
-        now, before = dict(os.environ), self._variables
-        changed = sorted(name for name in {*now, *before} if now.get(name) != before.get(name))
-        missed = [f"set {name}" for name in changed if any(_reads(one, name) for one in stages)]
-        if sys.path != self._path:
-            modules = (pair for stage in stages for pair in stage.modules.items())
-            for name, module in (pair for pair in modules if "." not in pair[0]):
-                spec, file = PathFinder.find_spec(name), file_of(module)
-                if spec and spec.origin and os.path.realpath(spec.origin) != os.path.realpath(file):
-                    missed.append(f"put another {name} on sys.path")
-        return missed
+    def _check(self, part: Part) -> None:
+        now, stage = _read_environ(), part.stage
+        for name in differences(now, self._variables):
+            is_own = name in stage.written and stage.written[name] == now.get(name)
+            if not (is_own or is_read_later(name)) and stage.may_have_read(name):
+                self._on_too_late(f"has set {name} before the import of {part.name}")
+        if part.name in part.modules and "." not in part.name:
+            spec = None if sys.path == self._path else PathFinder.find_spec(part.name)
+            origin, kept = spec and spec.origin, file_of(part.modules[part.name])
+            if part.name in sys.modules or (origin and not os.path.samefile(origin, kept)):
+                self._on_too_late(f"has chosen another {part.name}")
 
     def _repeat_effects(self, stage: Stage) -> None:
         for path in (sys.path, self._path):
@@ -107,31 +143,38 @@ class Hidden:
 
 
 class _Loader:
-    """Reveals the real module. An import returns what sys.modules holds after the loader ran."""
+    """Shows the real module. An import returns what sys.modules holds after the loader ran."""
 
-    def __init__(self, real: object, reveal: Callable[[], None]) -> None:
-        self._real = real
-        self._reveal = reveal
+    def __init__(self, spec: ModuleSpec, show: Callable[[], None]) -> None:
+        self._name, self._real, self._show = spec.name, spec.loader, show
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        self._reveal()
+    def exec_module(self, module: object) -> None:
+        del sys.modules[self._name]
+        self._show()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
 
-def _split_off_libraries(stages: list[Stage]) -> Stage:
-    libraries = Stage("numpy", is_preload=False)
-    for stage in stages:
-        for name in [name for name in stage.modules if name.partition(".")[0] in LIBRARIES]:
-            if not stage.is_preload:
-                libraries.modules[name] = stage.modules.pop(name)
-    return libraries
+def file_of(module: object) -> str:
+    """Return a module's file, without triggering the import of a lazy module."""
+    try:
+        facts = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return ""
+    # Iterating over a namespace package's path would look up its parent, which may be hidden.
+    folders = getattr(facts.get("__path__"), "_path", facts.get("__path__"))
+    file = facts.get("__file__") or next(iter(folders or ()), "")
+    return file if isinstance(file, str) else ""
 
 
-def _reads(stage: Stage, name: str) -> bool:
-    has_native_code = stage.name in ("numpy", "torch")
-    return depends_on(name, stage.read) or (has_native_code and is_read_at_import(name))
+_environ = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+
+
+def _read_environ() -> dict[str, str]:
+    """Read the variables as C code does. `os.environ` does not know of putenv and setenv."""
+    entries = itertools.takewhile(bool, map(_environ.__getitem__, itertools.count()))
+    return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries)

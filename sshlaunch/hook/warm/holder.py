@@ -8,14 +8,14 @@ import select
 import signal
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 from contextlib import suppress
 
 from . import handover
 from .fitness import Basis
-from .linux import memory_file
-from .variables import is_native
+from .variables import for_parent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MOST_PARENTS = 2  # a second parent is kept only if a single job needs both
 IMPORT_SECONDS = 300.0
 RECHECK_SECONDS = 2.0  # the ranks of a torchrun need not look at every file again
-PROGRAM_SLOT = 199
+COMMAND = "import sshlaunch_hook.warm.fork as fork; fork.run()"
 BEAT_SECONDS = 0.2
 
 
@@ -38,21 +38,16 @@ class Parent:
         self._request = request
         self._began = time.time_ns()
         self._socket, theirs = socket.socketpair()
-        env = {name: value for name, value in request["env"].items() if is_native(name)}
-        path = request["env"].get("PYTHONPATH", "").split(":")
-        path = [entry for entry in path if not entry.endswith("/scratch/hook")]
-        env.update(PYTHONPATH=":".join([folder, *path]).rstrip(":"), _SSHLAUNCH_PARENT="1")
+        env = for_parent(request["env"])
+        path = f"{folder}:{env.get('PYTHONPATH', '')}".rstrip(":")
+        env.update(PYTHONPATH=path, _SSHLAUNCH_PARENT="1")
         os.sched_setaffinity(0, request["cpus"])  # affects only this thread
         most = resource.getrlimit(resource.RLIMIT_STACK)[1]
         resource.setrlimit(resource.RLIMIT_STACK, (request["stack"], most))
-        with theirs, _memory() as stdout, _memory() as stderr, _memory() as store:
+        stdout, stderr = (tempfile.TemporaryFile(dir=folder) for _ in range(2))  # noqa: SIM115
+        with theirs, stdout, stderr:
             self._process = subprocess.Popen(
-                [
-                    self.python,
-                    *request["options"],
-                    f"/proc/self/fd/{PROGRAM_SLOT}",
-                    "sshlaunch-warm",
-                ],
+                [self.python, *request["options"], "-c", COMMAND, "sshlaunch-warm"],
                 stdin=theirs.fileno(),
                 stdout=stdout,
                 stderr=stderr,
@@ -60,14 +55,8 @@ class Parent:
                 cwd=request["folder"],
                 start_new_session=True,
             )
-            self.pid = self._process.pid
-            places = {}
-            for name in request["env"].keys() - env.keys():
-                value = os.fsencode(request["env"][name])
-                places[name] = len(value), store.tell()
-                store.write(value)
-            order = {"first": request["first"], "preload": self.preload, "places": places}
-            handover.send(self._socket, order, [store.fileno()])
+        self.pid = self._process.pid
+        handover.send(self._socket, {"first": request["first"], "preload": self.preload})
 
     def is_working(self) -> bool:
         if self.basis and self.basis.unfit:
@@ -79,7 +68,6 @@ class Parent:
         while self.basis is None:
             if select.select([self._socket], [], [], BEAT_SECONDS)[0]:
                 self.basis = Basis(self._request, handover.receive(self._socket)[0], self._began)
-                self._request = {}  # forget the launch's variables
                 if self.basis.unfit:
                     self.end()
             elif not self.is_working() or time.time_ns() - self._began > IMPORT_SECONDS * 1e9:
@@ -88,7 +76,7 @@ class Parent:
         return self.basis
 
     def serve(self, connection: socket.socket, request: dict[str, Any]) -> None:
-        handover.send(self._socket, request["env"]["_SSHLAUNCH_SOCKET"], [connection.fileno()])
+        handover.send(self._socket, (request["job"], list(request["late"])), [connection.fileno()])
 
     def end(self) -> None:
         """Kill the parent. Its forks have sessions of their own, and keep running."""
@@ -176,12 +164,12 @@ class Holder:
         self, connection: socket.socket, request: dict[str, Any], beat: Callable[[], object]
     ) -> None:
         found = self._find(request, beat)
-        refusal = found if isinstance(found, str) else found.wait(beat).objection(request)
+        refusal = found if isinstance(found, str) else found.wait(beat).unfit
         if refusal or isinstance(found, str):
             handover.send(connection, {"refused": refusal})
             return
         reason = found.jobs[request["job"]]
-        handover.send(connection, {"parent": found.pid, "holder": self._folder, "reason": reason})
+        handover.send(connection, {"parent": found.pid, "reason": reason})
         found.serve(connection, request)
 
     def _find(self, request: dict[str, Any], beat: Callable[[], object]) -> Parent | str:
@@ -225,10 +213,6 @@ class Holder:
     def _drop(self, parent: Parent) -> None:
         self._parents = [other for other in self._parents if other is not parent]
         parent.end()
-
-
-def _memory() -> Any:
-    return open(memory_file(), "w+b", buffering=0)
 
 
 def _isolation(pid: int | str) -> list[object]:

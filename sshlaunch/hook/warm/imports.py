@@ -1,216 +1,131 @@
-"""Imports modules in the parent, and records all that each import has read, changed and printed."""
+"""Imports modules in the parent, and records what each import has read, changed and printed."""
 
 from __future__ import annotations
 
-import _thread
 import os
 import sys
+from contextlib import ExitStack
 
-from .scan import is_standard
-from .variables import ALL, OF_ONE_RANK, is_lasting
+from .hidden import Hidden, Stage, file_of
+from .variables import differences, is_read_later
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Iterator
-
-    Variables = dict[bytes, bytes]
-    List = list[str]
-else:
-    Variables, List = dict, list
+    from typing import Any, NoReturn
 
 # Not torchrun's own module: Python warns if it is asked to run one that is already imported.
-OF_TORCHRUN = ("torch.distributed.argparse_util", "torch.distributed.launcher.api")
+OF_TORCHRUN = ["torch.distributed.argparse_util", "torch.distributed.launcher.api"]
+LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
-class Unfit(Exception):
+class Unfit(BaseException):
     """After this import, a fork would not behave like a new process. The text says why."""
 
 
-class Stage:
-    """One import, such as that of torch, with the modules that came with it."""
-
-    def __init__(self, name: str, is_preload: bool) -> None:
-        self.name = name
-        self.is_preload = is_preload
-        self.modules: dict[str, Any] = {}  # all but the standard library's
-        self.loggers: list[Any] = []
-        self.read: set[str] = set()
-        self.written: dict[str, str | None] = {}
-        self.added_path: list[str] = []
-        self.printed = (b"", b"")
-        self.uses_folder = self.uses_arguments = False
-
-
-class _Arguments(List):
-    """Replaces sys.argv to record its use. Reading argv[0], as many packages do, does not count."""
-
-    stage: Stage
-
-    def __getitem__(self, index: Any) -> Any:
-        self.stage.uses_arguments |= index != 0
-        return super().__getitem__(index)
-
-    def __iter__(self) -> Iterator[str]:
-        self.stage.uses_arguments = True
-        return super().__iter__()
-
-    def __contains__(self, word: object) -> bool:
-        return word in list(self)
-
-
-class _Environment(Variables):
-    """The data behind os.environ. A value is loaded only when read, so secrets are not kept."""
-
-    def __init__(self, known: Variables, store: int, places: dict[str, tuple[int, int]]) -> None:
-        super().__init__(known)
-        self.stage = Stage("", False)
-        self._store = store
-        self._places = places
-
-    def __getitem__(self, key: bytes) -> bytes:
-        name = os.fsdecode(key)
-        if name not in self.stage.written:
-            self.stage.read.add(name)
-        if name in self._places:
-            value = os.pread(self._store, *self._places.pop(name))
-            super().__setitem__(key, value)
-            os.putenv(key, value)
-        return super().__getitem__(key)
-
-    def __setitem__(self, key: bytes, value: bytes) -> None:
-        self._note_change(os.fsdecode(key), os.fsdecode(value))
-        super().__setitem__(key, value)
-
-    def __delitem__(self, key: bytes) -> None:
-        self[key]
-        self._note_change(os.fsdecode(key), None)
-        super().__delitem__(key)
-
-    def __iter__(self) -> Iterator[bytes]:
-        frame: Any = sys._getframe(1)
-        while frame.f_globals["__name__"] in ("os", "collections.abc", "_collections_abc"):
-            frame = frame.f_back
-        if not frame.f_globals["__name__"].startswith("tqdm"):  # TQDM_* variables are all loaded
-            self.stage.read.add(ALL)
-            for name in filter(is_lasting, list(self._places)):
-                self[os.fsencode(name)]
-        return filter(lambda key: is_lasting(os.fsdecode(key)), list(self.keys()))
-
-    def _note_change(self, name: str, value: str | None) -> None:
-        self._places.pop(name, None)
-        self.stage.written[name] = value
-
-
 class Imports:
-    def __init__(self, store: int, places: dict[str, tuple[int, int]]) -> None:
-        """`places` has the size and the offset of each variable's value in the file `store`."""
-        self.stages: list[Stage] = []
+    def __init__(self) -> None:
+        self.hidden = Hidden()
         self.sought: set[str] = set()  # top-level modules, also those that were not found
-        self.seeds: dict[Any, bool] = {}  # each `random` generator, and whether it was seeded
-        self.random_state: object = None  # the shared generator's state, if an import seeded it
-        self.torch_seed = 0
+        self.files: set[str] = set()  # all that the imports have loaded or read
+        self.made: set[str] = set()  # the files and folders that they have written
+        self.unseeded: list[Any] = []  # generators of `random`
+        self.modules: dict[str, Any] = {}  # also the hidden ones
         self.has_failed = False
-        self.modules: dict[str, Any] = {}  # all of them, the standard library's too
-        self._plain: Variables = vars(os.environ)["_data"]
-        self._environment = _Environment(self._plain, store, places)
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         self.sought.add(name.partition(".")[0])
 
     def load(self, preload: list[str]) -> None:
-        get_folder, earlier = os.getcwd, {*sys.modules, "__mp_main__"}
-
-        def note_folder() -> str:
-            asker = sys._getframe(1)
-            while asker.f_back and asker.f_globals["__name__"] in ("posixpath", "pathlib"):
-                asker = asker.f_back
-            # Each fork corrects the folder that torch and the standard library have stored.
-            package = asker.f_globals["__name__"].partition(".")[0]
-            if package not in ("torch", "inspect", "tempfile", "multiprocessing"):
-                self._environment.stage.uses_folder = True
-            return get_folder()
-
-        os.getcwd = note_folder
-        vars(os.environ)["_data"] = vars(os.environb)["_data"] = self._environment
+        packages: dict[str, list[str]] = {}
+        for name in preload:
+            packages.setdefault(name.partition(".")[0], []).append(name)
         sys.meta_path.insert(0, self)
-        import random
-
-        seed = random.Random.seed
-
-        def note_seed(generator: Any, a: Any = None, *rest: Any, **options: Any) -> None:
-            self.seeds[generator] = a is not None
-            seed(generator, a, *rest, **options)
-
-        random.Random.seed = note_seed  # type: ignore[method-assign, assignment]
-        shared, seed_shared = vars(random)["_inst"], random.seed
-        random.seed = shared.seed
         try:
-            self._load(Stage("torch", False), *OF_TORCHRUN)
-            self.torch_seed = sys.modules["torch"].initial_seed()
-            self._load(Stage("torch._dynamo", False))
-            for name in preload:
-                self._load(Stage(name, True))
+            self._load(Stage("torch"), ["torch", *OF_TORCHRUN], is_preload=False)
+            # numpy's shared generator must exist before the preloads, to show whether they use it.
+            more = ["numpy.random"] * bool(preload and "numpy" in self.modules)
+            self._load(Stage("torch._dynamo"), ["torch._dynamo", *more], is_preload=False)
+            for package, names in packages.items():
+                self._load(Stage(package), names, is_preload=True)
         finally:
-            random.Random.seed = seed  # type: ignore[method-assign]
-            random.seed = seed_shared
-            os.getcwd = get_folder
             sys.meta_path.remove(self)
-            vars(os.environ)["_data"] = vars(os.environb)["_data"] = self._plain
-            self._plain.clear()
-            self._plain.update(self._environment.items())
-        self.random_state = self.seeds.get(shared) and random.getstate()
-        self.modules = {name: one for name, one in sys.modules.items() if name not in earlier}
 
-    def _load(self, stage: Stage, *more: str) -> None:
-        self._environment.stage = stage
-        self.stages.append(stage)
-        modules, path, fds = set(sys.modules), list(sys.path), _open_files()
-        loggers, words = _loggers(), sys.argv
-        sys.argv = arguments = _Arguments(words)
-        arguments.stage = stage
-        try:
-            for name in (stage.name, *more):
-                __import__(name)
-        except BaseException as error:
-            text = f"{type(error).__name__}: {error}".splitlines()[0]
-            self.has_failed = True
-            raise Unfit(f"{stage.name} cannot be imported ({text})") from None
-        finally:
-            sys.argv = words
-            for name in sys.modules.keys() - modules:
-                top = name.partition(".")[0]
-                file = file_of(sys.modules.get(top))
-                if file and not is_standard(file) and not top.startswith("sshlaunch_hook"):
-                    stage.modules[name] = sys.modules[name]
-        sys.stdout.flush()
-        sys.stderr.flush()
-        stage.printed = _take_output(1), _take_output(2)
-        stage.loggers = list(_loggers() - loggers)
-        stage.added_path = [entry for entry in sys.path if entry not in path]
-        opened = [target for fd, target in _open_files().items() if fd not in fds]
-        if trouble := _trouble_after(stage, opened):
-            advice = "; leave it out of --preload" * stage.is_preload
+    def _load(self, stage: Stage, names: list[str], is_preload: bool) -> None:
+        from . import traces  # only now: it must get the same `random` and `logging` as the job
+
+        def refuse(trouble: str) -> NoReturn:
+            advice = "; leave it out of --preload" * is_preload
             raise Unfit(f"importing {stage.name} {trouble}{advice}")
 
-    def files(self) -> set[str]:
-        """Return the files of all loaded modules and shared libraries."""
-        # A package without a file has only a folder, which changes with each __pycache__.
-        files = set(filter(os.path.isfile, map(file_of, list(sys.modules.values()))))
-        with open("/proc/self/maps", "rb") as maps:
-            mapped = (line.split(None, 5)[5:] for line in maps if b" r-xp " in line)
-            files |= {os.fsdecode(found[0].rstrip(b"\n")) for found in mapped if found}
-        made = tuple(entry for stage in self.stages for entry in stage.added_path if "tmp" in entry)
-        return {file for file in files if file.startswith("/") and not file.startswith(made)}
+        known = self.modules
+        known.update(sys.modules)
+        spaces = [names for names in map(_names_in, known.values()) if "__path__" in names]
+        copies = [dict(space) for space in spaces]
+        path, env, loggers, libraries = list(sys.path), dict(os.environ), _loggers(), _libraries()
+        state = traces.shared_state(known) if is_preload else {}
+        try:
+            with ExitStack() as spies:
+                troubles = traces.watch(spies, stage, self, is_preload)
+                for name in names:
+                    __import__(name)
+        except (Exception, SystemExit) as error:
+            self.has_failed = True
+            refuse(f"fails ({f'{type(error).__name__}: {error}'.splitlines()[0]})")
+        finally:
+            self.files |= {*map(file_of, list(sys.modules.values())), *_libraries()}
+        new = {name: one for name, one in sys.modules.items() if name not in known}
+        new.pop("__mp_main__", None)
+        known.update(new)
+        read = (name for name in sorted(stage.read) if not name.startswith("_SSHLAUNCH_"))
+        troubles += [f"reads {name}" for name in read if is_read_later(name)]
+        troubles += differences(state, traces.shared_state(known)) if is_preload else []
+        troubles += traces.try_a_fork(known["torch"], tries_threads=is_preload)
+        if troubles:
+            refuse(troubles[0])
+        _divide(stage, new, known, zip(spaces, copies))
+        # torch's Python code reads variables only through os.environ.
+        files = {*map(file_of, new.values()), *(_libraries() - libraries)}
+        torch = os.path.dirname(file_of(known["torch"]))
+        stage.files = {file for file in files if not file.startswith(f"{torch}/")}
+        stage.written = {name: os.environ.get(name) for name in differences(env, os.environ)}
+        stage.added_path = [entry for entry in sys.path if entry not in path]
+        self.made |= {entry for entry in stage.added_path if "tmp" in entry}
+        stage.loggers = list(_loggers() - loggers)
+        stage.printed = _take_output(sys.stdout), _take_output(sys.stderr)
+        stage.needs = list(self.hidden.shown)
+        self.hidden.stages.append(stage)
+        self.hidden.shown += stage.parts.values()
+        self.hidden.hide(self._on_too_late)
+
+    def _on_too_late(self, what: str) -> NoReturn:
+        self.has_failed = True
+        raise Unfit(f"a module of --preload {what}")
 
 
-def file_of(module: object) -> str:
-    """Return a module's file, without triggering the import of a lazy module."""
-    try:
-        facts = object.__getattribute__(module, "__dict__")
-    except AttributeError:
-        return ""
-    file = facts.get("__file__") or next(iter(facts.get("__path__") or ()), "")
-    return file if isinstance(file, str) else ""
+def _divide(stage: Stage, new: dict[str, Any], known: dict[str, Any], spaces: Any) -> None:
+    """Sort the new modules, and the changes to earlier packages, into the stage's parts."""
+    for name, module in new.items():
+        file = file_of(known.get(name.partition(".")[0]))
+        is_standard = file.startswith(LIBRARY) and "-packages/" not in file
+        if file and not (is_standard or "/lib-dynload/" in file or "/sshlaunch_hook/" in file):
+            stage.part_of(name).modules[name] = module
+    # A package's new submodule must be hidden too, as must dynamo's own `torch.manual_seed`.
+    parts = {id(one): part for part in stage.parts.values() for one in part.modules.values()}
+    for names, before in spaces:
+        if names["__name__"].partition(".")[0] in stage.parts or names["__name__"] == "torch":
+            for name, value in names.items():
+                if name not in before or before[name] is not value:
+                    parts.get(id(value), stage.part_of(stage.name)).note_change(names, before, name)
+
+
+def _names_in(module: object) -> dict[str, Any]:
+    return object.__getattribute__(module, "__dict__") if file_of(module) else {}
+
+
+def _libraries() -> set[str]:
+    with open("/proc/self/maps", "rb") as maps:
+        mapped = (line.split(None, 5)[5:] for line in maps if b" r-xp " in line)
+        return {os.fsdecode(found[0].rstrip(b"\n")) for found in mapped if found}
 
 
 def _loggers() -> set[Any]:
@@ -218,49 +133,9 @@ def _loggers() -> set[Any]:
     return {logger for logger in known.values() if not getattr(logger, "disabled", True)}
 
 
-def _open_files() -> dict[str, str]:
-    links = {name: f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")}
-    return {name: os.readlink(link) for name, link in links.items() if os.path.lexists(link)}
-
-
-def _take_output(fd: int) -> bytes:
-    printed = os.pread(fd, os.fstat(fd).st_size, 0)
-    os.ftruncate(fd, 0)
-    os.lseek(fd, 0, os.SEEK_SET)
+def _take_output(stream: Any) -> bytes:
+    stream.flush()
+    printed = os.pread(stream.fileno(), os.fstat(stream.fileno()).st_size, 0)
+    stream.seek(0)
+    stream.truncate()
     return printed
-
-
-def _trouble_after(stage: Stage, opened: list[str]) -> str | None:
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_initialized() or any(one.startswith(("/dev/nvidia", "/dev/kfd")) for one in opened):
-        return "touches CUDA"
-    if not stage.is_preload:
-        return None
-    if stage.uses_arguments:
-        return "reads the command line"
-    if names := sorted(stage.read.intersection(OF_ONE_RANK)):
-        return f"reads {names[0]}"
-    if opened := [target for target in opened if target not in ("/dev/urandom", os.devnull)]:
-        return f"leaves {opened[0]} open"
-    return _try_a_fork() or ("starts a thread" if _thread._count() else None)
-
-
-def _try_a_fork() -> str | None:
-    """Test whether a fork still works. Checking for CUDA, or using OpenMP's threads, breaks it."""
-    import signal
-
-    torch = sys.modules["torch"]
-    trial = os.fork()
-    if trial == 0:
-        try:
-            if torch.cuda._is_in_bad_fork():
-                os._exit(1)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(5)
-            torch.ones(1 << 20).add_(1)
-        finally:
-            os._exit(0)
-    status = os.waitpid(trial, 0)[1]
-    if os.WIFSIGNALED(status):
-        return "starts torch's threads"
-    return "touches CUDA" if status else None

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import _warnings
 import os
 import sys
 
 from . import handover
-from .scan import Scan
-from .variables import ALL, is_read_at_import
+from .preview import Preview
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-TITLE = b"sshlaunch-stand-in"
-ON_TORCH = ("transformers", "lightning", "diffusers", "trl", "peft", "timm", "megatron", "mmengine")
 TORCHRUNS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
@@ -27,38 +23,29 @@ def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
     if program is None or program["target"] in preload:
         return None
     first = _first_on_path(program)
-    try:
-        scan = _scan(program, first + path)
-    except (SyntaxError, ValueError, OSError):
-        return None  # Python itself says best what is wrong with the program
-    roots = {*ON_TORCH, *(name.partition(".")[0] for name in preload)}
-    is_rank = "LOCAL_RANK" in os.environ
-    if not any(is_rank or "torch" in name or name in roots for name in scan.imported):
+    preview = _preview(program, first + path, preload)
+    if not (preview.uses_torch or "LOCAL_RANK" in os.environ):
         return None
-    for name, file in scan.early.items():
-        if name == ALL or is_read_at_import(name):
-            return sets_too_early(name, file, os.getcwd())
-    if os.path.exists(note_file(folder, program)):
-        with open(note_file(folder, program), "rb") as note:
+    for name, file in preview.early.items():
+        return sets_too_early(name, file)
+    # A fork writes one of these if the program has made a setting too late. The second is for a
+    # failure, and holds also after an edit.
+    kind = os.getcwd(), program["target"][:100], sorted(os.environ)
+    digests = (int.from_bytes(ascii(one).encode(), "big") for one in ((kind, preview.size), kind))
+    memos = [f"{folder}/cold.{digest % (2**61 - 1):x}" for digest in digests]
+    for memo in filter(os.path.exists, memos):
+        with open(memo, "rb") as note:
             return os.fsdecode(note.read())
     if handover.stat_of("self")[7] != "0" or "CUDA_INJECTION64_PATH" in os.environ:
         return "it runs on a terminal, or under a profiler"
     env = dict(word.split("=", 1) for word in _read_own("environ") if "=" in word[1:])
-    request = {
-        "python": sys.executable,
-        "options": program["options"],
-        "env": env,
-        "folder": os.getcwd(),
-        "first": first,
-        "path": path,
-        "preload": preload,
-        "early": scan.early,
-        "late": scan.late,
-    }
+    facts: dict[str, Any] = {"python": sys.executable, "options": program["options"]}
+    facts.update(folder=os.getcwd(), first=first, path=path, preload=preload, late=preview.late)
+    request = {**facts, "env": env}
     if os.path.basename(program["target"]) in TORCHRUNS:
         _ask_as_its_workers_will(request)
-    facts = {"program": program, "argv": sys.argv, "words": words, "first": first, "path": path}
-    facts.update(python=sys.executable, name=_read_own("comm", "\n")[0])
+    facts.update(program=program, argv=sys.argv, words=words, memos=memos, first_env=env)
+    facts.update(name=_read_own("comm", "\n")[0])
     # A KeyboardInterrupt this early would be a fatal error of the interpreter.
     usual = _signal.getsignal(_signal.SIGINT)
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL if callable(usual) else usual)
@@ -70,17 +57,8 @@ def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
         _signal.signal(_signal.SIGINT, usual)
 
 
-def sets_too_early(name: str, file: str, folder: str) -> str:
-    file = os.path.relpath(file, folder) if file.startswith(os.path.join(folder, "")) else file
-    if name == ALL:
-        return f"{file} may set any variable above `import torch`; to stay warm, use --env-file"
-    return f"{file} sets {name}, which is read at import; to stay warm, set it with -x instead"
-
-
-def note_file(folder: str, program: dict[str, Any]) -> str:
-    """Return the file where a fork records what this program changed too late for a warm start."""
-    place = os.path.join(os.getcwd(), program["target"][:100])
-    return f"{folder}/missed.{int.from_bytes(os.fsencode(place), 'big') % (2**61 - 1):x}"
+def sets_too_early(name: str, who: str) -> str:
+    return f"{who} sets {name} before an import that may read it; to stay warm, set it with -x"
 
 
 def _ask(folder: str, request: dict[str, Any], facts: dict[str, Any]) -> str:
@@ -95,7 +73,6 @@ def _ask(folder: str, request: dict[str, Any], facts: dict[str, Any]) -> str:
             answer = handover.ask_for_fork(connection, answer["parent"], {**facts, **answer})
         if "refused" in answer:
             return str(answer["refused"])
-        _change_title()
         handover.stand_in_for(connection, answer["pid"])
     finally:
         connection.close()
@@ -122,22 +99,17 @@ def _first_on_path(program: dict[str, Any]) -> list[str]:
     return [os.getcwd() if program["kind"] == "-m" else ""]
 
 
-def _scan(program: dict[str, Any], path: list[str]) -> Scan:
-    scan, target = Scan(path), program["target"]
-    filters: Any = getattr(sys.modules.get("warnings", _warnings), "filters")  # noqa: B009
-    # Hide warnings here. Python prints them when it compiles the program.
-    filters.insert(0, ("ignore", None, Warning, None, 0))
-    try:
-        if program["kind"] == "-m":
-            scan.read_module(f"{target}.__main__")
-        elif program["kind"] == "-c":
-            scan.read_source(os.fsencode(target), "the text after -c", "", True)
-        else:
-            with open(target, "rb") as file:
-                scan.read_source(file.read(), target, "", True)
-    finally:
-        del filters[0]
-    return scan
+def _preview(program: dict[str, Any], path: list[str], preload: list[str]) -> Preview:
+    library = os.path.dirname(os.__file__)
+    own = [one for one in path if not (one.startswith(library) or one.endswith("-packages"))]
+    preview, target = Preview(own, preload), program["target"]
+    if program["kind"] == "-m":
+        preview.read_module(f"{target}.__main__", is_main=True)
+    elif program["kind"] == "-c":
+        preview.read_text(target, "the text after -c", is_main=True)
+    else:
+        preview.read_file(target, is_main=True)
+    return preview
 
 
 def _ask_as_its_workers_will(request: dict[str, Any]) -> None:
@@ -161,15 +133,3 @@ def _ask_as_its_workers_will(request: dict[str, Any]) -> None:
 def _read_own(name: str, end: str = "\0") -> list[str]:
     with open(f"/proc/self/{name}", "rb") as file:
         return os.fsdecode(file.read()).split(end)[:-1]
-
-
-def _change_title() -> None:
-    """Change our title, so that `pkill -f train.py` signals the fork only once."""
-    start, end = map(int, handover.stat_of("self")[48:50])
-    try:
-        with open("/proc/self/comm", "wb", buffering=0) as name:
-            name.write(TITLE[:15])
-        with open("/proc/self/mem", "wb", buffering=0) as memory:
-            os.pwrite(memory.fileno(), TITLE[: end - start - 1].ljust(end - start, b"\0"), start)
-    except OSError:
-        return

@@ -1,58 +1,39 @@
-"""Which variables an import may depend on.
-
-We record what Python code reads as it happens. We cannot see what C code reads, so it is listed.
-"""
+"""Which variables a warm process has, and so must share with each launch that it serves."""
 
 from __future__ import annotations
 
-# The loader and the interpreter read these before a program's first line.
-AT_START = (
-    "LD_",
-    "GLIBC_",
-    "MALLOC_",
-    "TCMALLOC_",
-    "PYTHON",
-    "__PYVENV_",
-    "LANG",
-    "LC_",
-    "LOCPATH",
-)
-# Threading and math libraries, and torch itself, read these at import. tqdm, which torch imports,
-# searches all variables for TQDM_*.
-AT_IMPORT = (
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "NPY_", "NUMPY_", "OPENSSL_"),
-    *("TORCH", "PYTORCH", "ATEN_", "C10_", "GLOG_", "KINETO_", "DNNL_", "ONEDNN_", "HSA_", "TQDM_"),
-    *("MKLDNN_", "INTEL_", "GFORTRAN_", "ACC_DEVICE_", "I_MPI_", "MPI_LOCALNRANKS", "MIMALLOC_"),
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-)
-READ_LATER = (
-    *("PYTHONPATH", "PYTHONBREAKPOINT", "TORCHELASTIC_", "TORCH_NCCL_ASYNC_ERROR_HANDLING"),
-    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),
-)
-# These differ in each launch or rank. They are hidden from an import that lists all variables.
-OF_ONE_LAUNCH = (
-    *("SSH_", "SSHLAUNCH_", "_SSHLAUNCH_", "PET_", "TORCHELASTIC_", "MASTER_", "master_", "ROLE_"),
-    *("RANK", "LOCAL_", "GROUP_", "WORLD_SIZE", "NODE_RANK", "node_rank", "NNODES", "nnodes"),
-    *("NPROC_PER_NODE", "nproc_per_node", "CUDA_VISIBLE_DEVICES", "XDG_SESSION_ID", "PYTHONPATH"),
-    *("TORCH_NCCL_ASYNC_ERROR_HANDLING", "BASH_ENV", "SHLVL", "OLDPWD"),
-)
-OF_ONE_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT")
-ALL = "*"  # means "any variable" among the names that an import reads or a script sets
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Mapping
+
+# These differ between launches or ranks, and are known to be read only after the imports. Any other
+# variable may be read by an import's C code, which we cannot see.
+READ_LATER = {
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "NODE_RANK", "node_rank", "ROLE_NAME"),
+    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
+    *("NNODES", "nnodes", "NPROC_PER_NODE", "nproc_per_node", "FORCE_TORCHRUN"),
+    *("MASTER_ADDR", "master_addr", "MASTER_PORT", "master_port"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TORCH_NCCL_ASYNC_ERROR_HANDLING"),
+    *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
+    *("BASH_ENV", "SHLVL", "PWD", "OLDPWD", "_", "XDG_SESSION_ID"),
+}
+PREFIXES_READ_LATER = ("SSHLAUNCH_", "_SSHLAUNCH_", "SSH_", "PET_", "TORCHELASTIC_", "CUDA_MPS_")
 
 
-def is_read_at_import(name: str) -> bool:
-    return name.startswith(AT_IMPORT) and not name.startswith(READ_LATER)
+def is_read_later(name: str) -> bool:
+    return name in READ_LATER or name.startswith(PREFIXES_READ_LATER)
 
 
-def is_native(name: str) -> bool:
-    is_read = name in ("HOME", "TZ") or name.startswith((*AT_START, *AT_IMPORT))
-    return is_read and not name.startswith(READ_LATER)
+def for_parent(env: Mapping[str, str]) -> dict[str, str]:
+    """Leave out what is read later, and the job's own folders on PATH and PYTHONPATH."""
+    kept = {name: value for name, value in env.items() if not is_read_later(name)}
+    for name in kept.keys() & {"PATH", "PYTHONPATH"}:
+        entries = kept[name].split(":")
+        kept[name] = ":".join(
+            one for one in entries if not one.startswith(env["_SSHLAUNCH_SCRATCH"])
+        )
+    return kept
 
 
-def is_lasting(name: str) -> bool:
-    return name != "_" and not name.startswith(OF_ONE_LAUNCH)
-
-
-def depends_on(name: str, read: set[str]) -> bool:
-    """Whether Python code that has read these names may have used this variable."""
-    return name in read or (ALL in read and is_lasting(name))
+def differences(one: Mapping[str, object], other: Mapping[str, object]) -> list[str]:
+    return sorted(name for name in {*one, *other} if one.get(name) != other.get(name))

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import _socket
-import os
-import select
+import signal
 import time
-
-from .linux import process_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,19 +32,12 @@ def wait_for_store(host: str, port: str) -> None:
 class WakingClock:
     """Replaces `time` in torchrun's polling loop, so that a sleep ends when a worker exits."""
 
-    def __init__(self) -> None:
-        self._workers: list[int] = []
-
-    def watch(self, pid: int) -> None:
-        self._workers.append(process_file(pid))
-
     def sleep(self, seconds: float) -> None:
-        watched = select.poll()
-        for fd in self._workers:
-            watched.register(fd, select.POLLIN)
-        for fd, _ in watched.poll(seconds * 1000):
-            self._workers.remove(fd)
-            os.close(fd)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        try:
+            signal.sigtimedwait([signal.SIGCHLD], seconds)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(time, name)

@@ -1,0 +1,135 @@
+"""Finds what an import has taken from one launch, or has left that ranks must not share."""
+
+from __future__ import annotations
+
+import _thread
+import builtins
+import gc
+import io
+import logging
+import os
+import random
+import signal
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from contextlib import ExitStack
+    from typing import Any, Callable
+
+    from .hidden import Stage
+
+
+class _Spy:
+    """Replaces a built-in function. Like one, it does not become a method in a class."""
+
+    def __init__(self, real: Callable[..., Any], note: Callable[..., object]) -> None:
+        self._real, self._note = real, note
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self._note(*arguments, **options)
+        return self._real(*arguments, **options)
+
+
+def watch(stack: ExitStack, stage: Stage, imports: Any, is_preload: bool) -> list[str]:
+    """Watch the import until `stack` closes. Return a list that grows with each trouble."""
+    troubles: list[str] = []
+    environ = type(os.environ)
+
+    def replace(owner: Any, name: str, replacement: Any) -> None:
+        stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, replacement)
+
+    def spy(owner: Any, name: str, note: Callable[..., object]) -> None:
+        spying = _Spy(getattr(owner, name), note)
+        is_method = isinstance(owner, type)
+        replace(owner, name, (lambda *a, **k: spying(*a, **k)) if is_method else spying)
+
+    def in_own_code(trouble: str) -> Callable[..., object]:
+        # Packages take ids and times for themselves. The user's module may name a run by them.
+        return lambda *_, **__: troubles.extend([trouble] * ("-packages/" not in _importing()))
+
+    def read(variables: Any, name: Any, real: Any = environ.__getitem__) -> Any:
+        stage.read.add(os.fsdecode(name))
+        return real(variables, name)
+
+    def seed(generator: Any, a: Any = None, *rest: Any, real: Any = random.Random.seed) -> None:
+        imports.unseeded += [generator] * (a is None)
+        real(generator, a, *rest)
+
+    def note_file(file: Any, mode: str = "r", *_: Any, **__: Any) -> None:
+        if isinstance(file, (str, os.PathLike)) and not str(file).startswith(("/proc/", "/sys/")):
+            (imports.made if mode.strip("rbt") else imports.files).add(os.path.abspath(file))
+
+    replace(environ, "__getitem__", read)
+    replace(random.Random, "seed", seed)
+    if is_preload:
+
+        class Arguments(list):  # type: ignore[type-arg]
+            def __getitem__(self, index: Any) -> Any:
+                troubles.extend(["reads the command line"] * (index != 0))
+                return super().__getitem__(index)
+
+        replace(sys, "argv", Arguments(sys.argv))
+        spy(Arguments, "__iter__", lambda _: troubles.append("reads the command line"))
+        spy(Arguments, "__contains__", in_own_code("reads the command line"))
+        spy(environ, "__iter__", in_own_code("copies the variables"))
+        spy(os, "urandom", in_own_code("draws random numbers"))
+        spy(random, "_urandom", in_own_code("draws random numbers"))
+        spy(random.Random, "seed", in_own_code("makes a random generator"))
+        spy(time, "time", in_own_code("reads the clock"))
+        for module in (builtins, io):
+            spy(module, "open", note_file)
+    return troubles
+
+
+def shared_state(modules: dict[str, Any]) -> dict[str, object]:
+    """Return what a preload must leave as it is, each under the words for such a change."""
+    torch, root = modules["torch"], logging.root
+    tracked = gc.get_objects()
+    kinds = (getattr(modules.get("numpy.random"), "BitGenerator", ()), torch.Generator)
+    generators = {id(one) for one in gc.get_referents(*tracked) if issubclass(type(one), kinds)}
+    shared = getattr(modules.get("numpy.random.mtrand"), "_rand", None)
+    drawn = random.getstate(), torch.get_rng_state().tolist(), shared and str(shared.get_state())
+    links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd"))
+    opened = {os.readlink(link) for link in links if os.path.lexists(link)}
+    return {
+        "makes a random generator": generators,
+        "seeds or uses a shared random generator": drawn,
+        "configures logging": (list(root.handlers), root.level, root.manager.disable),
+        "sets a signal handler": list(map(signal.getsignal, signal.valid_signals())),
+        "changes the folder": os.getcwd(),
+        "changes a default of torch": (torch.get_default_dtype(), torch.is_grad_enabled()),
+        "starts a thread": _thread._count(),
+        "leaves a file open": opened - {"/dev/urandom", os.devnull},
+    }
+
+
+def try_a_fork(torch: Any, tries_threads: bool) -> list[str]:
+    """Test whether a fork still works. Checking for CUDA, or using OpenMP's threads, breaks it."""
+    trial = os.fork()
+    if trial == 0:
+        try:
+            if torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork():
+                os._exit(1)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(5)
+            torch.ones(tries_threads << 20).add_(1)
+        finally:
+            os._exit(0)
+    status = os.waitpid(trial, 0)[1]
+    return ["starts torch's threads" if os.WIFSIGNALED(status) else "touches CUDA"] * bool(status)
+
+
+def _importing() -> str:
+    """Return the file of the innermost module that is being imported, except for Python's own."""
+    frame: Any = sys._getframe()
+    library = os.path.dirname(os.__file__)
+    while frame.f_back:
+        file = frame.f_code.co_filename
+        is_standard = file.startswith((library, "<")) and "-packages/" not in file
+        if frame.f_code.co_name == "<module>" and not is_standard:
+            break
+        frame = frame.f_back
+    return str(frame.f_code.co_filename)
