@@ -31,7 +31,7 @@ TABLE: list[tuple[str, str, str, Callable[[Any], Any]]] = [
     # These only observe.
     ("torch.cuda", "_lazy_call", "the check for busy GPUs", workers.watch_cuda),
     ("torch.cuda.graphs", "CUDAGraph.replay", PROGRESS, training.count_replays),
-    ("torch.compiler", "is_compiling", "hiding from torch.compile", training.watch_compiler),
+    ("torch.compiler", "is_dynamo_compiling", "torch.compile", training.watch_compiler),
     ("torch.optim.optimizer", "register_optimizer_step_post_hook", TOGETHER, training.count_steps),
     ("torch.multiprocessing.spawn", "_wrap", REPORTS, workers.watch_spawned),
     ("torch.utils.data._utils.worker", "_worker_loop", "DataLoader stacks", workers.watch_loader),
