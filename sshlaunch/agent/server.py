@@ -118,7 +118,9 @@ class Agent:
             self.work.console.add_debugger(channel, greeting["rank"])
         elif greeting["role"] == "too_late":
             detail = f"the job {greeting['what']}, but --warm had already made that import"
-            hint = "launch it without --warm, or set the variable with -x"
+            hint = (
+                "launch it without --warm. If a setting is the same on all ranks, -x keeps it warm"
+            )
             self.work.stop({"reason": "too_late", "detail": detail, "hint": hint})
             channel.close()
         elif greeting["role"] == "glance":

@@ -184,7 +184,7 @@ def _main_stack() -> list[tuple[str, int, str]]:
     while frame is not None and len(frames) < MAX_FRAMES:
         frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
-    return frames[::-1]
+    return frames[::-1][2 * is_fork :]  # a fork starts with two frames of ours
 
 
 def _serve(agent: AgentSocket) -> None:

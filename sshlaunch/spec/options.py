@@ -235,7 +235,7 @@ _LIFE = _group(
     ),
     _option("--timeout TIME", "Stop the job after this long.", values.time_limit),
     _option(
-        "--hang-timeout TIME", "Fail if no collective completes for this long.", values.hang_limit
+        "--hang-timeout TIME", "Fail if no rank makes progress for this long.", values.hang_limit
     ),
     _option(
         "--max-restarts N",

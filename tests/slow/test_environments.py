@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.debugging import scenes
+from tests.hook.test_patches import assert_rows_apply
 from tests.launch.test_install import assert_install_runs_the_main_job
 from tests.launch.test_nodes import old_python
 from tests.support import ROOT, require
@@ -36,6 +37,10 @@ def test_torch_2_4_on_python_3_8_trains(old_lab):
     sums = re.findall(r"of 2 done, weights sum to (\S+)", job.stdout)
     assert (len(sums), len(set(sums))) == (2, 1)
     assert "warning:" not in job.stderr
+
+
+def test_every_patch_applies_to_torch_2_4(local, old_torch):
+    assert_rows_apply(local, ["torch"], "--python", old_torch)
 
 
 def test_torch_2_4_on_python_3_8_names_the_culprit(old_lab):

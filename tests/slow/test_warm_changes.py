@@ -72,6 +72,8 @@ def test_a_preload_runs_once_until_it_changes(local):
         ("import numpy; numpy.random.seed(1)", "uses a shared random generator"),
         ("import uuid; run_name = uuid.uuid4()", "draws random numbers"),
         ("import time; run_name = time.time()", "reads the clock"),
+        ("import datetime; run_name = datetime.datetime.now()", "reads the clock"),
+        ("import torch; torch.set_float32_matmul_precision('medium')", "a default of torch"),
         ("import logging; logging.basicConfig()", "configures logging"),
         ("import signal; signal.signal(signal.SIGTERM, print)", "sets a signal handler"),
         ("import os; os.environ['PYTORCH_JIT'] = '0'; import torch", "has set PYTORCH_JIT"),
@@ -125,6 +127,24 @@ def test_a_variable_that_a_preload_reads_through_c(local):
     assert run(local, *words, text=f"os.environ.update(OTHER='1'); {shown}")[1] == []
     assert run(local, *words, text=f"os.environ.update(KERNELS='1'); {shown}")[0][-1] == "True"
     assert run(local, *words, "-x", "KERNELS=1", text=shown)[0] == ["warm", "True"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "shown"),
+    [
+        ("os.environ.update(SIZE='8')", "8 torch.float32"),
+        ("torch.set_default_dtype(torch.float64)", "4 torch.float64"),
+    ],
+)
+def test_a_setting_between_a_package_and_its_preloaded_module(local, setting, shown):
+    local.write("pkg/__init__.py", "")
+    local.write("pkg/model.py", "import os, torch; x = torch.ones(int(os.getenv('SIZE', 4)))")
+    words, text = (
+        ["--preload", "pkg.model"],
+        "from pkg import model; print(len(model.x), model.x.dtype)",
+    )
+    assert run(local, *words, text=f"import pkg; {text}") == (["warm", "4 torch.float32"], [])
+    assert run(local, *words, text=f"import pkg; {setting}; {text}")[0][-1] == shown
 
 
 def test_a_file_that_a_preload_reads(local):

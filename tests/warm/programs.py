@@ -149,6 +149,15 @@ PROGRAMS = {
         print(logging.getLogger("torch.distributed.distributed_c10d").disabled)
         """
     ),
+    "warnings set up above the import": Program(
+        """
+        import warnings
+        warnings.simplefilter("ignore", FutureWarning)
+        PROBE
+        torch.optim.SGD([torch.ones(1)])
+        print(warnings.filters)
+        """
+    ),
     "a signal to its group": Program(
         """
         import subprocess

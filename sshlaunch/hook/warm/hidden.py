@@ -21,6 +21,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+NOT_READ_BY_C = ("PYTORCH_NVML_BASED_CUDA_CHECK",)  # Lightning sets it before it imports torch
 _MISSING = object()
 
 
@@ -36,7 +37,9 @@ class Stage:
         self.written: dict[str, str | None] = {}
         self.added_path: list[str] = []
         self.loggers: list[Any] = []
+        self.filters: list[Any] = []  # of `warnings`
         self.printed = (b"", b"")
+        self.is_valid: Callable[[], bool] = lambda: True  # whether torch has the same defaults
         self.may_have_read = functools.lru_cache(None)(self._may_have_read)
 
     def part_of(self, module: str) -> Part:
@@ -45,7 +48,7 @@ class Stage:
 
     def _may_have_read(self, name: str) -> bool:
         # torch's libraries are too large to search.
-        if self.name == "torch" or name in self.read:
+        if name in self.read or (self.name == "torch" and name not in NOT_READ_BY_C):
             return True
         word = os.fsencode(name)
         for path in self.files:
@@ -110,9 +113,11 @@ class Hidden:
         sys.modules.update(part.modules)
         for names, name, _, value in part.changes:
             names[name] = value
-        if part.name == stage.name:
-            for other in (*stage.needs, *stage.parts.values()):
+        for other in (*stage.needs, *stage.parts.values()):
+            # Any part may use a module that the stage has added to an earlier package.
+            if part.name == stage.name or (other.changes and other.name != other.stage.name):
                 self._show(other)
+        if part.name == stage.name:
             self._repeat_effects(stage)
 
     def _check(self, part: Part) -> None:
@@ -121,6 +126,8 @@ class Hidden:
             is_own = name in stage.written and stage.written[name] == now.get(name)
             if not (is_own or is_read_later(name)) and stage.may_have_read(name):
                 self._on_too_late(f"has set {name} before the import of {part.name}")
+        if part.name == stage.name and not stage.is_valid():
+            self._on_too_late(f"has changed a default of torch before the import of {part.name}")
         if part.name in part.modules and "." not in part.name:
             spec = None if sys.path == self._path else PathFinder.find_spec(part.name)
             origin, kept = spec and spec.origin, file_of(part.modules[part.name])
@@ -134,6 +141,8 @@ class Hidden:
             for variables in (os.environ, self._variables):
                 variables.pop(name, None)
                 variables.update({} if value is None else {name: value})
+        filters = sys.modules["warnings"].filters
+        filters[:] = stage.filters + [one for one in filters if one not in stage.filters]
         if "logging.config" in sys.modules:  # logging.config disables all existing loggers
             for logger in stage.loggers:
                 logger.disabled = False

@@ -36,17 +36,17 @@ class Imports:
         self.sought.add(name.partition(".")[0])
 
     def load(self, preload: list[str]) -> None:
-        packages: dict[str, list[str]] = {}
-        for name in preload:
-            packages.setdefault(name.partition(".")[0], []).append(name)
+        # A program may import a package long before the module in it, so each is a stage.
+        paths = [name.split(".") for name in preload]
+        names = [".".join(path[: end + 1]) for path in paths for end in range(len(path))]
         sys.meta_path.insert(0, self)
         try:
             self._load(Stage("torch"), ["torch", *OF_TORCHRUN], is_preload=False)
             # numpy's shared generator must exist before the preloads, to show whether they use it.
             more = ["numpy.random"] * bool(preload and "numpy" in self.modules)
             self._load(Stage("torch._dynamo"), ["torch._dynamo", *more], is_preload=False)
-            for package, names in packages.items():
-                self._load(Stage(package), names, is_preload=True)
+            for name in (one for one in names if one not in self.modules):
+                self._load(Stage(name), [name], is_preload=True)
         finally:
             sys.meta_path.remove(self)
 
@@ -62,10 +62,11 @@ class Imports:
         spaces = [names for names in map(_names_in, known.values()) if "__path__" in names]
         copies = [dict(space) for space in spaces]
         path, env, loggers, libraries = list(sys.path), dict(os.environ), _loggers(), _libraries()
-        state = traces.shared_state(known) if is_preload else {}
+        state, filters = traces.shared_state(known) if is_preload else {}, traces.warning_filters()
+        is_own = is_preload and traces.is_own(stage.name)
         try:
             with ExitStack() as spies:
-                troubles = traces.watch(spies, stage, self, is_preload)
+                troubles = traces.watch(spies, stage, self, is_preload, is_own)
                 for name in names:
                     __import__(name)
         except (Exception, SystemExit) as error:
@@ -90,6 +91,9 @@ class Imports:
         stage.written = {name: os.environ.get(name) for name in differences(env, os.environ)}
         stage.added_path = [entry for entry in sys.path if entry not in path]
         self.made |= {entry for entry in stage.added_path if "tmp" in entry}
+        stage.filters = [one for one in traces.warning_filters() if one not in filters]
+        if is_own:  # it may have made tensors
+            stage.is_valid = traces.watch_defaults(known["torch"])
         stage.loggers = list(_loggers() - loggers)
         stage.printed = _take_output(sys.stdout), _take_output(sys.stderr)
         stage.needs = list(self.hidden.shown)
@@ -111,8 +115,9 @@ def _divide(stage: Stage, new: dict[str, Any], known: dict[str, Any], spaces: An
             stage.part_of(name).modules[name] = module
     # A package's new submodule must be hidden too, as must dynamo's own `torch.manual_seed`.
     parts = {id(one): part for part in stage.parts.values() for one in part.modules.values()}
+    packages = {name.partition(".")[0] for name in stage.parts}
     for names, before in spaces:
-        if names["__name__"].partition(".")[0] in stage.parts or names["__name__"] == "torch":
+        if names["__name__"].partition(".")[0] in packages:
             for name, value in names.items():
                 if name not in before or before[name] is not value:
                     parts.get(id(value), stage.part_of(stage.name)).note_change(names, before, name)

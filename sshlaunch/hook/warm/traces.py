@@ -11,7 +11,8 @@ import os
 import random
 import signal
 import sys
-import time
+import warnings
+from importlib.machinery import PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
     from .hidden import Stage
+
+# Built-in functions whose result differs in each run.
+CLOCKS = ("time", "time_ns", "localtime", "gmtime", "strftime", "now", "utcnow", "today")
+CHANGING = {"urandom": "draws random numbers", "getpid": "reads its pid"}
+CHANGING.update(dict.fromkeys(CLOCKS, "reads the clock"))
 
 
 class _Spy:
@@ -32,7 +38,12 @@ class _Spy:
         return self._real(*arguments, **options)
 
 
-def watch(stack: ExitStack, stage: Stage, imports: Any, is_preload: bool) -> list[str]:
+def is_own(module: str) -> bool:
+    spec = PathFinder.find_spec(module.partition(".")[0])
+    return "-packages/" not in str(spec and (spec.origin or spec.submodule_search_locations))
+
+
+def watch(stack: ExitStack, stage: Stage, imports: Any, is_preload: bool, own: bool) -> list[str]:
     """Watch the import until `stack` closes. Return a list that grows with each trouble."""
     troubles: list[str] = []
     environ = type(os.environ)
@@ -48,7 +59,11 @@ def watch(stack: ExitStack, stage: Stage, imports: Any, is_preload: bool) -> lis
 
     def in_own_code(trouble: str) -> Callable[..., object]:
         # Packages take ids and times for themselves. The user's module may name a run by them.
-        return lambda *_, **__: troubles.extend([trouble] * ("-packages/" not in _importing()))
+        return lambda *_, **__: troubles.extend([trouble] * _is_in_own_module())
+
+    def note_call(_: object, event: str, function: Any) -> None:
+        if event == "c_call" and function.__name__ in CHANGING:
+            in_own_code(CHANGING[function.__name__])()
 
     def read(variables: Any, name: Any, real: Any = environ.__getitem__) -> Any:
         stage.read.add(os.fsdecode(name))
@@ -75,19 +90,33 @@ def watch(stack: ExitStack, stage: Stage, imports: Any, is_preload: bool) -> lis
         spy(Arguments, "__iter__", lambda _: troubles.append("reads the command line"))
         spy(Arguments, "__contains__", in_own_code("reads the command line"))
         spy(environ, "__iter__", in_own_code("copies the variables"))
-        spy(os, "urandom", in_own_code("draws random numbers"))
-        spy(random, "_urandom", in_own_code("draws random numbers"))
         spy(random.Random, "seed", in_own_code("makes a random generator"))
-        spy(time, "time", in_own_code("reads the clock"))
         for module in (builtins, io):
             spy(module, "open", note_file)
+    if own:
+        stack.callback(sys.setprofile, None)
+        sys.setprofile(note_call)
     return troubles
+
+
+def warning_filters() -> list[Any]:
+    return list(warnings.filters)
+
+
+def watch_defaults(torch: Any) -> Callable[[], bool]:
+    """Return a test of whether new tensors still get the type and the device that they get now."""
+
+    def read() -> object:
+        return torch.get_default_dtype(), torch._C._len_torch_function_stack()
+
+    first = read()
+    return lambda: read() == first
 
 
 def shared_state(modules: dict[str, Any]) -> dict[str, object]:
     """Return what a preload must leave as it is, each under the words for such a change."""
     torch, root = modules["torch"], logging.root
-    tracked = gc.get_objects()
+    cudnn, tracked = torch.backends.cudnn, gc.get_objects()
     kinds = (getattr(modules.get("numpy.random"), "BitGenerator", ()), torch.Generator)
     generators = {id(one) for one in gc.get_referents(*tracked) if issubclass(type(one), kinds)}
     shared = getattr(modules.get("numpy.random.mtrand"), "_rand", None)
@@ -100,7 +129,11 @@ def shared_state(modules: dict[str, Any]) -> dict[str, object]:
         "configures logging": (list(root.handlers), root.level, root.manager.disable),
         "sets a signal handler": list(map(signal.getsignal, signal.valid_signals())),
         "changes the folder": os.getcwd(),
-        "changes a default of torch": (torch.get_default_dtype(), torch.is_grad_enabled()),
+        "changes a default of torch": [
+            *(torch.get_default_dtype(), torch._C._len_torch_function_stack()),
+            *(torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()),
+            *(torch.get_float32_matmul_precision(), cudnn.benchmark, cudnn.deterministic),
+        ],
         "starts a thread": _thread._count(),
         "leaves a file open": opened - {"/dev/urandom", os.devnull},
     }
@@ -122,14 +155,10 @@ def try_a_fork(torch: Any, tries_threads: bool) -> list[str]:
     return ["starts torch's threads" if os.WIFSIGNALED(status) else "touches CUDA"] * bool(status)
 
 
-def _importing() -> str:
-    """Return the file of the innermost module that is being imported, except for Python's own."""
+def _is_in_own_module() -> bool:
+    """Return whether the innermost module that is being imported is the user's."""
     frame: Any = sys._getframe()
-    library = os.path.dirname(os.__file__)
-    while frame.f_back:
-        file = frame.f_code.co_filename
-        is_standard = file.startswith((library, "<")) and "-packages/" not in file
-        if frame.f_code.co_name == "<module>" and not is_standard:
-            break
+    while frame.f_back and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return str(frame.f_code.co_filename)
+    file = frame.f_code.co_filename
+    return not ("-packages/" in file or file.startswith((os.path.dirname(os.__file__), "<")))
