@@ -2,16 +2,21 @@
 
 import pytest
 
-from tests.warm.programs import PROGRAMS, compare
+from tests.warm.programs import PROGRAMS, compare, pick
 from tests.warm.training import OTHER_PYTHON, TRAINING
 
 pytestmark = pytest.mark.timeout(900)
 PYTHON = ["--python", OTHER_PYTHON] if OTHER_PYTHON else []
 
 
-@pytest.mark.parametrize("third", range(3))
-def test_a_warm_job_cannot_be_told_from_a_cold_one(local, third):
-    compare(local, dict(list(PROGRAMS.items())[third::3]), *PYTHON)
+# Each of these has variables of its own, and so needs a warm process of its own.
+APART = [name for name, program in PROGRAMS.items() if "=" in program.command]
+OTHERS = [name for name in PROGRAMS if name not in APART]
+
+
+@pytest.mark.parametrize("names", [OTHERS[::2], OTHERS[1::2], APART[:2], APART[2:]])
+def test_a_warm_job_cannot_be_told_from_a_cold_one(local, names):
+    compare(local, pick(*names), *PYTHON)
 
 
 @pytest.mark.parametrize("name", TRAINING)

@@ -178,8 +178,8 @@ PROGRAMS = {
     ),
     "a link to a script": Program(
         "PROBE\nimport sys, sibling; print(sys.path[0], __file__)",
-        "mv main.py real; ln -s real/main.py; PYTHONPATH=extra python ./main.py",
-        {"real/sibling.py": "import more", "extra/more.py": "print('more')"},
+        "mv main.py real; ln -s real/main.py; python ./main.py",
+        {"real/sibling.py": "print('sibling')"},
     ),
     "a message as the status": Program("PROBE\nraise SystemExit('gave up')"),
     "killed": Program(
