@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -98,6 +99,9 @@ def test_a_setting_that_is_found_late_starts_the_program_again(local, above, sho
     local.write("lib/tqdm.py", "one = 1")
     local.write("settings.py", "import os\ndef apply(): os.environ.update(OMP_NUM_THREADS='1')")
     script = local.write("main.py", f"print('top'); {above}{HEAD}print({shown})")
+    # Without a journal, ext4 counts a new time of access as a write, and then the job would fail.
+    for path in (local.folder, *local.folder.rglob("*")):
+        os.utime(path, (time.time() + 3600, time.time()))
     first = launch(local, script).finish(0)
     assert (first.lines.count("top"), first.lines[-1], what in first.stderr) == (2, "1", True)
     assert launch(local, script).finish(0).lines == ["top", "cold", "1"]
