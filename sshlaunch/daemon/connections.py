@@ -157,7 +157,8 @@ class Connections:
             await kept.log_in(pythons, launch.ssh.connect_timeout)
             self._open.add(kept)
             kept.users.add(launch)
-            self._offered.setdefault(key, kept)  # another launch may have been quicker
+            if self.is_keeping:  # `warm --stop` may have come during the login
+                self._offered.setdefault(key, kept)  # another launch may have been quicker
             return kept.folder, await self._session(kept, command, receiver)
 
     def add(self, launch: Launch) -> None:
