@@ -11,44 +11,45 @@ demo: .venv/ready
 
 # Most tests wait on other processes, so more workers than cores pay off.
 test: .venv/ready
-	$(BIN)/python -m pytest -n 5 --dist worksteal -m 'not slow' --ignore tests/frameworks \
-		--ignore tests/gpu_real --ignore tests/containers
+	$(BIN)/python -m pytest -n 5 --dist worksteal -m 'not slow' --ignore tests/e2e/frameworks \
+		--ignore tests/e2e/gpu_real --ignore tests/e2e/containers
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.harness.layout
 
 test-slow: .venv/ready
-	$(BIN)/python -m pytest -m slow --ignore tests/frameworks --ignore tests/gpu_real
+	$(BIN)/python -m pytest -m slow --ignore tests/e2e/frameworks --ignore tests/e2e/gpu_real
 
 test-warm: .venv/ready
-	SSHLAUNCH_WARM=1 $(BIN)/python -m pytest -n 2 tests/launch tests/debugging tests/world tests/hook
+	SSHLAUNCH_WARM=1 $(BIN)/python -m pytest -n 2 tests/e2e/launch tests/e2e/debugging tests/e2e/world tests/e2e/hook
 
 test-frameworks: .venv/ready
-	$(BIN)/python -m pytest tests/frameworks
+	$(BIN)/python -m pytest tests/e2e/frameworks
 
 # For Debian, as root.
 test-containers: .venv/ready .venv-apptainer
 	dpkg -s $(CONTAINER_PACKAGES) >/dev/null 2>&1 || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 		$(CONTAINER_PACKAGES); }
-	CI=true $(BIN)/python -m pytest tests/containers
+	CI=true $(BIN)/python -m pytest tests/e2e/containers
 
 .venv-apptainer:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge apptainer
 
 test-gpu: export GPU_PYTHON := $(GPU_PYTHON)
 test-gpu: .venv/ready
-	$(BIN)/python -m pytest -v -s tests/gpu_real
+	$(BIN)/python -m pytest -v -s tests/e2e/gpu_real
 
 soak: .venv/ready
-	$(BIN)/python -m tests.lifecycle.simulation
-	$(BIN)/python -m tests.queue.simulation
-	$(BIN)/python -m tests.soak
-	$(BIN)/python -m tests.warm.soak
-	$(BIN)/python -m tests.healing.soak
+	$(BIN)/python -m tests.sim.lifecycle
+	$(BIN)/python -m tests.sim.queue
+	$(BIN)/python -m tests.sim.soak
+	$(BIN)/python -m tests.sim.warm_soak
+	$(BIN)/python -m tests.sim.healing_soak
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sshlaunch
 from benchmarks import footprint, healing, latency, peers, queueing, speed, transfer, warm
-from tests.cluster import unavailable_reason
+from tests.harness.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce, latency.far_away]
 ALL += [warm.relaunch, warm.first_launch, warm.warm_start, warm.warm_idle]

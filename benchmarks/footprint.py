@@ -11,8 +11,8 @@ from statistics import median
 
 from benchmarks.speed import LINE, LINES, names_all
 from benchmarks.timing import compare, race, verdict
-from tests.cluster import Cluster
-from tests.cluster.processes import wait_until
+from tests.harness.cluster import Cluster
+from tests.harness.cluster.processes import wait_until
 
 RUN = ["sshlaunch", "run", "-q", "-H", "hostfile"]
 READER_BYTES_PER_SECOND = 50e6

@@ -6,7 +6,7 @@ import sys
 from statistics import median
 
 from benchmarks.timing import compare, time_once, verdict
-from tests.cluster import Cluster
+from tests.harness.cluster import Cluster
 
 # Two processes differ in speed by more than the target. So one process takes turns with itself, and
 # in every other turn holds a lock without which the hook's thread cannot look.
@@ -27,7 +27,7 @@ def turn(seconds=0.5):
     return took / steps
 
 turn(3)
-meter = sys.modules["sshlaunch_hook.reporter"].meter.__self__
+meter = sys.modules["sshlaunch_hook.hook.reporter"].meter.__self__
 times, look, spent = {"watched": [], "alone": []}, meter._look, []
 pause = threading.Lock()
 

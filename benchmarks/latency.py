@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.speed import fan_outs, tuned_pdsh
 from benchmarks.timing import compare, compare_to_fastest, race
-from tests.cluster import Cluster
+from tests.harness.cluster import Cluster
 
 ROUND_TRIP, FIRST_PORT = 0.2, 2201
 

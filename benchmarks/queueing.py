@@ -5,9 +5,9 @@ from statistics import median
 
 from benchmarks.footprint import megabytes
 from benchmarks.timing import compare, time_once, verdict
-from tests.cluster import Cluster
-from tests.cluster.processes import wait_until
-from tests.gpus.simulators import Gpus
+from tests.harness.cluster import Cluster
+from tests.harness.cluster.processes import wait_until
+from tests.harness.nvidia import Gpus
 
 JOBS = 1000
 SUBMIT = "sshlaunch submit -q -H hostfile --nnodes 1 --gpu 1"

@@ -5,7 +5,7 @@ from statistics import median
 
 from benchmarks.peers import VENV
 from benchmarks.timing import compare, compare_to_fastest, race
-from tests.cluster import Cluster
+from tests.harness.cluster import Cluster
 
 MPIRUN = "mpirun --allow-run-as-root --hostfile hostfile --tag-output"
 # The round that warms up opens the connections that ControlMaster keeps.

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from statistics import median, quantiles
 
-from tests.cluster import Cluster
+from tests.harness.cluster import Cluster
 
 RESAMPLES = 2000
 

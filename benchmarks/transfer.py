@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks.footprint import megabytes
 from benchmarks.speed import KEEP_OPEN
 from benchmarks.timing import compare, compare_to_fastest, time_once, verdict
-from tests.cluster import Cluster
+from tests.harness.cluster import Cluster
 
 LARGE = 2_000_000_000
 SMALL_FILES, SMALL_BYTES = 20_000, 4096

@@ -7,8 +7,8 @@ from benchmarks.footprint import IDLE_SECONDS, cpu_seconds, megabytes
 from benchmarks.peers import VENV
 from benchmarks.speed import CLOSE_RACE, MPIRUN, TUNED_MPIRUN, names_all, tuned_pdsh
 from benchmarks.timing import compare, compare_to_fastest, race, verdict
-from tests.cluster import Cluster
-from tests.cluster.processes import wait_until
+from tests.harness.cluster import Cluster
+from tests.harness.cluster.processes import wait_until
 
 # The optimizer comes before the process group, because what it imports would keep an existing group
 # alive. gloo's threads would then still run as Python exits, which sometimes aborts the process.

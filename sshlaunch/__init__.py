@@ -43,6 +43,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'sshlaunch' has no attribute {name!r}")
-    from importlib import import_module
+    from sshlaunch import api
 
-    return getattr(import_module("sshlaunch.api"), name)
+    return getattr(api, name)

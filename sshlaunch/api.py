@@ -16,9 +16,9 @@ from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.placed import find_placed
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.lines import Multiplexer
-from sshlaunch.protocol.frames import STDOUT
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.wire.frames import STDOUT
 
 __all__ = ["JobSpec", "LaunchError"]
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.cluster import unavailable_reason
-from tests.cluster.fixtures import make_cluster  # noqa: F401
-from tests.support import Launcher
+from tests.harness.cluster import unavailable_reason
+from tests.harness.cluster.fixtures import make_cluster  # noqa: F401
+from tests.harness.launcher import Launcher
 
 
 def pytest_report_header():
@@ -14,13 +14,12 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    """All of tests/slow is slow, and so are the later cases of a `slow_after_first_case`."""
+    """Take the mark off the first case of a test that is `slow(except_first=True)`."""
     seen = set()
     for item in items:
-        test = item.nodeid.partition("[")[0]
-        is_later_case = test in seen and item.get_closest_marker("slow_after_first_case")
-        if is_later_case or test.startswith("tests/slow/"):
-            item.add_marker("slow")
+        test, mark = item.nodeid.partition("[")[0], item.get_closest_marker("slow")
+        if mark and mark.kwargs.get("except_first") and test not in seen:
+            item.own_markers.remove(mark)
         seen.add(test)
 
 

@@ -10,7 +10,7 @@ import sys
 
 from sshlaunch.cli.hiding import hide_values
 from sshlaunch.errors import LaunchError
-from sshlaunch.transport import allow_patching
+from sshlaunch.ssh import allow_patching
 
 
 def main() -> None:
@@ -19,7 +19,7 @@ def main() -> None:
     is_warm = "--warm" in sys.argv or os.environ.get("SSHLAUNCH_WARM") == "1"
     if is_warm and sys.argv[1:2] == ["run"] and sys.platform == "linux":
         try:
-            from sshlaunch.cli.thin import hand_over
+            from sshlaunch.warm.client.thin import hand_over
 
             hand_over()
         except KeyboardInterrupt:
@@ -63,13 +63,13 @@ def _leave_after_ctrl_c() -> None:
     """Skip Python's shutdown, in which another Ctrl-C would print a traceback or kill us."""
     status = 128 + signal.SIGINT
     signal.signal(signal.SIGINT, lambda *_: os._exit(status))
-    from sshlaunch.cli.screen import leave
+    from sshlaunch.cli.render.screen import leave
 
     leave(status)
 
 
 def _fail(error: LaunchError) -> None:
-    from sshlaunch.cli.screen import leave
+    from sshlaunch.cli.render.screen import leave
     from sshlaunch.notice import Notice
     from sshlaunch.output.terminal import Outlet
 
@@ -96,15 +96,15 @@ def _dispatch(words: list[str]) -> None:
         from sshlaunch.cli.runwords import read_run_words
 
         if (options := read_run_words(words[1:])) is not None:
-            from sshlaunch.cli.run import run_job
+            from sshlaunch.cli.commands.run import run_job
 
             run_job(options)
     elif words[:1] == ["exec"]:
-        from sshlaunch.cli.execute import execute_words
+        from sshlaunch.cli.commands.execute import execute_words
 
         execute_words(words[1:])
     elif words[:1] in (["push"], ["pull"]):
-        from sshlaunch.cli.copying import copy_words
+        from sshlaunch.cli.commands.copying import copy_words
 
         copy_words(words[0], words[1:])
     from sshlaunch.cli.app import app

@@ -6,15 +6,16 @@ from typing import Annotated
 
 import typer
 
-from sshlaunch.cli import chores, help, jobs
-from sshlaunch.cli.check import check
-from sshlaunch.cli.fsdp_plan import fsdp_plan
-from sshlaunch.cli.gpus import gpus
-from sshlaunch.cli.hosts import hosts
+from sshlaunch.cli import help
+from sshlaunch.cli.commands import jobs, remote
+from sshlaunch.cli.commands.check import check
+from sshlaunch.cli.commands.fsdp_plan import fsdp_plan
+from sshlaunch.cli.commands.gpus import gpus
+from sshlaunch.cli.commands.hosts import hosts
+from sshlaunch.cli.commands.top import top
+from sshlaunch.cli.commands.warm import warm
 from sshlaunch.cli.options import RUN_OPTIONS, RUN_SETTINGS, ending_at_command, with_options
-from sshlaunch.cli.top import top
-from sshlaunch.cli.warm import warm
-from sshlaunch.spec.options import SUBMIT_OPTIONS
+from sshlaunch.spec.options.table import SUBMIT_OPTIONS
 
 app = typer.Typer(
     name="sshlaunch",
@@ -54,7 +55,7 @@ def run(options: dict[str, object]) -> None:
     A Python script runs under torchrun on every node. Any other command runs once on each node.
     Put the options before the command: all words after it go to your job.
     """
-    from sshlaunch.cli.run import run_job
+    from sshlaunch.cli.commands.run import run_job
 
     run_job(options)
 
@@ -66,15 +67,15 @@ def submit(options: dict[str, object]) -> None:
 
     Each job starts when its GPUs are free, as long as this machine is up.
     """
-    from sshlaunch.cli.submit import submit
+    from sshlaunch.cli.commands.submit import submit
 
     submit(options)
 
 
-app.command("exec", **chores.EXEC_SETTINGS)(chores.execute)
+app.command("exec", **remote.EXEC_SETTINGS)(remote.execute)
 app.command("status", cls=help.Command)(jobs.ps)
 for _command in (
     *(jobs.ps, jobs.logs, jobs.attach, jobs.stacks, jobs.wait, jobs.stop, jobs.rerun, jobs.rm),
-    *(chores.push, chores.pull, check, hosts, gpus, top, warm, fsdp_plan),
+    *(remote.push, remote.pull, check, hosts, gpus, top, warm, fsdp_plan),
 ):
     app.command(cls=help.Command)(_command)

@@ -16,7 +16,7 @@ import time
 from typing import Any, Protocol
 
 from sshlaunch.output.printer import Printer
-from sshlaunch.transport.caller import caller
+from sshlaunch.ssh.caller import caller
 
 READ_SIZE = 1 << 16
 

@@ -18,7 +18,13 @@ import typer
 
 from sshlaunch.cli import help
 from sshlaunch.cli.runwords import normalise_run_words
-from sshlaunch.spec.options import CHECK_OPTIONS, HOST_OPTIONS, RUN_OPTIONS, SSH_OPTIONS, Option
+from sshlaunch.spec.options.table import (
+    CHECK_OPTIONS,
+    HOST_OPTIONS,
+    RUN_OPTIONS,
+    SSH_OPTIONS,
+    Option,
+)
 
 __all__ = [
     "CHECK_OPTIONS",

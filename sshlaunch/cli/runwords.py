@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sshlaunch.errors import InputError, needs_the_queue
-from sshlaunch.spec.options import QUEUE_OPTIONS, RUN_OPTIONS, Option
+from sshlaunch.spec.options.table import QUEUE_OPTIONS, RUN_OPTIONS, Option
 
 _ALL_ARGUMENTS = r"\$[@*#]|\$\{[@*#][:}]|\bgetopts\b"
 _ONE_ARGUMENT = r"\$\{?[1-9]"

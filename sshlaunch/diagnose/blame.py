@@ -15,10 +15,10 @@ from sshlaunch.diagnose.withheld import hint_for_withheld
 from sshlaunch.notice import Notice, name_ranks
 from sshlaunch.plan.build import starts_ranks
 from sshlaunch.plan.model import Plan
-from sshlaunch.protocol import ignored_hint
-from sshlaunch.protocol.status import Error
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
+from sshlaunch.wire import ignored_hint
+from sshlaunch.wire.status import Error
 
 TAIL_LINES = 12
 _NOBODY_MISSING = Notice(

@@ -16,7 +16,7 @@ from enum import IntEnum
 from sshlaunch.diagnose.model import NodeState
 from sshlaunch.diagnose.stacks import Frame, read_frames
 from sshlaunch.diagnose.symptoms import is_communication_error, is_timeout
-from sshlaunch.protocol.status import Error, Rank
+from sshlaunch.wire.status import Error, Rank
 
 _TORCHRUN_LINE = r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)"
 _TORCHRUN_SUMMARY = r"Root Cause.*?rank +: \d+ \(local_rank: (\d+)\)\s+exitcode +: (-?\d+)"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from sshlaunch.diagnose.model import NodeState, Outcome
 from sshlaunch.diagnose.stacks import Frame, NodeStacks, describe_place, format_stacks, read_frames
 from sshlaunch.notice import Notice, name_ranks
-from sshlaunch.protocol.status import Stack
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
+from sshlaunch.wire.status import Stack
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _UNNAMED = "a collective"

@@ -7,7 +7,7 @@ from typing import Any
 
 from sshlaunch.notice import Notice
 from sshlaunch.plan.model import NodePlan
-from sshlaunch.protocol.status import JobState, Result, Status, World
+from sshlaunch.wire.status import JobState, Result, Status, World
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from statistics import mean
 from typing import Literal
 
-from sshlaunch.protocol.status import Pace, Span
 from sshlaunch.spec.units import format_duration
+from sshlaunch.wire.status import Pace, Span
 
 LEAST_LEAD = 0.1  # all other ranks must wait longer than the slowest by this share of their time
 LEAST_SIGMAS = 4.0  # the lead must also exceed the sampling noise

@@ -15,9 +15,9 @@ from sshlaunch.diagnose.advice import advise
 from sshlaunch.diagnose.model import NodeState
 from sshlaunch.notice import Notice, count, first_lines, fold_by_text
 from sshlaunch.plan.model import Plan
-from sshlaunch.protocol.status import Meeting
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
+from sshlaunch.wire.status import Meeting
 
 SURE_SECONDS = 1.5
 # An address that we do not know may still lead to rank 0, and a script may start more processes.

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sshlaunch.notice import name_ranks
-from sshlaunch.protocol.status import Stack
 from sshlaunch.spec.ranges import fold_names
+from sshlaunch.wire.status import Stack
 
 SHOWN_FRAMES = 12
 _DUMP_LINE = r'File "(.*)", line (\d+) in (.*)'

@@ -15,11 +15,11 @@ from sshlaunch.diagnose.world import review_world
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.plan.differences import fold_objections
 from sshlaunch.plan.model import Plan
-from sshlaunch.protocol.rules import is_final
-from sshlaunch.protocol.status import JobState, Status, Stop
 from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
+from sshlaunch.wire.rules import is_final
+from sshlaunch.wire.status import JobState, Status, Stop
 
 _STOPPED_BY = {130: "Ctrl-C", 129: "SIGHUP", 141: "a closed output pipe"}
 TIMED_OUT = Outcome("timed-out", 124, [Notice("error", "the job ran past its --timeout")])

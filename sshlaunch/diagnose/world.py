@@ -15,9 +15,9 @@ from sshlaunch.diagnose.model import NodeState
 from sshlaunch.notice import Notice, count, fold_by_text
 from sshlaunch.plan.build import starts_ranks
 from sshlaunch.plan.model import Plan
-from sshlaunch.protocol.status import Trainer
 from sshlaunch.spec.checks import how_to_allow
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.wire.status import Trainer
 
 OR_INDEPENDENT = (
     f"\nIf they are meant to train apart, add --independent, or {how_to_allow('apart')}"

@@ -12,26 +12,30 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, Callable
 
 PATCHED = ("torch", "accelerate", "cmd")  # the table of patches is loaded only for these packages
 
 
-def install(warm: list[str], path: list[str]) -> None:
-    """With --warm, `warm` is the holder's folder and the preloads. `path` is the job's sys.path."""
+def install(warm: list[str], path: list[str]) -> Callable[[], None] | None:
+    """With --warm, `warm` is the holder's folder and the preloads. `path` is the job's sys.path.
+
+    Return what this process has to do once it has that path again.
+    """
     if "_SSHLAUNCH_PARENT" in os.environ:
         sys.meta_path.insert(0, _ImportWatcher())
-        from .warm import parent  # noqa: F401 - sitecustomize runs it
+        from ..warm.node.parent import serve
 
-        return
+        return serve
     if "_SSHLAUNCH_SOCKET" not in os.environ:
-        return
+        return None
     claimed = claimed_by_ancestor()
     is_new = claimed is None or (not claimed and bool(own_rank()))
     reason = _try_warm(warm, path) if warm and is_new and not has_claimed() else None
     sys.meta_path.insert(0, _ImportWatcher())
     if is_new:
         join_job(reason)
+    return None
 
 
 def _try_warm(warm: list[str], path: list[str]) -> str | None:
@@ -39,7 +43,7 @@ def _try_warm(warm: list[str], path: list[str]) -> str | None:
     folder, *preload = warm
     fall_back_on_own_copy()
     try:
-        from .warm.standin import hand_over
+        from ..warm.node.standin import hand_over
 
         return hand_over(folder, preload, path)
     except Exception as error:

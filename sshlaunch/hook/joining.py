@@ -24,8 +24,9 @@ def join_job(why_cold: str | None, fork: dict[str, int] | None = None) -> None:
 
 def fall_back_on_own_copy() -> None:
     """Also import from the job's copy of the hook: the holder's copy is removed when it exits."""
-    own = f"{os.environ['_SSHLAUNCH_SCRATCH']}/hook/sshlaunch_hook"
-    sys.modules["sshlaunch_hook"].__path__.append(own)
+    own = f"{os.environ['_SSHLAUNCH_SCRATCH']}/hook/"
+    for package in (__package__, __package__.partition(".")[0]):
+        sys.modules[package].__path__.append(own + package.replace(".", "/"))
 
 
 def own_rank() -> str:

@@ -236,7 +236,7 @@ def wake_at_once(clock: Any) -> Any:
     """torchrun looks at its workers every 0.1 s, which is a large part of a warm launch."""
     if not _is_warm_parent():
         return clock
-    from .warm.waits import WakingClock
+    from ..warm.node.waits import WakingClock
 
     return WakingClock()
 
@@ -309,7 +309,7 @@ def _name_the_cpu(env: MutableMapping[str, str]) -> None:
 
 
 def _wait_for_store(store: dict[str, Any]) -> None:
-    from .warm.waits import wait_for_store
+    from ..warm.node.waits import wait_for_store
 
     wait_for_store(store["host"], store["port"])
 

@@ -8,6 +8,7 @@ import sys
 
 _here = os.path.dirname(os.path.abspath(__file__))
 _path = [_entry for _entry in sys.path if os.path.abspath(_entry) != _here]
+_afterwards = None
 if sys.version_info >= (3, 8):  # noqa: UP036
     # A project may have its own signal.py or json.py, which the hook and the job must not mix up.
     # So the hook imports only from the standard library, and we then clear those from sys.modules.
@@ -19,7 +20,9 @@ if sys.version_info >= (3, 8):  # noqa: UP036
             with open(_here + "/warm", "rb") as _file:
                 _warm = os.fsdecode(_file.read()).split("\n")
         sys.path[:0] = _warm[:1]  # the holder's copy of the hook is already compiled
-        __import__("sshlaunch_hook.install").install.install(_warm, _path)
+        from ...sshlaunch_hook.hook.install import install as _install  # type: ignore[import-not-found]
+
+        _afterwards = _install(_warm, _path)
     except Exception:
         pass
     for _name in set(sys.modules) - _known - set(sys.builtin_module_names):
@@ -27,8 +30,8 @@ if sys.version_info >= (3, 8):  # noqa: UP036
             del sys.modules[_name]
 
 sys.path[:] = _path
-if "sshlaunch_hook.warm.parent" in sys.modules:
-    sys.modules["sshlaunch_hook.warm.parent"].serve()
+if _afterwards:
+    _afterwards()
 _this = sys.modules.pop("sitecustomize")
 try:
     __import__("sitecustomize")

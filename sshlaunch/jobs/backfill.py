@@ -9,22 +9,15 @@ from __future__ import annotations
 import asyncio
 from dataclasses import replace
 
-from sshlaunch.coordinator.agents.discovery import discover
-from sshlaunch.coordinator.agents.node import (
-    Context,
-    Node,
-    combine,
-    host_of,
-    nodes_of,
-    on_all,
-)
 from sshlaunch.errors import LaunchError, Unreachable
+from sshlaunch.hosts.discovery import discover
+from sshlaunch.hosts.node import Context, Node, combine, host_of, nodes_of, on_all
 from sshlaunch.jobs.writer import RecordWriter
 from sshlaunch.output.entries import gap
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.ssh.base import Dialer
 from sshlaunch.tasks import in_thread
-from sshlaunch.transport.base import Dialer
 
 
 async def backfill(spec: JobSpec, dialer: Dialer, writer: RecordWriter) -> None:

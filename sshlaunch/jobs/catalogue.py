@@ -10,16 +10,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from sshlaunch.coordinator.agents.discovery import Discovery, FoundJob, discover, discover_job
-from sshlaunch.coordinator.agents.node import combine
-from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.diagnose.verdict import summarise
 from sshlaunch.errors import InputError, LaunchError
+from sshlaunch.hosts.discovery import Discovery, FoundJob, discover, discover_job
+from sshlaunch.hosts.node import combine
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import Damaged, Record, Stored, state_folder
 from sshlaunch.notice import Notice, count, fold_by_text, some_of
+from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.build import build_hosts, build_ssh
 from sshlaunch.spec.given import suggest
 from sshlaunch.spec.model import Host, SshOptions
@@ -57,7 +57,7 @@ class Catalogue:
 
     async def ask_nodes(self, hosts: Sequence[Host], ssh: SshOptions) -> None:
         """Add the jobs that only the nodes know."""
-        from sshlaunch.transport.dialer import make_dialer
+        from sshlaunch.ssh.dialer import make_dialer
 
         self.ssh, dialer = ssh, make_dialer(ssh)
         try:

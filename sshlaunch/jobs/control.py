@@ -8,13 +8,13 @@ import json
 from collections.abc import AsyncIterator
 from typing import Literal
 
-from sshlaunch.agent.folders import remove_tree, stamp
-from sshlaunch.coordinator.lifecycle.run import Coordinator
 from sshlaunch.errors import LaunchError
+from sshlaunch.files.disk import remove_tree, stamp
 from sshlaunch.jobs.record import Record
-from sshlaunch.protocol import Refusal
-from sshlaunch.protocol.messages import Control, ControlReply
+from sshlaunch.launch.lifecycle.run import Coordinator
 from sshlaunch.tasks import TaskOwner
+from sshlaunch.wire import Refusal
+from sshlaunch.wire.messages import Control, ControlReply
 
 PATIENCE = 3.0  # a coordinator that takes longer to greet us counts as frozen
 MENDING_SECONDS = 1.0

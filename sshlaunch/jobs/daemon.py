@@ -18,16 +18,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-from sshlaunch.coordinator.lifecycle.decide import STOPPED
-from sshlaunch.coordinator.lifecycle.model import Role
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import LaunchError
 from sshlaunch.jobs.local import LocalCoordinator
 from sshlaunch.jobs.record import Record, Stored, unlock
 from sshlaunch.jobs.writer import RecordWriter
+from sshlaunch.launch.lifecycle.decide import STOPPED
+from sshlaunch.launch.lifecycle.model import Role
 from sshlaunch.spec.codec import spec_from_json
+from sshlaunch.ssh import allow_patching
 from sshlaunch.tasks import in_thread
-from sshlaunch.transport import allow_patching
 
 # The daemon must import this very sshlaunch, and nothing from the user's folder.
 _START = "import sys; sys.path[0] = sys.argv[1]; from sshlaunch.jobs.daemon import main; main()"

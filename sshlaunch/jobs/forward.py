@@ -15,19 +15,19 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
-from sshlaunch.agent.sockets import owner_of
-from sshlaunch.agent.survey import machine_id
-from sshlaunch.agent.tunnels import ABANDONED_SECONDS, BLOCK
-from sshlaunch.coordinator.agents.connection import make_job_dialer
-from sshlaunch.coordinator.agents.node import Context, Node, nodes_of
-from sshlaunch.coordinator.lifecycle.run import NO_OUTPUT
-from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
+from sshlaunch.files.proc import machine_id
+from sshlaunch.files.tcp import owner_of
+from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.node import Context, Node, nodes_of
 from sshlaunch.jobs.record import Stored
+from sshlaunch.launch.lifecycle.run import NO_OUTPUT
 from sshlaunch.notice import Notice, Say
-from sshlaunch.protocol.tunnels import Forward, Forwarded
+from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import TaskOwner, in_thread
+from sshlaunch.wire import ABANDONED_SECONDS, BLOCK
+from sshlaunch.wire.tunnels import Forward, Forwarded
 
 RETRY_SECONDS = 0.2
 MOST_CONNECTIONS = 64  # further ones wait in the listener's backlog

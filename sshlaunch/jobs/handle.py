@@ -21,27 +21,27 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from sshlaunch.coordinator.agents.connection import make_job_dialer
-from sshlaunch.coordinator.agents.discovery import discover_job
-from sshlaunch.coordinator.lifecycle.decide import STOPPED
-from sshlaunch.coordinator.lifecycle.model import Role
-from sshlaunch.coordinator.lifecycle.run import Recorder
-from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.diagnose.verdict import stopped_by_user
 from sshlaunch.errors import LaunchError, Unreachable
+from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.discovery import discover_job
 from sshlaunch.jobs import control, pending
 from sshlaunch.jobs.backfill import backfill
 from sshlaunch.jobs.daemon import Orders, run_daemon
 from sshlaunch.jobs.local import LocalCoordinator, check_before_launch
 from sshlaunch.jobs.record import Damaged, Record, Stored, cannot_store, new_job_id, unlock
 from sshlaunch.jobs.writer import RecordWriter
+from sshlaunch.launch.lifecycle.decide import STOPPED
+from sshlaunch.launch.lifecycle.model import Role
+from sshlaunch.launch.lifecycle.run import Recorder
 from sshlaunch.notice import Notice
 from sshlaunch.output.entries import Chunk, Entry, gap
 from sshlaunch.output.feed import Feed
 from sshlaunch.output.journal import JournalReader, read_shortfall
 from sshlaunch.output.tail import read_tail
 from sshlaunch.plan.build import plan_before_start
+from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.build import refuse_queue_options
 from sshlaunch.spec.codec import spec_to_json
 from sshlaunch.spec.model import JobSpec, SshOptions

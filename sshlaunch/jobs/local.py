@@ -8,18 +8,18 @@ import os
 import resource
 from typing import TYPE_CHECKING
 
-from sshlaunch.coordinator.agents.connection import make_job_dialer
-from sshlaunch.coordinator.agents.node import Context
-from sshlaunch.coordinator.launch.prepare import Prepared
-from sshlaunch.coordinator.launch.start import spool_limit
-from sshlaunch.coordinator.lifecycle.model import Role
-from sshlaunch.coordinator.lifecycle.run import Coordinator, Recorder
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError
+from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.node import Context
 from sshlaunch.jobs.backfill import backfill, fetch_missed
 from sshlaunch.jobs.control import serve_control
 from sshlaunch.jobs.record import unlock
 from sshlaunch.jobs.writer import RecordWriter
+from sshlaunch.launch.lifecycle.model import Role
+from sshlaunch.launch.lifecycle.run import Coordinator, Recorder
+from sshlaunch.launch.prepare.start import spool_limit
+from sshlaunch.launch.prepare.steps import Prepared
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import TaskOwner
 

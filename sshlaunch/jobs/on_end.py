@@ -10,15 +10,15 @@ import tempfile
 import threading
 from typing import IO
 
-from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.jobs import pending
 from sshlaunch.jobs.record import Record
 from sshlaunch.notice import Notice
 from sshlaunch.output.terminal import for_terminal
-from sshlaunch.places import queue_path
+from sshlaunch.paths import queue_path
+from sshlaunch.plan.manifest import Manifest
+from sshlaunch.ssh.caller import caller
 from sshlaunch.tasks import in_thread, settle
-from sshlaunch.transport.caller import caller
 
 PATIENCE = 10.0  # the job counts as ended after this, even if the command still runs
 MOST_SHOWN = 4096

@@ -8,20 +8,20 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from sshlaunch.coordinator.agents.connection import make_job_dialer
-from sshlaunch.coordinator.agents.discovery import Discovery, note_listing
-from sshlaunch.coordinator.agents.lookout import LOOK_SECONDS, HostLookout
-from sshlaunch.coordinator.agents.node import Context, host_of
-from sshlaunch.coordinator.launch.order import login_of
 from sshlaunch.diagnose.pace import describe_rate, find_slowest
+from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.discovery import Discovery, note_listing
+from sshlaunch.hosts.node import Context, host_of
 from sshlaunch.jobs.catalogue import Catalogue
+from sshlaunch.jobs.host_watch import LOOK_SECONDS, HostLookout
 from sshlaunch.jobs.local import allow_descriptors
 from sshlaunch.jobs.record import Record, Stored
+from sshlaunch.launch.prepare.order import login_of
 from sshlaunch.notice import Notice
 from sshlaunch.plan.inventory import Holder
 from sshlaunch.spec.model import Host, JobSpec, SshOptions
+from sshlaunch.ssh.reasons import printable
 from sshlaunch.tasks import TaskOwner, in_thread
-from sshlaunch.transport.reasons import printable
 
 SILENCE_SECONDS = 8.0  # after which a host counts as lost
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")

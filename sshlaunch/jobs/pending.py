@@ -15,8 +15,8 @@ import contextlib
 import fcntl
 import os
 
-from sshlaunch.agent.folders import flush_to_disk, lock_or_close, remove_tree, touch
-from sshlaunch.places import queue_path
+from sshlaunch.files.disk import flush_to_disk, lock_or_close, remove_tree, touch
+from sshlaunch.paths import queue_path
 
 
 def listed(kind: str, machine: str | None = None) -> list[str]:

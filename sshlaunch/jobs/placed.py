@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.errors import InputError
 from sshlaunch.jobs.catalogue import Catalogue
+from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.model import Host, InputWarning, JobSpec
 
 

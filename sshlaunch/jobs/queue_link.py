@@ -17,12 +17,12 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any, Literal, TypedDict
 
-from sshlaunch.agent.folders import remove_tree
 from sshlaunch.errors import InputError, LaunchError
+from sshlaunch.files.disk import remove_tree
 from sshlaunch.jobs import pending
 from sshlaunch.jobs.record import Record, Stored, unlock
 from sshlaunch.notice import Notice, count, some_of
-from sshlaunch.places import (
+from sshlaunch.paths import (
     PACKAGE,
     code_stamp,
     daemon_environment,
@@ -30,13 +30,11 @@ from sshlaunch.places import (
     machine_name,
     queue_path,
 )
-from sshlaunch.protocol import Refusal
 from sshlaunch.spec.again import Restored, restore
 from sshlaunch.spec.codec import spec_to_json
+from sshlaunch.wire import Refusal
 
-_START = (
-    "import sys; sys.path[0] = sys.argv[1]; from sshlaunch.daemon.queue.main import main; main()"
-)
+_START = "import sys; sys.path[0] = sys.argv[1]; from sshlaunch.queue.main import main; main()"
 PATIENCE = 60.0  # for a scan, which may read thousands of records
 SHORT_PATIENCE = 3.0
 LIMIT = "the queue moves only while this machine is up"

@@ -16,15 +16,15 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from sshlaunch.agent.folders import lock_or_close, private_root, write_atomically
-from sshlaunch.coordinator.manifest import Manifest, NewerFormat
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
+from sshlaunch.files.disk import lock_or_close, private_root, write_atomically
 from sshlaunch.output.entries import Chunk
 from sshlaunch.output.journal import JournalReader
-from sshlaunch.places import state_path
-from sshlaunch.protocol import Refusal
-from sshlaunch.protocol.status import JobState
+from sshlaunch.paths import state_path
+from sshlaunch.plan.manifest import Manifest, NewerFormat
+from sshlaunch.wire import Refusal
+from sshlaunch.wire.status import JobState
 
 RESERVE_BYTES = 1 << 16
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)

@@ -8,15 +8,15 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from sshlaunch.agent.ledger import ROOT
-from sshlaunch.coordinator.agents.connection import make_job_dialer
-from sshlaunch.coordinator.agents.node import Context, Node, host_of
-from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.errors import LaunchError, Unreachable
+from sshlaunch.files.copies import ROOT
+from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.node import Context, Node, host_of
 from sshlaunch.jobs import pending
 from sshlaunch.jobs.catalogue import Catalogue
 from sshlaunch.jobs.record import Record, new_job_id
 from sshlaunch.notice import Notice, count, first_lines, fold_by_text, some_of
+from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.tasks import in_thread
 

@@ -11,18 +11,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from sshlaunch.agent.folders import flush_to_disk
-from sshlaunch.coordinator.manifest import Manifest
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.errors import InputError, LaunchError
+from sshlaunch.files.disk import flush_to_disk
 from sshlaunch.jobs import pending, queue_link
 from sshlaunch.jobs.record import Record, Stored, cannot_store, new_job_id, state_folder, unlock
 from sshlaunch.notice import Notice
-from sshlaunch.places import machine_name
+from sshlaunch.paths import machine_name
+from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.again import Restored
 from sshlaunch.spec.codec import spec_to_json
 from sshlaunch.spec.model import JobSpec, Queued
-from sshlaunch.spec.sweep import Variant
+from sshlaunch.spec.options.sweep import Variant
 
 T = TypeVar("T")
 WRITERS = 16  # a disk can do many flushes at once in about the time of one
@@ -114,8 +114,8 @@ def _new_ids(number: int) -> list[str]:
 
 
 def _freeze_code(spec: JobSpec, batch: str) -> list[Notice]:
-    from sshlaunch.coordinator.launch.snapshot import snapshot_folder, take_snapshot
-    from sshlaunch.coordinator.launch.sync import scan_for, scan_remarks
+    from sshlaunch.launch.prepare.snapshot import snapshot_folder, take_snapshot
+    from sshlaunch.launch.prepare.sync import scan_for, scan_remarks
 
     tree = scan_for(spec)
     take_snapshot(Path(spec.origin.folder), tree, batch)

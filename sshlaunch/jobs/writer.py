@@ -19,10 +19,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from sshlaunch.coordinator.launch.order import Order, remember_order
-from sshlaunch.coordinator.lifecycle.run import Recorder
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.jobs.record import Record, Stored, cannot_store, swap_rank_zero
+from sshlaunch.launch.lifecycle.run import Recorder
+from sshlaunch.launch.prepare.order import Order, remember_order
 from sshlaunch.notice import Notice, count
 from sshlaunch.output.entries import AttemptEntry, Chunk, Entry, gap, notice_entry, span_of
 from sshlaunch.output.feed import Feed
@@ -30,9 +30,9 @@ from sshlaunch.output.journal import JournalReader, JournalWriter, Shortfall, re
 from sshlaunch.output.logfiles import LogFiles
 from sshlaunch.plan import describe
 from sshlaunch.plan.model import Plan
-from sshlaunch.protocol.status import JobState
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import settle
+from sshlaunch.wire.status import JobState
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from sshlaunch.notice import Level, Notice
-from sshlaunch.protocol import frames
+from sshlaunch.wire import frames
 
 
 class Chunk(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Literal
 
-from sshlaunch.agent.folders import touch
+from sshlaunch.files.disk import touch
 from sshlaunch.output.entries import Chunk, Entry, encode_entry, gap, is_whole
-from sshlaunch.protocol import frames
+from sshlaunch.wire import frames
 
 BLOCK = 1 << 20
 OVERLAP = 32  # more bytes than are needed to recognise a frame

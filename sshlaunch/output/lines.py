@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.splitter import LineSplitter
-from sshlaunch.protocol.frames import DEBUGGER, PROMPT_MARK
+from sshlaunch.wire.frames import DEBUGGER, PROMPT_MARK
 
 
 class Multiplexer:

@@ -11,7 +11,7 @@ from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.journal import append_whole, open_at
 from sshlaunch.output.lines import Multiplexer, timestamp
 from sshlaunch.output.splitter import prefix_lines
-from sshlaunch.protocol.frames import NO_RANK, STDERR, STDOUT
+from sshlaunch.wire.frames import NO_RANK, STDERR, STDOUT
 
 _STREAMS = {STDOUT: "out", STDERR: "err"}
 

@@ -14,7 +14,7 @@ from sshlaunch.output.lines import Multiplexer, timestamp
 from sshlaunch.output.splitter import prefix_lines
 from sshlaunch.output.terminal import LiveRows, Outlet, for_terminal
 from sshlaunch.output.tracebacks import Tracebacks
-from sshlaunch.protocol.frames import DEBUGGER, PROMPT_MARK, STDOUT
+from sshlaunch.wire.frames import DEBUGGER, PROMPT_MARK, STDOUT
 
 REDRAW_SECONDS = 0.1
 RELEASE_SECONDS = 0.25

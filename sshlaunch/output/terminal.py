@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from sshlaunch.agent.channel import enlarge_pipe
+from sshlaunch.files.disk import enlarge_pipe
 from sshlaunch.notice import Notice
 
 BUSY_BYTES = 1 << 20

@@ -9,8 +9,8 @@ from sshlaunch.plan.folders import places_of_python
 from sshlaunch.plan.images import other_images
 from sshlaunch.plan.model import Facts
 from sshlaunch.spec.checks import Objection
-from sshlaunch.spec.environment import chooses_devices
 from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.options.environment import chooses_devices
 from sshlaunch.spec.ranges import fold_names
 
 Surveyed = Sequence[tuple[Host, Facts]]

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from sshlaunch.agent.resources.occupants import IDLE_MEMORY
-from sshlaunch.protocol.queue import Resources
 from sshlaunch.spec.units import format_size
+from sshlaunch.wire.gpus import IDLE_MEMORY
+from sshlaunch.wire.queue import Resources
 
 
 class Occupant(NamedTuple):
@@ -156,7 +156,7 @@ class Inventory:
         """Return the inventory as a job with CUDA_VISIBLE_DEVICES=`devices` sees it."""
         if devices is None:
             return self
-        from sshlaunch.agent.resources.nvidia import visible_uuids
+        from sshlaunch.wire.gpus import visible_uuids
 
         uuids = visible_uuids([vars(gpu) for gpu in self.gpus], devices)
         return replace(self, gpus=tuple(replace(g, visible=g.uuid in uuids) for g in self.gpus))

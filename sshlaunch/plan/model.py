@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from sshlaunch.protocol.messages import ContainerFacts, JobFacts, SurveyFacts
-from sshlaunch.protocol.status import Objection
+from sshlaunch.wire.messages import ContainerFacts, JobFacts, SurveyFacts
+from sshlaunch.wire.status import Objection
 
 VISIBLE, PIPES = "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"
 LAUNCHER = -1  # in place of a node's rank

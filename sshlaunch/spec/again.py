@@ -16,11 +16,11 @@ from sshlaunch.errors import InputError
 from sshlaunch.spec.build import build_hosts, change_options
 from sshlaunch.spec.checks import enforce
 from sshlaunch.spec.codec import spec_from_json
-from sshlaunch.spec.envfile import read_env_file
-from sshlaunch.spec.environment import add_own_variables, build_environment, read_variables
+from sshlaunch.spec.files.envfile import read_env_file
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.jobfile import gather_options
 from sshlaunch.spec.model import Environment, Host, JobSpec
+from sshlaunch.spec.options.environment import add_own_variables, build_environment, read_variables
+from sshlaunch.spec.options.jobfile import gather_options
 
 
 class Restored(NamedTuple):

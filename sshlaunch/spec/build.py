@@ -10,17 +10,18 @@ from dataclasses import replace
 from typing import Any
 
 from sshlaunch.errors import InputError, needs_the_queue
-from sshlaunch.spec import container, selection, slips, sweep
 from sshlaunch.spec.checks import CHECKS, enforce
-from sshlaunch.spec.command import build_command
-from sshlaunch.spec.environment import add_own_variables, build_environment
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.hostlist import parse_hosts, read_hostfile, without_defaults
+from sshlaunch.spec.hosts import selection
+from sshlaunch.spec.hosts.hostlist import parse_hosts, read_hostfile, without_defaults
 from sshlaunch.spec.injob import inherit, without_overruled
-from sshlaunch.spec.jobfile import Options, gather_options
-from sshlaunch.spec.lostvalues import refuse_lost_values
 from sshlaunch.spec.model import Host, JobSpec, Origin, SshOptions
-from sshlaunch.spec.options import RUN_OPTIONS, SSH_OPTIONS, SUBMIT_OPTIONS, Option
+from sshlaunch.spec.options import container, slips, sweep
+from sshlaunch.spec.options.command import build_command
+from sshlaunch.spec.options.environment import add_own_variables, build_environment
+from sshlaunch.spec.options.jobfile import Options, gather_options
+from sshlaunch.spec.options.lostvalues import refuse_lost_values
+from sshlaunch.spec.options.table import RUN_OPTIONS, SSH_OPTIONS, SUBMIT_OPTIONS, Option
 from sshlaunch.spec.values import job_name
 
 _MAX_LOCAL = 256

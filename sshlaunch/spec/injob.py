@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from sshlaunch.errors import InputError
-from sshlaunch.spec.jobfile import Options
 from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.options.jobfile import Options
 
 
 def without_overruled(given: Options) -> Options:

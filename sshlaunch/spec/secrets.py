@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from sshlaunch.spec.textfile import decode
+from sshlaunch.spec.files.textfile import decode
 
 MOST_BYTES = 1 << 16  # a larger file is no key and no env file
 

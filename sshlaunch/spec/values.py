@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Callable
 
+from sshlaunch.spec.files.textfile import unreadable
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.textfile import unreadable
 from sshlaunch.spec.units import parse_size
 
 MAX_HOSTS = 10_000

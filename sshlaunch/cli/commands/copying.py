@@ -1,0 +1,110 @@
+"""`sshlaunch push` and `sshlaunch pull`: their progress and their report."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NoReturn, Protocol
+
+from sshlaunch.cli.render.screen import leave, until_signal
+from sshlaunch.cli.runwords import read_mixed_words
+from sshlaunch.errors import InputError
+from sshlaunch.jobs.catalogue import read_catalogue
+from sshlaunch.jobs.placed import as_placed, find_placed, with_later_use
+from sshlaunch.notice import Notice, Say
+from sshlaunch.output.terminal import LiveRows, Outlet, for_terminal
+from sshlaunch.remote.tally import Tally, describe_progress
+from sshlaunch.spec.build import build_spec
+from sshlaunch.spec.options.table import PULL_OPTIONS, PUSH_OPTIONS
+
+REDRAW_SECONDS = 0.2
+FIRST_LINE_SECONDS, LINE_SECONDS = 1.0, 10.0  # where there is no terminal
+
+
+class Copy(Protocol):
+    tallies: list[Tally]
+
+    async def run(self) -> tuple[int, list[Notice]]: ...
+
+
+def copy_words(command: str, words: list[str]) -> None:
+    """Run `push` or `pull`. Return only if typer is needed: for --help, and for usage errors."""
+    read = read_mixed_words(words, PUSH_OPTIONS if command == "push" else PULL_OPTIONS)
+    if read and command == "push":
+        push(*read)
+    elif read and read[1]:
+        pull(read[0], read[1][0], read[1][1:])
+
+
+def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:
+    from sshlaunch.remote.push import Push
+
+    if len(paths) < 2:
+        raise InputError("push needs a SOURCE and a DEST", "for example: sshlaunch push data ./")
+
+    async def begin(say: Say) -> Copy:
+        spec = build_spec({**options, "command": ["true"]}, find_placed, PUSH_OPTIONS)
+        return Push(spec, paths[:-1], paths[-1], say)
+
+    _carry_out(begin, "quiet" in options)
+
+
+def pull(options: Mapping[str, object], job: str, paths: Sequence[str]) -> NoReturn:
+    from sshlaunch.remote.pull import Pull
+
+    to, overwrite = str(options.get("to", ".")), "overwrite" in options
+    of_hosts = {key: options[key] for key in options.keys() - {"to", "overwrite", "quiet"}}
+
+    async def begin(say: Say) -> Copy:
+        catalogue = await read_catalogue(of_hosts, job)
+        handle = await catalogue.open(job)
+        manifest = (await handle.load()).manifest
+        placed = with_later_use(as_placed(manifest, handle.read_spec(manifest)), catalogue)
+        return Pull(placed, manifest.created, paths, to, overwrite, say)
+
+    _carry_out(begin, "quiet" in options)
+
+
+def _carry_out(begin: Callable[[Say], Awaitable[Copy]], quiet: bool) -> NoReturn:
+    gc.set_threshold(1_000_000)  # long lists of files would be searched for cycles again and again
+    outlet = Outlet(2)
+    live = LiveRows(outlet)
+
+    def say(notice: Notice) -> None:
+        live.show([])
+        if not (quiet and notice.level == "info"):
+            outlet.tell(notice)
+
+    async def show_progress(tallies: Sequence[Tally]) -> None:
+        began, due = time.monotonic(), FIRST_LINE_SECONDS
+        while not quiet:
+            await asyncio.sleep(REDRAW_SECONDS)
+            seconds = time.monotonic() - began
+            if not (text := describe_progress(tallies, seconds)):
+                began = time.monotonic() - REDRAW_SECONDS
+            elif outlet.is_terminal:
+                live.show([for_terminal(f"copying: {text}")])
+            elif seconds >= due:
+                due = seconds + LINE_SECONDS
+                say(Notice("info", f"copying: {text}"))
+
+    async def work() -> tuple[int, list[Notice]]:
+        copy = await begin(say)
+        progress = asyncio.create_task(show_progress(copy.tallies))
+        try:
+            return await copy.run()
+        finally:
+            progress.cancel()
+            live.show([])
+
+    outcome = asyncio.run(until_signal(work()))
+    if isinstance(outcome, int):
+        outcome = (
+            128 + outcome,
+            [Notice("info", "stopped; run the same command again to resume the copy")],
+        )
+    for notice in outcome[1]:
+        say(notice)
+    leave(outcome[0])

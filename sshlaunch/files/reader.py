@@ -1,0 +1,107 @@
+"""Cuts files into batches of about a block. A small file is never split."""
+
+from __future__ import annotations
+
+import os
+import stat
+import zlib
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator
+
+from .tree import BLOCK
+
+if TYPE_CHECKING:
+    from ..wire.transfer import Batch, Piece, Problem, Wanted
+
+MOST_PIECES = 500
+KEPT_STEP = 32 * BLOCK  # a partial copy is verified in steps, so that neither end stalls
+
+
+class _Changed(Exception):
+    pass
+
+
+def read_batches(wanted: Iterable[Wanted], path_of: Callable[[str], str]) -> Iterator[Batch]:
+    pieces: list[Piece] = []
+    problems: list[Problem] = []
+    blocks: list[bytes] = []
+    size = 0
+    for one in wanted:
+        try:
+            path = path_of(one[0])
+            for piece, block in _read_as_listed(path, one) or _read(path, one):
+                pieces.append(piece)
+                blocks.append(block)
+                size += piece[5]
+                if size >= BLOCK or len(pieces) >= MOST_PIECES:
+                    yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
+                    pieces, problems, blocks, size = [], [], [], 0
+        except _Changed:
+            problems.append((one[0], "it keeps changing while it is read", True))
+        except OSError as error:
+            problems.append((one[0], f"cannot read it: {error.strerror}", False))
+    if pieces or problems:
+        yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
+
+
+def _read_as_listed(path: str, wanted: Wanted) -> list[tuple[Piece, bytes]] | None:
+    """The fast path, for a small file that has not changed since it was listed."""
+    name, size, mtime, _ = wanted
+    if size > BLOCK:
+        return None
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        block, info = os.pread(fd, size, 0), os.fstat(fd)
+    finally:
+        os.close(fd)
+    if len(block) == size == info.st_size and info.st_mtime_ns == mtime:
+        return [((name, info.st_mode, size, mtime, 0, size, False, zlib.crc32(block)), block)]
+    return None
+
+
+def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
+    """Yield the file's pieces. If the file has changed, raise _Changed before the last piece."""
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may have become a pipe
+    try:
+        info = os.fstat(fd)
+        name, size, mtime = wanted[0], info.st_size, info.st_mtime_ns
+        if not stat.S_ISREG(info.st_mode):
+            raise _Changed
+        kept = wanted[3] if (size, mtime) == (wanted[1], wanted[2]) else 0
+        offset = crc = 0
+        while True:
+            is_kept = offset < kept
+            if is_kept:
+                block, length = b"", min(KEPT_STEP, kept - offset)
+                crc = checksum(fd, offset, length, crc)
+            else:
+                length = min(BLOCK, size - offset)
+                block = os.pread(fd, length, offset)
+                crc = zlib.crc32(block, crc)
+                if len(block) != length:
+                    raise _Changed
+            is_last = offset + length == size
+            if is_last:
+                after = os.fstat(fd)
+                has_grown = after.st_size > size and _is_log(name)
+                if (after.st_size, after.st_mtime_ns) != (size, mtime) and not has_grown:
+                    raise _Changed
+            yield (name, info.st_mode, size, mtime, offset, length, is_kept, crc), block
+            if is_last:
+                return
+            offset += length
+    finally:
+        os.close(fd)
+
+
+def _is_log(name: str) -> bool:
+    """Whether the file may be copied while it grows. Half a checkpoint would be useless."""
+    return name.endswith((".log", ".out", ".err", ".jsonl", ".csv")) or ".tfevents." in name
+
+
+def checksum(fd: int, offset: int, length: int, crc: int = 0) -> int:
+    step, end = BLOCK // 4, offset + length  # small enough to stay in the processor's cache
+    if length <= step:
+        return zlib.crc32(os.pread(fd, length, offset), crc)
+    for start in range(offset, end, step):
+        crc = zlib.crc32(os.pread(fd, min(step, end - start), start), crc)
+    return crc

@@ -1,0 +1,100 @@
+"""File helpers: list a tree, hash a file, and detect hosts that share a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import zlib
+from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple
+
+if TYPE_CHECKING:
+    from ..wire.transfer import Problem
+
+BLOCK = 1 << 20
+PAGE = 5000  # names in one message
+OURS = ".sshlaunch-copy-"  # starts the name of every unfinished file and every mark
+
+
+class Entry(NamedTuple):
+    name: str
+    mode: int  # includes the type: file, folder or link
+    size: int
+    mtime: int
+    inode: int
+    link: str  # a link's target
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+def walk(
+    path: str,
+    name: str,
+    problems: list[Problem],
+    is_wanted: Callable[[str, os.stat_result], bool] = lambda name, info: True,
+) -> Iterator[Entry]:
+    """Yield `path`, called `name`, and everything below it. No link is followed, except `path`.
+
+    Sockets, pipes and devices hold no data, and are left out.
+    """
+    stack = [(path, name)]
+    while stack:
+        here, called = stack.pop()
+        try:
+            info = os.stat(here) if here == path else os.lstat(here)
+            if here != path and not is_wanted(called, info):
+                continue
+            mode = info.st_mode
+            if stat.S_ISREG(mode):
+                yield Entry(called, mode, info.st_size, info.st_mtime_ns, info.st_ino, "")
+            elif stat.S_ISLNK(mode):
+                yield Entry(called, mode, 0, 0, info.st_ino, os.readlink(here))
+            elif stat.S_ISDIR(mode):
+                prefix = called and called + "/"
+                below = [one for one in os.listdir(here) if not one.startswith(OURS)]
+                stack += [(f"{here}/{one}", prefix + one) for one in sorted(below, reverse=True)]
+                if called:
+                    yield Entry(called, mode, 0, 0, info.st_ino, "")
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):  # a running job may have removed it
+                problems.append((called or ".", f"cannot read it: {error.strerror}", False))
+
+
+def digest(path: str) -> str | None:
+    import hashlib
+
+    content = hashlib.sha256()
+    try:
+        with open(path, "rb", buffering=0) as file:
+            for block in iter(lambda: file.read(BLOCK), b""):
+                content.update(block)
+    except OSError:
+        return None
+    return content.hexdigest()
+
+
+def short_name(path: str) -> str:
+    """Hash a path of any length to 16 hex digits, for use in a file name."""
+    code = os.fsencode(path)
+    return f"{zlib.crc32(code):08x}{zlib.adler32(code):08x}"
+
+
+def claim(mark: str, number: int) -> int:
+    """Try to create the mark, and return its creator's number. A symlink is atomic, even on NFS."""
+    with contextlib.suppress(OSError):
+        os.symlink(str(number), mark)
+    try:
+        return int(os.readlink(mark))
+    except (OSError, ValueError):  # the folder is read-only, so we cannot tell
+        return number
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

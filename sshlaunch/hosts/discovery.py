@@ -1,0 +1,100 @@
+"""Finds this user's jobs by asking the nodes."""
+
+from __future__ import annotations
+
+import asyncio
+import zlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from sshlaunch.errors import LaunchError
+from sshlaunch.hosts.connection import Connection, make_job_dialer
+from sshlaunch.hosts.node import host_of
+from sshlaunch.plan.manifest import Manifest, NewerFormat
+from sshlaunch.plan.model import Plan
+from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.ssh.base import Dialer
+from sshlaunch.wire.messages import Listing
+from sshlaunch.wire.status import Status
+
+
+@dataclass
+class FoundJob:
+    """The latest attempt of a job, with its nodes named as they were reached."""
+
+    manifest: Manifest
+    statuses: dict[int, Status] = field(default_factory=dict)  # by node rank
+    live: bool = False
+    plans: dict[int, Plan] = field(default_factory=dict)  # the plan of every attempt
+
+
+@dataclass
+class Discovery:
+    jobs: dict[str, FoundJob] = field(default_factory=dict)
+    failures: list[tuple[str, LaunchError]] = field(default_factory=list)
+    damaged: list[tuple[str, str]] = field(default_factory=list)
+
+
+async def discover(
+    dialer: Dialer, hosts: Sequence[Host], pythons: Sequence[str], patience: float
+) -> Discovery:
+    found = Discovery()
+
+    async def ask(host: Host) -> None:
+        connection = Connection({"op": "list"})
+        try:
+            hello = await connection.open(dialer, host, [host.python or "", *pythons], patience)
+            for entry in hello["jobs"]:
+                note_listing(found, host, entry)
+        except LaunchError as error:
+            found.failures.append((host.host, error))
+        finally:
+            connection.close()
+
+    await asyncio.gather(*map(ask, hosts))
+    return found
+
+
+async def discover_job(spec: JobSpec, plan: Plan | None, only: Collection[str] = ()) -> Discovery:
+    """Ask a job's own nodes, or `only` those named, with the job's own way to log in."""
+    hosts = [host_of(spec, node) for node in plan.nodes] if plan else spec.hosts
+    dialer = make_job_dialer(spec, own=False)
+    try:
+        chosen = [host for host in hosts if not only or host.host in only]
+        return await discover(dialer, chosen, spec.origin.pythons, spec.ssh.connect_timeout)
+    finally:
+        await dialer.close()
+
+
+def note_listing(found: Discovery, host: Host, entry: Listing) -> None:
+    try:
+        manifest = Manifest.unpack(bytes.fromhex(entry["manifest"]))
+    except NewerFormat as error:
+        found.failures.append((host.host, error))
+        return
+    except (ValueError, KeyError, TypeError, zlib.error):
+        found.damaged.append((host.host, f"{entry['path']} is damaged"))
+        return
+    known = found.jobs.get(manifest.id)
+    if known is None or _attempt(known.manifest) < _attempt(manifest):
+        known = found.jobs[manifest.id] = FoundJob(manifest, plans=known.plans if known else {})
+    if manifest.plan:
+        known.plans.setdefault(manifest.plan.attempt, manifest.plan)
+    plan = known.manifest.plan
+    for node in plan.nodes if plan else []:
+        if plan and node.folder == entry["folder"]:
+            # One machine may be several nodes. Then each node keeps the name it was launched with.
+            if node.rank not in known.statuses or host.host == _planned_host(manifest, node.rank):
+                plan.nodes[node.rank] = replace(
+                    node, host=host.host, user=host.user, port=host.port
+                )
+            known.statuses[node.rank] = entry["status"] or {}
+            known.live = known.live or entry["live"]
+
+
+def _attempt(manifest: Manifest) -> int:
+    return manifest.plan.attempt if manifest.plan else -1
+
+
+def _planned_host(manifest: Manifest, rank: int) -> str | None:
+    return manifest.plan.nodes[rank].host if manifest.plan else None

@@ -1,0 +1,1 @@
+"""The process that serves one attempt of one job, and its guardian."""

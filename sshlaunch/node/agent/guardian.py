@@ -1,0 +1,110 @@
+"""Starts the agent as the child of a guardian process.
+
+Both are subreapers: if either dies, the other cleans up the job. A parent-death signal is not
+enough, because it does not reach grandchildren.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import sys
+import time
+
+from ...files import disk
+from ...wire import frames
+from .. import processes
+from ..paths import JobFolder
+from .agent import Agent
+from .upkeep import listen
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...wire.messages import Join
+    from ...wire.status import Survivor
+
+
+def start_agent(folder: JobFolder, lock: int, request: Join, hook_files: dict[str, str]) -> None:
+    """Start the agent in the background. Its socket accepts connections when this returns."""
+    listener = listen(folder)
+    log = os.open(folder.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+    if os.fork() == 0:
+        try:
+            _leave_session(log)
+            _guard(folder, lock, listener, request, hook_files)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)
+    listener.close()
+    os.close(log)
+    os.close(lock)
+
+
+def _leave_session(log: int) -> None:
+    os.setsid()
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for source, target in ((nothing, 0), (nothing, 1), (log, 2)):
+        os.dup2(source, target)
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _guard(
+    folder: JobFolder,
+    lock: int,
+    listener: socket.socket,
+    request: Join,
+    hook_files: dict[str, str],
+) -> None:
+    processes.become_subreaper(processes.GUARDIAN_NAME)
+    lifeline, held = socket.socketpair()
+    agent = os.fork()
+    if agent == 0:
+        held.close()
+        processes.become_subreaper("sshlaunch-agent")
+        Agent(folder, lock, listener, lifeline, request, hook_files).run()
+        os._exit(0)
+    listener.close()
+    lifeline.close()
+    signal.signal(signal.SIGTERM, lambda *_: processes.send(agent, signal.SIGTERM))
+    if os.waitpid(agent, 0)[1] != 0:
+        _clean_up_after_agent(folder)
+        _tell_peers(held, lock)
+    os._exit(0)
+
+
+def _clean_up_after_agent(folder: JobFolder) -> None:
+    survivors: list[Survivor] = []
+    if os.path.exists(f"{folder.hook}/warm"):  # forks of a warm process are not our descendants
+        processes.claim_strays(folder.socket)
+    if os.path.exists(folder.container):
+        from ..container.removal import remove_after_agent
+
+        remove_after_agent(folder.container, folder.socket)
+    for pause in processes.kill_descendants(survivors):
+        time.sleep(pause)
+        processes.reap()
+    status = folder.read_status()
+    if status is None:
+        disk.remove_tree(folder.path)
+    elif status["phase"] != "finished":
+        crash = (
+            os.pread(2, 2000, max(0, os.fstat(2).st_size - 2000)).decode(errors="replace").strip()
+        )
+        detail = f"its agent crashed:\n{crash}" if crash else "its agent was killed"
+        stop = status["stop"] or {"reason": "lost", "detail": detail}
+        folder.write_status({**status, "phase": "finished", "stop": stop, "survivors": survivors})
+
+
+def _tell_peers(lifeline: socket.socket, lock: int) -> None:
+    """Tell the other nodes to stop, because a detached job may have no coordinator to do that."""
+    settings = frames.Decoder().feed(lifeline.recv(4096))
+    if settings and os.fork() == 0:  # fork, because a keeper waits for the guardian to exit
+        from ..job.peers import spread_stop
+
+        os.close(lock)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        spread_stop(frames.decode(settings[0][1]))

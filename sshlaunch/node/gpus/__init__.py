@@ -1,0 +1,1 @@
+"""GPUs, CPUs and memory on this node, and who has leased them."""

@@ -1,0 +1,1 @@
+"""The process that sshd starts, and the requests that it serves without any job."""

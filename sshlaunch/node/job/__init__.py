@@ -1,0 +1,1 @@
+"""The running job: its processes, its output, its ranks and its end."""

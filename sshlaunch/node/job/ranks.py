@@ -1,0 +1,296 @@
+"""What the node knows about its ranks, from the hook inside them and inside torchrun."""
+
+from __future__ import annotations
+
+import signal
+import time
+
+from ...files.disk import remove_tree
+from .. import processes
+from ..channel import LocalChannel
+from ..loop import Loop
+from .capture import Capture
+from .interpreters import Interpreter, ask, read_loaders, read_stacks
+from .oom import OomWatch
+from .progress import ProgressWatch
+from .world import WorldWatch
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable, Iterator
+
+    from ...wire import hook
+    from ...wire.status import Error, Rank, Stack
+
+KEPT_FRAMES = 40
+OUTLIVED_SECONDS = 1.0
+SIGNALS = ("KeyboardInterrupt", "SignalException")
+EXIT_SECONDS = 1.0  # how long a process gets to exit by itself after an uncaught error
+# How long a teardown may take with an error in flight. A healthy one of NCCL takes a few seconds.
+UNWINDING_SECONDS = 10.0
+
+
+class Ranks:
+    """Keeps one record for each global rank. The coordinator gets the records unchanged."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        capture: Capture,
+        scratch: str,
+        changed: Callable[[], object],
+        failed: Callable[[], object],
+    ) -> None:
+        self.records: dict[int, Rank] = {}
+        self.world = WorldWatch(changed)
+        self.progress = ProgressWatch(changed)
+        self.error: Error | None = None  # the latest error of a process that is not a rank
+        self.torchrun_code = 0  # the exit code of a torchrun that failed by itself
+        self.on_gpus: Callable[[str, str | None], object] = lambda given, visible: None
+        self.note: Callable[[str], object] = lambda text: None
+        self.has_run_cold = False  # a process had a cold start although --warm was given
+        self.hooked: set[int] = set()  # every process that has ever reported
+        self.interpreters: list[Interpreter] = []
+        self.oom = OomWatch()
+        self._loop = loop
+        self._capture = capture
+        self._scratch = scratch
+        self._failed = failed
+        capture.on_alarm = lambda rank: loop.drive(self._note_place(rank))
+
+    def add(self, channel: LocalChannel, greeting: hook.HookGreeting) -> None:
+        if greeting["fork"]:
+            processes.add_fork(greeting["pid"], **greeting["fork"])
+        pid = greeting["fork"]["stand_in"] if greeting["fork"] else greeting["pid"]
+        dump_file = f"{self._scratch}/stack.{greeting['pid']}"
+        interpreter = Interpreter(channel, processes.known_pid(pid), dump_file)
+        if greeting["loads_for"]:
+            self._add_loader(interpreter, processes.known_pid(greeting["loads_for"]))
+            return
+        self.interpreters.append(interpreter)
+        self.hooked.add(interpreter.pid)
+        self.world.add(interpreter.pid)
+        channel.on_message = lambda message: self._handle(interpreter, message)
+        channel.on_close = lambda: self._forget(interpreter)
+        if greeting["rank"] is not None:
+            for fd, stream in zip(channel.descriptors, greeting["streams"]):
+                self._capture.add(fd, greeting["rank"], stream)
+            self._adopt(interpreter, greeting["rank"])
+
+    def at_work(self) -> list[Interpreter]:
+        """Return the ranks that have neither ended nor begun to leave their process group."""
+        alive = (one for one in self.interpreters if not one.exiting)
+        return [
+            one for one in alive if one.rank is not None and "left" not in self.records[one.rank]
+        ]
+
+    def spawned(self, rank: int, pid: int) -> None:
+        if rank not in self.records or self.records[rank]["pid"] != pid:
+            self.records[rank] = {"rank": rank, "pid": pid}
+
+    def ended(self, rank: int, code: int) -> None:
+        record = self.records[rank]
+        record.update({"code": code, "ended": time.monotonic()})
+        if _raiser(record) != record["pid"] and code != 1:
+            del record["error"]  # the error came from a helper, and the rank's script went on
+        if code == -signal.SIGKILL and not record.get("signalled"):
+            record["oom"] = self.oom.killed_lately()
+        if code != 0:
+            self._failed()
+
+    def mark_signalled(self, pid: int) -> None:
+        numbers = [interpreter.rank for interpreter in self.interpreters if interpreter.pid == pid]
+        for rank, record in self.records.items():
+            if (rank in numbers or record["pid"] == pid) and "code" not in record:
+                record["signalled"] = True
+
+    def tell_torchruns(self, op: str) -> None:
+        for interpreter in list(self.interpreters):
+            if interpreter.is_torchrun:
+                interpreter.channel.send({"op": op})
+
+    def interrupt(self, pid: int) -> Interpreter | None:
+        """Send SIGINT. Return the hooked interpreter, if any, which will confirm the signal."""
+        interpreter = next((one for one in self.interpreters if one.pid == pid), None)
+        is_awake = interpreter is not None and not (interpreter.owes_answer or interpreter.exiting)
+        if not is_awake:
+            processes.send(pid, signal.SIGINT)
+        if interpreter:
+            interpreter.channel.send({"op": "interrupt", "must_send": is_awake})
+        return interpreter
+
+    def note_exceptions_in_flight(self) -> Iterator[float]:
+        """Ask the ranks for current exceptions: the culprit may still be in its `finally`."""
+        asked = [interpreter for interpreter in self.interpreters if not interpreter.is_torchrun]
+        yield from ask(asked, "ending", patience=0.7)
+        for interpreter, loaders in zip(asked, (yield from read_loaders(asked))):
+            if interpreter.rank not in self.records:
+                continue
+            answer, record = interpreter.latest, self.records[interpreter.rank]
+            record["where"] = answer.get("frames", [])[-KEPT_FRAMES:]
+            record.update({"is_waiting": answer.get("is_waiting"), "loaders": loaders})
+            if error := answer.get("error") or interpreter.unwinding:
+                record.setdefault("error", error)
+
+    def collect_stacks(
+        self, done: Callable[[list[Stack]], object], op: str = "stack"
+    ) -> Iterator[float]:
+        """With an `op` of stall or ending, each rank also says in which collective it waits."""
+        asked = [interpreter for interpreter in self.interpreters if interpreter.rank is not None]
+        asked = asked or list(self.interpreters)
+        stacks = yield from read_stacks(asked, op)
+        seen = {interpreter.rank for interpreter in asked}
+        for rank, record in self.records.items():
+            if rank not in seen:
+                stacks.append(
+                    {"rank": rank, "code": record["code"]} if "code" in record else {"rank": rank}
+                )
+        done(stacks)
+
+    def _note_place(self, rank: int) -> Iterator[float]:
+        """Save the rank's stack after a message from NCCL's watchdog, which soon aborts it."""
+        asked = [interpreter for interpreter in self.interpreters if interpreter.rank == rank]
+        yield from ask(asked, "stack", patience=1.0)
+        for interpreter in asked:
+            if interpreter.latest and rank in self.records:
+                self.records[rank]["where"] = interpreter.latest.get("frames", [])[-KEPT_FRAMES:]
+
+    def _add_loader(self, loader: Interpreter, owner: int) -> None:
+        """A DataLoader's worker is only asked for its stack. Its rank reports all else."""
+        group = next((one.loaders for one in self.interpreters if one.pid == owner), [])
+        group.append(loader)
+
+        def handle(message: hook.HookReport) -> None:
+            if message["op"] == "answer":
+                loader.answer = message
+            elif message["op"] == "exiting":
+                loader.let_exit()
+
+        def forget() -> None:
+            group.remove(loader)
+            remove_tree(loader.dump_file)
+
+        loader.channel.on_message, loader.channel.on_close = handle, forget
+
+    def _forget(self, interpreter: Interpreter) -> None:
+        def drop_outlived_error() -> None:
+            for record in self.records.values():
+                lives_on = "code" not in record and "signalled" not in record
+                if lives_on and record["pid"] != interpreter.pid == _raiser(record):
+                    del record["error"]
+
+        self.interpreters.remove(interpreter)
+        self.world.remove(interpreter.pid)
+        self.progress.remove(interpreter.pid)
+        self._loop.later(OUTLIVED_SECONDS, drop_outlived_error)
+
+    def _adopt(self, interpreter: Interpreter, rank: int) -> None:
+        interpreter.rank = rank
+        record = self.records.get(rank)
+        if record is None or ("code" in record and record["pid"] != interpreter.pid):
+            self.spawned(rank, interpreter.pid)
+        elif "code" not in record:  # a rank that is a script may run one Python after another
+            record.pop("error", None)
+            record.pop("left", None)
+
+    def _handle(self, interpreter: Interpreter, message: hook.HookReport) -> None:
+        if message["op"] in ("waiting", "world") and not interpreter.is_torchrun:
+            self._adopt_member(interpreter, message.get("rank"))
+        self.world.take(interpreter.pid, message, interpreter.rank is not None)
+        if message["op"] == "answer":
+            interpreter.answer = message
+        elif message["op"] == "progress":
+            self.progress.take(interpreter.pid, interpreter.rank, message)
+        elif message["op"] in ("world", "stepped", "training"):
+            interpreter.channel.send({"op": "watch"})
+        elif message["op"] == "torchrun":
+            interpreter.is_torchrun, interpreter.rank = True, None
+            self._begin_next_step()
+        elif message["op"] == "refused":
+            text = f"torchrun: error: {message['message']}"
+            self._fail_torchrun({"type": "", "message": text, "traceback": ""}, code=2)
+            self._loop.later(EXIT_SECONDS, self._failed)
+        elif message["op"] == "spawned":
+            self.spawned(message["rank"], message["pid"])
+        elif message["op"] == "ended":
+            self.ended(message["rank"], message["code"])
+        elif message["op"] == "gpus":
+            self.on_gpus(message["given"], message["visible"])
+        elif message["op"] == "cold" and not self.has_run_cold:
+            self.has_run_cold = True
+            self.note(f"runs cold: {message['reason']}")
+        elif message["op"] == "note":
+            self.note(message["text"])
+        elif message["op"] == "exiting":
+            interpreter.let_exit()
+            self.progress.note_exit(interpreter.pid)
+        elif message["op"] == "interrupted":
+            interpreter.is_interrupted = True
+        elif message["op"] == "unblocked":
+            interpreter.unwinding = None
+        elif message["op"] == "unwinding":
+            message.update({"at": time.monotonic(), "pid": interpreter.pid})
+            self._note_unwinding(interpreter, message)
+        elif message["op"] == "error":
+            message.update({"at": time.monotonic(), "pid": interpreter.pid})
+            self._note_error(interpreter, message)
+        elif message["op"] == "left" and (record := self._record_of(interpreter)):
+            record.setdefault("left", time.monotonic())
+
+    def _adopt_member(self, interpreter: Interpreter, rank: object) -> None:
+        if interpreter.rank is None and isinstance(rank, int):
+            self._adopt(interpreter, rank)  # as under torch.multiprocessing.spawn
+        if record := self._record_of(interpreter):
+            record.pop("left", None)
+
+    def _record_of(self, interpreter: Interpreter) -> Rank | None:
+        """Return the rank's record, or None after we signalled it: we caused what follows."""
+        record = None if interpreter.rank is None else self.records[interpreter.rank]
+        return None if record and record.get("signalled") else record
+
+    def _note_unwinding(self, interpreter: Interpreter, error: Error) -> None:
+        """The job may yet handle this error. But a teardown that others never join ends nothing."""
+
+        def fail_if_stuck() -> None:
+            is_stuck = interpreter.unwinding is error and not interpreter.channel.closed
+            if is_stuck and (record := self._record_of(interpreter)):
+                record["error"] = error
+                self._failed()
+
+        if self._record_of(interpreter):
+            interpreter.unwinding = error
+            self._loop.later(UNWINDING_SECONDS, fail_if_stuck)
+
+    def _note_error(self, interpreter: Interpreter, error: Error) -> None:
+        def fail_if_stuck() -> None:
+            if not interpreter.channel.closed:
+                self._failed()
+
+        if record := self._record_of(interpreter):
+            record["error"] = error
+            # A helper of the rank's script may fail harmlessly, unless it is in a process group.
+            is_needed = record["pid"] == interpreter.pid or self.world.has_joined(interpreter.pid)
+            if is_needed and error.get("ends_job"):
+                interpreter.exiting = True  # its threads and atexit handlers may still be saving
+                self._loop.later(EXIT_SECONDS, fail_if_stuck)
+        elif interpreter.rank is None and error["type"] not in SIGNALS:
+            self.error, process = error, processes.look_up(processes.real_pid(interpreter.pid))
+            if interpreter.is_torchrun or (process and process.is_launcher()):
+                self._fail_torchrun(error, code=1)
+
+    def _fail_torchrun(self, error: Error, code: int) -> None:
+        """Keep torchrun's code until the script ends, as the script may hide it with `| tee`."""
+        self.error, self.torchrun_code = error, self.torchrun_code or code
+
+    def _begin_next_step(self) -> None:
+        """Forget ranks that succeeded, because the script has started its next step or a retry."""
+        self.error, self.torchrun_code = None, 0
+        ended = {rank for rank, record in self.records.items() if record.get("code") == 0}
+        for rank in ended - {interpreter.rank for interpreter in self.interpreters}:
+            del self.records[rank]
+            self._capture.forget(rank)
+
+
+def _raiser(record: Rank) -> int:
+    """Return the pid that raised the record's error: the rank, or a helper of its script."""
+    return record["error"].get("pid", record["pid"]) if "error" in record else record["pid"]

@@ -1,0 +1,54 @@
+"""Finds the files that a failed job has asked for, but that --sync left out."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ...files.copies import Ledger
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterator
+
+    from ...wire.status import Status
+
+LAST_CHARACTERS = 2000  # how much of each text is searched
+_IS_MISSING = r"(?i)no such|not ?found|not exist|n't exist|missing|(cannot|can't|could not|unable) "
+_IMPORT = r"No module named '?([\w.]+)|cannot import name '(\w+)' from '([\w.]+)'"
+
+
+def last_words(status: Status) -> list[str]:
+    texts = [status.get("tail", ""), *(rank.get("tail", "") for rank in status.get("ranks", []))]
+    errors = [status.get("error"), *(rank.get("error") for rank in status.get("ranks", []))]
+    return [*texts, *(error["message"] for error in errors if error)]
+
+
+def find_ignored(ledger: Ledger, workdir: str, texts: list[str]) -> dict[str, str]:
+    """Map each word in `texts` that names an ignored path, missing from the copy, to that path."""
+    found = {}
+    ignored, copy = set(ledger.ignored), os.path.realpath(ledger.copy)
+    lines = {line for text in texts for line in text[-LAST_CHARACTERS:].splitlines()}
+    for line in lines if ignored else ():
+        for word, name in (*_paths_in(line, workdir, copy), *_modules_in(line, ledger.ignored)):
+            while name and name not in ignored:
+                name = os.path.dirname(name)
+            if name and not os.path.lexists(os.path.join(copy, name)):
+                found[word] = name
+    return found
+
+
+def _paths_in(line: str, workdir: str, copy: str) -> Iterator[tuple[str, str]]:
+    words = re.findall(r"'([^']+)'", line) + re.findall(r"[\w./+@~-]*\w", line)
+    is_about_a_file = re.search(_IS_MISSING, line)
+    for word in words:
+        if (is_about_a_file or "/" in word or "." in word) and "\0" not in word:
+            yield word, os.path.relpath(os.path.realpath(os.path.join(workdir, word)), copy)
+
+
+def _modules_in(line: str, ignored: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield the ignored files that may be a missing module: a source, a package or a library."""
+    for module, name, package in re.findall(_IMPORT, line):
+        path = (module or f"{package}.{name}").replace(".", "/")
+        pattern = re.compile(rf"(.*/)?{re.escape(path)}(\.py|(\.[^/]*)?\.so|/__init__\.py)")
+        yield from ((module or name, one) for one in ignored if pattern.fullmatch(one))

@@ -1,0 +1,346 @@
+"""Decides the job's folder, environment and Python on this node, and reports the facts."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from ...files import project
+from ...files.proc import folder_identity, machine_id
+from ...wire import Refusal, ignored_hint
+from .. import programs, rejections, workdir
+from ..paths import JobFolder
+from ..settings import logind_hazards, read_settings
+from . import accelerators
+from .interfaces import list_interfaces
+from .review import read_scripts, review, uses_our_python
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+    from ...wire import messages
+    from ...wire.status import Objection
+    from ..container.container import Container
+    from .frozen import FrozenCopy
+    from .setup import Shell
+
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+WSL_TOOLS = "/usr/lib/wsl/lib"  # WSL keeps nvidia-smi here, outside an ssh session's PATH
+
+
+class Workplace:
+    """The job's folder and environment. The values of its variables never leave the node."""
+
+    def __init__(self, folder: JobFolder | None = None, env: dict[str, str] | None = None) -> None:
+        """`env` is given only inside a container, where the container's init has a Workplace."""
+        self.workdir = ""
+        self.env = env or _login_environment()
+        self.container: Container | None = None  # if set, `env` is only for the node's own tools
+        self.on_pull: Callable[[str | None], object] = lambda text: None
+        self.site_path = self.env.get("PATH", os.defpath)  # without the job's Python in front
+        self.shell: Shell | None = None  # as --setup left it
+        self.copy: FrozenCopy | None = None  # set if the job's folder is inside a synced copy
+        self._folder = folder
+        self._login_env = env or {}
+        self._links: list[str] = []
+        self._is_in_container = env is not None
+
+    def find_tool(self, name: str) -> str | None:
+        return programs.which(name, {"PATH": f"{self.site_path}:{WSL_TOOLS}"}, self.workdir)
+
+    def find_ignored(self, texts: list[str]) -> dict[str, str]:
+        """Map each word in `texts` that names a file left out by --sync to that file's path."""
+        if self.copy is None:
+            return {}
+        from .ignored import find_ignored
+
+        return find_ignored(self.copy.ledger, self.workdir, texts)
+
+    def survey(
+        self, request: messages.Survey, probe_port: int, nonce: str, held_port: int | None = None
+    ) -> messages.SurveyFacts:
+        try:
+            self.workdir = start = workdir.find_workdir(request["workdirs"], request["to_make"])
+        except Refusal as refusal:
+            if request["container"] and refusal.about == "missing folder":
+                refusal.hint = f"{refusal.hint}; for a folder of the image, use --setup 'cd DIR'"
+            raise
+        self._login_env = self._login_env or self.env
+        self._freeze_copy(request["may_restart"])
+        machine, taken_ports = machine_id(), _taken(request["ports"])  # the setup may take one too
+        if machine != request["launcher_machine"]:
+            request = {**request, "if_launcher_machine": {}}
+        try:
+            wanted = request["container"]
+            job = self._settle_in_container(request, wanted) if wanted else self.settle(request)
+        except Refusal as refusal:
+            if refusal.about == "setup":
+                for name in self.find_ignored([refusal.message]).values():
+                    refusal.hint = ignored_hint(name)
+            raise
+        self._links = request["links"]
+        job["objections"] = [*job["objections"], *self._dead_links(self._links)]
+        return {
+            **job,
+            "taken_ports": taken_ports,
+            "has_made_folder": workdir.has_made_any(),
+            "workdir": start,  # a restart begins here again, and runs the setup's cd again
+            "ssh_port": self._login_env.get("SSH_CONNECTION", "").rpartition(" ")[2],
+            "has_nvidia_smi": self.find_tool("nvidia-smi") is not None,
+            "probe_port": probe_port,
+            "held_port": held_port,
+            "nonce": nonce,
+            "machine": machine,
+            "folder_identity": folder_identity(start),
+            "interfaces": list_interfaces(),
+            "master_addresses": _resolve(request["master_addr"], "master_addr"),
+            "own_addresses": _resolve(request["addr"], "addr"),
+            "logind": logind_hazards() if request["logind"] else [],
+        }
+
+    def settle(self, request: messages.Survey) -> messages.JobFacts:
+        """Starting in `workdir`, run the setup, and find the Python and the command."""
+        start = self.workdir
+        self.env, self.shell = dict(self._login_env), None  # a survey may be repeated
+        variables, lacking = self._usable(request["forwarded"], request["paths"])
+        variables.update({**request["if_launcher_machine"], **request["explicit"]})
+        rejections.refuse_oversize(request["argv"], {**self.env, **variables})
+        self._set_up(request, variables)
+        # With SHLVL=0, a `bash -c` under sshd would read .bashrc again and undo this environment.
+        self.env.update(PWD=self.workdir, SHLVL="1")
+        self.site_path = self.env.get("PATH", os.defpath)
+        python, torch, dead_link = self._settle_python(request)
+        kind, argv = request["kind"], request["argv"]
+        try:
+            launcher = self._find_command(kind, argv[0])
+        except Refusal:
+            if not request["lenient"]:  # a dry run skips the steps that provide the command
+                raise
+            launcher = [argv[0] if kind == "program" else "bash"]
+        scripts = read_scripts(kind, argv, self.workdir)
+        commands = [words for _, words in scripts.commands]
+        used = project.used_files(scripts.contents, commands, self.workdir, start)
+        code = b"\n".join([*map(os.fsencode, argv), *scripts.contents.values(), *used.values()])
+        objections = list(review(request, scripts, code, self.env, self.workdir, self.shell))
+        uses_python = uses_our_python(scripts, self.env, self.workdir)
+        if dead_link and uses_python:
+            fix = "install that Python there, name the one to use with --python"
+            objections.append(("other-python", f"{dead_link}, so the job would use {python}", fix))
+        checksums = _checksums(request["code"], list(used), start)
+        if kind in ("script", "bash") and not request["lenient"]:
+            entry = os.path.normpath(os.path.join(self.workdir, argv[0]))
+            name = os.path.relpath(entry, start)
+            checksums[entry if name.startswith("../") else name] = project.checksum(entry)
+        vendor, devices = torch and accelerators.vendor_of(torch), 0
+        if python and vendor and request["counts_devices"] and not request["skips_setup"]:
+            devices = accelerators.count_devices(vendor, python, self.env, self.workdir)
+        return {
+            "objections": objections,
+            "python": python,
+            "python_version": programs.python_version(python, torch) if python else "",
+            "torch_version": torch and programs.torch_version(torch),
+            "uses_python": uses_python,
+            "vendor": vendor,
+            "devices": devices,
+            "lacking": lacking,
+            "launcher": launcher,
+            "checksums": checksums,
+            "mentioned": sorted(project.words_in(code, set(request["unsent"]) - set(self.env))),
+            "preset_interfaces": self._preset_interfaces(),
+            "container": None,
+        }
+
+    def enter_container(self, request: messages.EnterContainer) -> messages.JobFacts:
+        if self.container is None:
+            raise Refusal("the job has no container")
+        facts = self.container.enter(request["gpus"])
+        facts["objections"] += self._dead_links(self._links)
+        return facts
+
+    def _settle_in_container(
+        self, request: messages.Survey, wanted: messages.ContainerRequest
+    ) -> messages.JobFacts:
+        from ..container.container import Container
+
+        assert self._folder
+        given = {**request["if_launcher_machine"], **request["explicit"]}
+        # CUDA_VISIBLE_DEVICES limits which of the node's GPUs may be leased.
+        self.env = {**self._login_env, **{k: v for k, v in given.items() if k.startswith("CUDA_")}}
+        self.container = self.container or Container(self._folder, self._login_env, self.on_pull)
+        root = self.copy.ledger.copy if self.copy else self.workdir
+        has_gpus = self.find_tool("nvidia-smi") is not None
+        return self.container.survey(request, wanted, self.workdir, root, has_gpus)
+
+    def _freeze_copy(self, may_restart: bool) -> None:
+        """Lock the synced copy around the workdir, also for a restart or with --workdir."""
+        if self.copy:
+            self.copy.release()
+        self.copy = None
+        if programs.SYNC_MARK in f"{self.workdir} {os.path.realpath(self.workdir)}":
+            from ...files.copies import copy_around
+            from .frozen import FrozenCopy
+
+            copy = copy_around(self.workdir)
+            self.copy = FrozenCopy(copy, may_restart) if copy else None
+        if self.copy and self._folder:
+            self.copy.compare_with_earlier_attempts(self._folder)
+
+    def _dead_links(self, names: list[str]) -> list[Objection]:
+        """Find broken symbolic links. Call this after the setup, which may create targets."""
+        paths = {name: f"{self.copy.ledger.copy}/{name}" for name in names if self.copy}
+        dead = [
+            f"{name} -> {os.readlink(path)}"
+            for name, path in paths.items()
+            if os.path.islink(path) and not os.path.exists(path)
+        ]
+        listed = ", ".join(dead[:5]) + (f" and {len(dead) - 5} more" if dead[5:] else "")
+        text = f"--sync does not follow links, and {listed} would lead nowhere there"
+        fix = "make the target there too, name the link in .sshlaunchignore"
+        return [("dead-link", text, fix)] if dead else []
+
+    def _set_up(self, request: messages.Survey, variables: dict[str, str]) -> None:
+        """Set the environment and the folder."""
+        # NVIDIA's images turn on their compatibility driver in BASH_ENV, which only a bash reads.
+        needs_bash = self._is_in_container and self.env.get("BASH_ENV")
+        text = request["setup"] or (needs_bash and programs.which("bash", self.env, "/") and ":")
+        if not text:
+            self.env.update(variables)
+            return
+        from .setup import run_setup
+
+        # Use no login shell in a container: a profile like Debian's would replace the image's PATH.
+        is_login = not self._is_in_container
+        try:
+            self.shell = run_setup(text, self.env, variables, self.workdir, is_login)
+        except Refusal as refusal:
+            refusal.about = "setup"
+            raise
+        self.env, folder = self.shell.env, self.shell.folder
+        for word in _script_names(request["kind"], request["argv"]):
+            is_here = os.path.isfile(os.path.join(self.workdir, word))
+            if is_here and not os.path.exists(os.path.join(folder, word)):
+                return  # the setup's cd was only for the setup itself
+        self.workdir = folder
+
+    def _usable(
+        self, forwarded: dict[str, str], paths: dict[str, list[messages.PathNeeds]]
+    ) -> tuple[dict[str, str], dict[str, list[int]]]:
+        """Drop the entries of forwarded path variables that do not exist on this node."""
+        usable = dict(forwarded)
+        lacking: dict[str, list[int]] = {}
+        for name, entries in paths.items():
+            kept = []
+            for position, entry in enumerate(entries):
+                moved = entry["inside"] is not None and os.path.join(self.workdir, entry["inside"])
+                if moved and os.path.exists(moved):
+                    kept.append(os.path.normpath(moved))
+                elif entry["needs"] is None or os.path.exists(entry["needs"]):
+                    kept.append(entry["path"])
+                else:
+                    lacking.setdefault(name, []).append(position)
+            usable[name] = os.pathsep.join(kept)
+            if not kept:
+                del usable[name]
+        return usable, lacking
+
+    def _settle_python(self, request: messages.Survey) -> tuple[str | None, str | None, str | None]:
+        """Return the Python, its torch's folder, and why a better Python could not be used."""
+        named = request["python"] or (self.shell and self.shell.chosen_python())
+        candidates = [named] if named else [*request["pythons"], *programs.FALLBACK_PYTHONS]
+        candidates = [os.path.expanduser(one) for one in candidates]
+        python, torch = programs.choose_python(candidates, self.env, self.workdir)
+        if self.shell and not request["python"]:
+            active = [f"{prefix}/bin/python" for prefix in programs.active_prefixes(self.env)]
+            candidates = [*active[:1], *candidates]
+        dead = programs.dead_link(candidates, python)
+        why = dead and f"{dead} is a dead link to {os.path.realpath(dead)}"
+        if named and not python:
+            text = why or f"there is no Python at {named}"
+            hint = "give --python the path of a python program on the node"
+            if os.path.isfile(inside := os.path.join(self.workdir, candidates[0], "bin/python")):
+                text, hint = f"{named} is a folder, not a Python", f"use --python {inside}"
+            raise Refusal(text, hint, about="python")
+        if python:
+            self.env["PATH"] = os.path.dirname(python) + ":" + self.env.get("PATH", os.defpath)
+        return python, torch, why if python else None
+
+    def _find_command(self, kind: str, entry: str) -> list[str]:
+        """Return the argv that starts a once-per-node command."""
+        launcher = []
+        if kind in ("script", "bash"):
+            path = programs.find_entry(entry, self.workdir)
+            if not os.access(path, os.R_OK):
+                raise Refusal(f"you have no permission to read {path}", f"run chmod +r {entry}")
+            head = project.read_start(path, 4) or b""
+            rejections.refuse_encoding(entry, head, is_python=kind == "script")
+        if kind == "program":
+            launcher = programs.find_program(entry, self.env, self.workdir)
+        elif kind == "bash":
+            launcher = programs.find_interpreter(entry, path, self.env, self.workdir)
+        if kind in ("bash", "text") and not launcher:
+            has_bash = programs.which("bash", self.env, self.workdir)
+            shell = "sh" if self._is_in_container and not has_bash else "bash"
+            launcher = programs.find_program(shell, self.env, self.workdir)
+        return launcher
+
+    def _preset_interfaces(self) -> dict[str, str]:
+        """Use NCCL's order of priority: the environment, the user's file, the site's file."""
+        preset = {}
+        own_file = self.env.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
+        for path in ("/etc/nccl.conf", own_file):
+            preset.update(read_settings(path))
+        from_files = preset.get("NCCL_SOCKET_IFNAME")
+        preset = {"NCCL_SOCKET_IFNAME": from_files} if from_files else {}
+        preset.update({name: self.env[name] for name in INTERFACE_VARIABLES if self.env.get(name)})
+        return preset
+
+
+def _login_environment() -> dict[str, str]:
+    """Return the environment from sshd and the shell. `os.environ` may have an extra LC_CTYPE."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            pairs = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return dict(os.environ)
+    return dict(pair.split("=", 1) for pair in pairs if "=" in pair[1:])
+
+
+def _script_names(kind: str, argv: list[str]) -> list[str]:
+    """The files that the command may run."""
+    if kind == "module":
+        return [argv[0].replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+    words = argv[0].replace(";", " ").split() if kind == "text" else argv
+    return [one for one in words if one.endswith((".py", ".sh", ".bash")) or one.startswith("./")]
+
+
+def _checksums(
+    request: messages.CodeRequest | None, used: list[str], folder: str
+) -> dict[str, int | None]:
+    if request is None:
+        return {}
+    tracked = request["tracked"]
+    if tracked is None:
+        tracked = project.tracked_files(folder) or []
+    elif tracked and project.stamp_of(folder, tracked) == request["stamp"]:
+        tracked = []
+    return {name: project.checksum(os.path.join(folder, name)) for name in (*used, *tracked)}
+
+
+def _taken(ports: list[int]) -> list[int]:
+    if not ports:
+        return []
+    from ...files.tcp import listening_on
+
+    return [port for port in ports if listening_on(port)]
+
+
+def _resolve(name: str | None, about: str) -> list[str]:
+    if name is None:
+        return []
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        hint = "give the address instead of the name"
+        raise Refusal(f"cannot resolve {name}", hint, about=about) from None
+    return [str(entry[4][0]) for entry in found]

@@ -1,0 +1,314 @@
+"""Keeps the list of jobs, and carries out what `plan.schedule` decides for them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from sshlaunch.diagnose.model import Outcome
+from sshlaunch.errors import InputError
+from sshlaunch.jobs import pending
+from sshlaunch.jobs.catalogue import Catalogue
+from sshlaunch.jobs.placed import find_placed
+from sshlaunch.jobs.queue_link import Orders
+from sshlaunch.jobs.record import Record
+from sshlaunch.jobs.submission import end_unstarted
+from sshlaunch.launch.lifecycle.decide import STOPPED
+from sshlaunch.launch.prepare.snapshot import snapshot_folder
+from sshlaunch.notice import Notice, count
+from sshlaunch.queue.attend import Returned, Turn, attend
+from sshlaunch.queue.hosts import Hosts
+from sshlaunch.queue.schedule import Start, schedule
+from sshlaunch.queue.submissions import Submission, varying_names
+from sshlaunch.spec.injob import on_hosts_of
+from sshlaunch.ssh import caller
+from sshlaunch.tasks import TaskOwner, in_thread
+
+TICK_SECONDS = 1.0
+MOST_LAUNCHES, LAUNCH_SECONDS = 8, 3.0  # sshd drops logins if too many come at once
+MOST_ENDINGS = 8
+SETTLE_SECONDS = 12.0
+
+
+class Manager:
+    def __init__(self, tasks: TaskOwner) -> None:
+        self.has_emptied = asyncio.Event()
+        self._tasks = tasks
+        self._changed = asyncio.Event()
+        self._hosts = Hosts(tasks, self._changed.set, self._caller)
+        self._submissions: dict[str, Submission] = {}  # in the order of their arrival
+        self._jobs: dict[str, Submission | None] = {}  # all tracked jobs; None for a job of `run`
+        self._ends: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._latest_env: Mapping[str, str] = dict(os.environ)
+        self._launching: dict[str, float] = {}  # job -> when its launch began
+        self._scanning = asyncio.Lock()
+        self._endings = asyncio.Semaphore(MOST_ENDINGS)
+        self._unsettled: set[asyncio.Task[None]] = set()  # tasks that a scan request waits for
+        self._round_over = asyncio.Event()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._jobs
+
+    def note_caller(self, env: Mapping[str, str]) -> None:
+        """Note a new command's variables, and retry logins, since the user may have fixed one."""
+        if env.get("SSH_AUTH_SOCK") or not self._latest_env.get("SSH_AUTH_SOCK"):
+            self._latest_env = env
+        self._hosts.retry_logins()
+        for submission in self._submissions.values():
+            submission.retry_login()
+
+    def describe(self) -> dict[str, Any]:
+        reasons = {}
+        for one in self._submissions.values():
+            reason = one.hold() or one.batch.reason
+            for number, job in enumerate(one.batch.waiting):
+                reasons[job] = f"behind {count(number, 'job')} of its sweep" if number else reason
+        lacking = {key: one.lacking for key, one in self._submissions.items() if one.lacking}
+        refusals = {key: one.refusal for key, one in self._submissions.items() if one.refusal}
+        return {"reasons": reasons, "lacking": lacking, "refusals": refusals}
+
+    def orders(self) -> dict[str, Orders]:
+        return {key: one.orders() for key, one in self._submissions.items()}
+
+    async def leave_hosts(self) -> None:
+        await self._hosts.close()
+
+    # What is pending.
+
+    async def scan(self, orders: Mapping[str, Orders], env: Mapping[str, str] | None) -> None:
+        async with self._scanning:
+            known = set(self._jobs)
+            marked, found = await in_thread(lambda: _read_pending(known))
+            new = self._take_in(found, env or self._latest_env)
+            for key, given in orders.items():
+                if key in self._submissions:
+                    self._submissions[key].take_orders(given)
+            if orders and (names := varying_names(self._submissions.values())):
+                await in_thread(lambda: pending.add("varying", names))
+            for one in new:
+                if one.spec.after and one.batch.waiting:
+                    one.after = one.spec.after[0]
+                    self._start(self._wait_for_earlier_jobs(one), one)
+            for one in self._submissions.values():
+                for job in [job for job in one.batch.waiting if job not in marked]:
+                    del one.batch.waiting[job]  # a command has stopped it
+                    self._settle(self._start(self._end(job), one))
+            if new:
+                self._hosts.serve(self._submissions.values())
+                self._settle(self._tasks.start(self._admit(new)))
+            await self._remove_unused_code()
+        self._changed.set()
+
+    async def until_settled(self) -> None:
+        """Wait until new jobs hold their places, and stopped jobs have given theirs up."""
+        if self._unsettled:
+            await asyncio.wait(self._unsettled, timeout=SETTLE_SECONDS)
+        self._changed.set()
+        for _ in range(2):  # two rounds, since one may have begun already
+            self._changed.set()
+            await self._round_over.wait()
+
+    def _take_in(self, found: list[_Found], env: Mapping[str, str]) -> list[Submission]:
+        new = []
+        for job in found:
+            one = self._submissions.get(job.batch)
+            if one is None and job.spec:
+                one = self._submissions[job.batch] = Submission(job.batch, job.spec, env)
+                new.append(one)
+            self._jobs[job.id] = one
+            if one is None or job.has_ended:
+                self._settle(self._start(self._end(job.id), one))
+            elif job.hosts is None:
+                one.batch.waiting[job.id] = job.name
+            else:
+                hosts = [n for n, host in enumerate(one.spec.hosts) if host.host in job.hosts]
+                start = one.batch.started[job.id] = Start(job.id, job.name, 0, hosts, [])
+                self._start(self._run(one, start, None), one)
+        return new
+
+    async def _admit(self, new: list[Submission]) -> None:
+        """Look at the hosts first, so that our tickets are above those taken before `submit`."""
+        await self._hosts.look_again({login for one in new for login in one.batch.logins})
+        for one in new:
+            one.is_admitted = True
+
+    async def _remove_unused_code(self) -> None:
+        used = set(self._submissions)
+
+        def remove() -> None:
+            for batch in set(pending.listed("code")) - used:
+                shutil.rmtree(snapshot_folder(batch), ignore_errors=True)
+
+        await in_thread(remove)
+
+    # Turns.
+
+    async def give_turns(self) -> None:
+        while True:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), TICK_SECONDS)
+            self._changed.clear()
+            began = time.monotonic()
+            submissions = {one.batch: one for one in self._submissions.values()}
+            for batch, one in submissions.items():
+                batch.hold = one.hold()
+            self._hosts.serve(submissions.values())
+            batches = [batch for batch, one in submissions.items() if one.is_admitted]
+            launching = sum(began - since < LAUNCH_SECONDS for since in self._launching.values())
+            decided = schedule(
+                batches, self._hosts.states(), self._hosts.owner, MOST_LAUNCHES - launching
+            )
+            took = time.monotonic() - began
+            # Update the places first, or a starting job would still see older, wider claims.
+            await self._hosts.hold(decided.places)
+            for batch, start in decided.starts:
+                self._launch(submissions[batch], start)
+            over, self._round_over = self._round_over, asyncio.Event()
+            over.set()
+            await asyncio.sleep(took)
+
+    def _launch(self, one: Submission, start: Start) -> None:
+        if start.is_unsure or one.has_been_misjudged(start.job):
+            start.is_unsure, start.claims = True, []
+        self._launching[start.job] = time.monotonic()
+
+        async def drop_claims() -> None:
+            self._launching.pop(start.job, None)
+            self._changed.set()
+            await self._hosts.look_again({login for login, _ in start.claims})  # to see its leases
+            start.claims, start.is_unsure = [], False
+            self._changed.set()
+
+        turn = Turn(
+            one.spec_for(start),
+            start.ticket,
+            lambda error: one.may_return(start, error),
+            lambda: self._tasks.start(drop_claims()),
+        )
+        self._start(self._run(one, start, turn), one)
+
+    async def _run(self, one: Submission, start: Start, turn: Turn | None) -> None:
+        try:
+            result = await attend(Record(start.job), turn)
+            if isinstance(result, Returned):
+                await self._hosts.look_again(set(one.batch.logins))
+                one.take_back(start, result.error)
+        except Exception:  # the next scan finds the job again, so pause to avoid a busy loop
+            await asyncio.sleep(10 * TICK_SECONDS)
+            del self._jobs[start.job]
+            raise
+        finally:
+            self._launching.pop(start.job, None)
+            del one.batch.started[start.job]
+            self._changed.set()
+        if not isinstance(result, Returned):
+            await self._forget(start.job)
+
+    # Ends.
+
+    async def _end(self, job: str) -> None:
+        """Run the --on-end of a job that is not waiting, and that we have not launched."""
+        record = Record(job)
+        async with (
+            self._endings if await in_thread(record.has_result) else contextlib.nullcontext()
+        ):
+            await attend(record)
+        await self._forget(job)
+
+    async def _forget(self, job: str) -> None:
+        async with self._scanning:
+            await in_thread(lambda: [pending.remove(kind, job) for kind in ("jobs", "on-end")])
+            one = self._jobs.pop(job, None)
+            if one and not (one.batch.waiting or one.batch.started):
+                self._submissions.pop(one.id, None)
+        if job in self._ends:
+            self._ends.pop(job).set()
+        if self.is_empty:
+            self.has_emptied.set()
+
+    async def _wait_for_earlier_jobs(self, one: Submission) -> None:
+        try:
+            for earlier in one.spec.after:
+                one.after = earlier
+                for job in await in_thread(lambda: _jobs_of(one.after or "")):
+                    if job in self._jobs:
+                        await self._ends[job].wait()
+                    outcome = await attend(Record(job))
+                    if not isinstance(outcome, Outcome) or outcome.state != "succeeded":
+                        raise InputError(f"job {job} did not succeed")
+            if one.spec.awaits_place:
+                placed = await in_thread(lambda: find_placed(one.spec.in_job or ""))
+                one.set_spec(on_hosts_of(one.spec, placed))
+        except InputError as error:
+            text = f"{error.message}, so this job was not started (--after)"
+            never = Outcome("stopped", STOPPED, [Notice("error", text)])
+            jobs = list(one.batch.waiting)
+            await in_thread(lambda: [end_unstarted(Record(job), never) for job in jobs])
+            return  # the next scan sees that they have ended
+        await self._hosts.look_again(set(one.batch.logins))
+        one.after = None
+        self._changed.set()
+
+    def _start(self, work: Coroutine[Any, Any, None], one: Submission | None) -> asyncio.Task[None]:
+        """Start a task whose logins and --on-end use the submitting command's variables."""
+
+        async def on_behalf() -> None:
+            caller.current.set(self._caller(one))
+            await work
+
+        return self._tasks.start(on_behalf())
+
+    def _caller(self, one: Submission | None) -> caller.Caller:
+        env = one.login_variables(self._latest_env) if one else self._latest_env
+        return caller.Caller(env, None, os.getpid())
+
+    def _settle(self, task: asyncio.Task[None]) -> None:
+        self._unsettled.add(task)
+        task.add_done_callback(self._unsettled.discard)
+
+
+class _Found(NamedTuple):
+    """The few fields that we keep from a record, since there may be thousands of records."""
+
+    created: float
+    id: str
+    batch: str = ""
+    name: str = ""
+    spec: dict[str, Any] | None = None  # from the batch's first job; None for a job of `run`
+    hosts: set[str] | None = None  # None until the job has had its turn
+    has_ended: bool = True
+
+
+def _read_pending(known: set[str]) -> tuple[set[str], list[_Found]]:
+    """The submitted jobs that have not ended, and all jobs that are new to us, oldest first."""
+    marked, specs, found = set(pending.listed("jobs")), dict[str, Any](), []
+    for job in {*marked, *pending.listed("on-end")} - known:
+        record = Record(job)
+        if job not in marked and record.is_attended():
+            continue  # its own coordinator runs its --on-end
+        try:
+            stored = record.load()
+        except InputError:
+            found.append(_Found(0.0, job))
+            continue
+        manifest, plan = stored.manifest, stored.manifest.plan
+        spec = (
+            specs.setdefault(manifest.batch, manifest.spec) if manifest.spec.get("queued") else None
+        )
+        hosts = {node.host for node in plan.nodes} if plan else None
+        name, has_ended = manifest.name or "", bool(stored.outcome)
+        found.append(_Found(manifest.created, job, manifest.batch, name, spec, hosts, has_ended))
+    return marked, sorted(found, key=lambda job: job[:2])
+
+
+def _jobs_of(job_or_sweep: str) -> Iterable[str]:
+    if Record(job_or_sweep).folder.is_dir():
+        return [job_or_sweep]
+    return Catalogue.of_this_machine().sweep(job_or_sweep) or [job_or_sweep]

@@ -1,0 +1,85 @@
+"""Merges the outputs of several nodes into one tree, and checks their file names. No I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from sshlaunch.files.tree import OURS, Entry
+
+
+class Found(NamedTuple):
+    node: int
+    entry: Entry
+
+
+Versions = dict[str, list[Found]]
+Digests = Mapping[tuple[int, str], str]  # by node and name
+
+
+def objection(entry: Entry) -> str | None:
+    """Return the reason why a node's entry is refused, or None."""
+    parts = entry.name.split("/")
+    if "\0" in entry.name or {"", ".", ".."}.intersection(parts) or parts[-1].startswith(OURS):
+        return "that name leads out of the folder"
+    return None
+
+
+def leads_out(name: str, link: str) -> bool:
+    """Whether a link may lead out of the folder. `name/..` counts, as `name` may be a link."""
+    parts = [part for part in link.split("/") if part not in ("", ".")]
+    up = parts.count("..")
+    return link.startswith("/") or "\0" in link or ".." in parts[up:] or up > name.count("/")
+
+
+def collect(listings: Mapping[int, Sequence[Entry]], disks: Mapping[int, int]) -> Versions:
+    """Map each name to the files that have it. A file on a shared disk is listed only once."""
+    versions: Versions = {}
+    for node, entries in listings.items():
+        for entry in entries:
+            known = versions.setdefault(entry.name, [])
+            for other in known:
+                if (disks[other.node], other.entry.inode) == (disks[node], entry.inode):
+                    break
+            else:
+                known.append(Found(node, entry))
+    return versions
+
+
+def look_alikes(versions: Versions) -> Iterator[Found]:
+    """Yield the files that match in name and size, so that their contents must be compared."""
+    for found in versions.values():
+        if len(found) > 1 and all(one.entry.is_file for one in found):
+            yield from found if len({one.entry.size for one in found}) == 1 else ()
+
+
+def lay_out(
+    versions: Versions, digests: Digests, labels: Sequence[str]
+) -> tuple[list[tuple[str, Found]], list[str]]:
+    """Each file's place in the target folder, and the names under which the nodes differ."""
+    folders: set[str] = set()
+    for name in versions:
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders.add(name)
+    places, clashes = [], []
+    for name, found in versions.items():
+        if len(found) == 1 and name not in folders:
+            places.append((name, found[0]))
+            continue
+        places += [(name, one) for one in found if one.entry.is_folder][:1]
+        others = [one for one in found if not one.entry.is_folder]
+        contents = {one.entry.link or digests.get((one.node, name), one.node) for one in others}
+        if len(contents) == 1 and others == found and name not in folders:
+            places.append((name, others[0]))
+        elif others:
+            clashes.append(name)
+            places += [(f"{labels[one.node]}/{name}", one) for one in others]
+    return places, clashes
+
+
+def label_hosts(hosts: Sequence[str]) -> list[str]:
+    """Return a distinct folder name for each node. One host may be several nodes."""
+    plain = [host.replace("/", "_").strip(".") or "_" for host in hosts]
+    times = Counter(plain)
+    return [name if times[name] == 1 else f"{name}-{rank}" for rank, name in enumerate(plain)]

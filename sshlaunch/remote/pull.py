@@ -1,0 +1,347 @@
+"""`pull`: brings back what a job made. It lists every node, merges, decides, and then copies."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
+
+from sshlaunch.errors import InputError, LaunchError, Refused
+from sshlaunch.files import tree
+from sshlaunch.files.tree import Entry
+from sshlaunch.files.writer import Writer
+from sshlaunch.notice import LINES_SHOWN, Notice, Say, count
+from sshlaunch.remote import merge
+from sshlaunch.remote.link import BUSY_HOSTS, TRIES, Link, links_to, pages
+from sshlaunch.remote.merge import Found
+from sshlaunch.remote.tally import Tally, describe_amount, describe_failures, listing
+from sshlaunch.remote.target import Target
+from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.ranges import fold_names
+from sshlaunch.tasks import in_thread
+from sshlaunch.wire import Refusal, transfer
+
+HERE = -1  # the launcher's number, when it claims the target folder
+
+Places = list[tuple[str, Found]]
+
+
+class Pull:
+    def __init__(
+        self, job: JobSpec, created: float, paths: Sequence[str], to: str, overwrite: bool, say: Say
+    ) -> None:
+        """`job` is the spec after placement, so each host has its working folder set."""
+        self.tallies = [Tally() for _ in job.hosts]
+        self._job, self._created, self._say = job, created, say
+        self._folders = [host.workdir or "" for host in job.hosts]
+        self._paths = [_inside(path, self._folders) for path in paths]
+        self._target = Target(to, overwrite)
+        self._mark = tree.OURS + os.urandom(8).hex()
+        self._busy = asyncio.Semaphore(BUSY_HOSTS)
+        self._links: list[Link] = []
+        self._listings: dict[int, list[Entry]] = {}
+        self._disks: dict[int, int] = {}
+        self._digests: dict[tuple[int, str], str] = {}
+        self._found: set[str] = set()
+        self._has_entries = False
+        self._older = self._same = 0
+        self._clashes: list[str] = []
+        self._conflicts: list[str] = []
+        self._outward: list[str] = []
+        self._full: Refusal | None = None
+
+    async def run(self) -> tuple[int, list[Notice]]:
+        """The exit status and the report."""
+        async with links_to(self._job, self._say) as self._links:
+            mark = f"{self._target.folder}/{self._mark}"
+            try:
+                tree.claim(mark, HERE)
+                await asyncio.gather(self._on_each(self._list), in_thread(self._target.load))
+            finally:
+                tree.remove(mark)
+            due = await self._choose(await self._merge())
+            try:
+                await self._on_each(lambda link: self._fetch(link, due.get(link.number, {})))
+            finally:
+                self._target.save()
+        return self._report()
+
+    async def _on_each(self, work: Callable[[Link], Awaitable[None]]) -> None:
+        async def on_one(link: Link, tally: Tally) -> None:
+            try:
+                if not tally.error:
+                    await link.persist(lambda: work(link))
+            except LaunchError as error:
+                tally.error, tally.left = error, 0
+
+        await asyncio.gather(*map(on_one, self._links, self.tallies))
+
+    async def _list(self, link: Link) -> None:
+        number, folder = link.number, self._folders[link.number]
+        claimed: transfer.Claimed = await link.call(
+            {"op": "claim", "folder": folder, "mode": None, "mark": self._mark, "number": number}
+        )
+        entries: dict[str, Entry] = {}  # paths may overlap
+        problems = self.tallies[number].problems
+        is_over = False
+
+        def requests() -> Iterator[transfer.ListFiles]:
+            while not is_over:
+                yield {
+                    "op": "list_files",
+                    "folder": folder,
+                    "paths": self._paths,
+                    "age": time.time() - self._created,
+                    "mark": self._mark,
+                }
+
+        def take(_: transfer.ListFiles, page: transfer.Listed) -> None:
+            nonlocal is_over
+            is_over = len(page["entries"]) < tree.PAGE
+            problems.update((name, why) for name, why, _ in page["problems"])
+            for entry in map(Entry._make, page["entries"]):
+                if objection := merge.objection(entry):
+                    problems[entry.name] = objection
+                else:
+                    entries[entry.name] = entry
+            self._found.update(page["found"])
+            if claimed["first"] != HERE:
+                self._older = max(self._older, page["older"])
+
+        await link.stream(requests(), take)
+        self._has_entries |= bool(entries)
+        self._listings[number], self._disks[number] = [*entries.values()], claimed["first"]
+
+    async def _merge(self) -> Places:
+        # Among equal files the first is used, so nodes that share the target folder go first.
+        order = sorted(self._listings, key=lambda node: (self._disks[node] != HERE, node))
+        listings = {node: self._listings.pop(node) for node in order}
+        versions = await in_thread(lambda: merge.collect(self._made_there(listings), self._disks))
+        await self._ask_for_digests(merge.look_alikes(versions))
+        labels = merge.label_hosts([host.host for host in self._job.hosts])
+        places, self._clashes = await in_thread(
+            lambda: merge.lay_out(versions, self._digests, labels)
+        )
+        return places
+
+    def _made_there(self, listings: dict[int, list[Entry]]) -> dict[int, list[Entry]]:
+        """If the target is a node's own folder, drop from its listing what earlier pulls wrote."""
+        for node in (node for node in listings if self._disks[node] == HERE):
+            listings[node] = [one for one in listings[node] if not self._target.is_pulled(one.name)]
+        return listings
+
+    async def _ask_for_digests(self, of: Iterable[Found]) -> None:
+        names: dict[int, list[str]] = {}
+        for node, entry in of:
+            if (node, entry.name) not in self._digests:
+                names.setdefault(node, []).append(entry.name)
+
+        async def ask(link: Link) -> None:
+            for page in pages(names.get(link.number, [])):
+                answer: transfer.Digests = await link.call(
+                    {"op": "digest", "folder": self._folders[link.number], "names": page}
+                )
+                self._digests.update(((link.number, k), v) for k, v in answer["digests"].items())
+
+        await self._on_each(ask)
+
+    async def _choose(self, places: Places) -> dict[int, dict[str, tuple[str, Entry]]]:
+        """Choose the files to copy, as {node: {name on the node: (local name, entry)}}."""
+        due: dict[int, dict[str, tuple[str, Entry]]] = {}
+        taken: set[str] = set()
+
+        def sort_out(places: Places, differs: bool) -> Places:
+            alike = []
+            for name, found in places:
+                if not differs and not self._is_free(name, found, taken):
+                    continue
+                try:
+                    verdict, why = self._target.judge(name, found.entry, differs)
+                except OSError as error:
+                    self.tallies[found.node].problems[name] = f"cannot write it: {error.strerror}"
+                    continue
+                if verdict == "write":
+                    due.setdefault(found.node, {})[found.entry.name] = name, found.entry
+                elif verdict == "compare":
+                    alike.append((name, found))
+                elif verdict == "conflict":
+                    self._conflicts.append(f"{name}: {why}")
+                else:
+                    self._same += not found.entry.is_folder
+            return alike
+
+        alike = await in_thread(lambda: sort_out(places, differs=False))
+        paths = [f"{self._target.folder}/{name}" for name, _ in alike]
+        ours, _ = await asyncio.gather(
+            in_thread(lambda: [tree.digest(path) for path in paths]),
+            self._ask_for_digests(found for _, found in alike),
+        )
+        others = [
+            (name, found)
+            for (name, found), digest in zip(alike, ours, strict=True)
+            if digest is None or digest != self._digests.get((found.node, found.entry.name))
+        ]
+        self._same += len(alike) - len(others)
+        await in_thread(lambda: sort_out(others, differs=True))
+        for node, chosen in due.items():
+            self.tallies[node].left = sum(entry.size for _, entry in chosen.values())
+        return due
+
+    def _is_free(self, name: str, found: Found, taken: set[str]) -> bool:
+        """Whether `Target.judge` must decide. If not, the file is counted or reported here."""
+        node, entry = found
+        path = f"{self._target.folder}/{name}"
+        if self._disks[node] == HERE and name == entry.name and os.path.lexists(path):
+            self._same += not entry.is_folder
+        elif name in taken:
+            self._conflicts.append(f"{name}: another node's file has taken that name")
+        elif not (entry.is_file or entry.is_folder) and (
+            merge.leads_out(name, entry.link)
+            or not f"{_follow(path, entry.link)}/".startswith(self._target.folder.rstrip("/") + "/")
+        ):
+            self._outward.append(f"{entry.name} -> {entry.link}")
+        else:
+            taken.add(name)
+            return True
+        return False
+
+    async def _fetch(self, link: Link, due: dict[str, tuple[str, Entry]]) -> None:
+        """Fetch the files. Remove finished ones from `due`, so that a reconnect skips them."""
+        tally, target, writer = self.tallies[link.number], self._target, Writer(self._target.folder)
+        theirs = {name: entry.name for name, entry in due.values()}
+
+        def placed(piece: transfer.Piece, info: os.stat_result | None) -> None:
+            target.note_written(piece[0], piece[7], piece[3], info)
+            tally.problems.pop(piece[0], None)
+            del due[theirs[piece[0]]]
+
+        writer.may_place, writer.on_placed = target.is_as_judged, placed
+        try:
+            async with self._busy:
+                self._make_links(writer, tally, due)
+                for _ in range(TRIES):
+                    for name, why, may_pass in await self._read(link, writer, due) if due else ():
+                        tally.problems[name] = why
+                        if not may_pass:
+                            due.pop(theirs[name], None)
+        except Refusal as refusal:
+            self._full = refusal
+        finally:
+            writer.close()
+        tally.left = 0
+
+    def _make_links(self, writer: Writer, tally: Tally, due: dict[str, tuple[str, Entry]]) -> None:
+        for name, entry in [one for one in due.values() if not one[1].is_file]:
+            del due[entry.name]
+            try:
+                writer.make_link(name, entry.link)
+                self._target.note_written(name, 0, 0)
+                tally.files.add(name)
+            except OSError as error:
+                tally.problems[name] = writer.problem(name, error)[1]
+
+    async def _read(
+        self, link: Link, writer: Writer, due: dict[str, tuple[str, Entry]]
+    ) -> list[transfer.Problem]:
+        tally, folder = self.tallies[link.number], self._folders[link.number]
+        wanted = [
+            (entry.name, entry.size, entry.mtime, writer.kept(name, entry.size, entry.mtime))
+            for name, entry in due.values()
+        ]
+        tally.left = sum(one[1] for one in wanted)
+        problems: list[transfer.Problem] = []
+        is_over = False
+
+        def reads() -> Iterator[transfer.Read]:
+            for page in pages(wanted):
+                yield {"op": "read", "folder": folder, "wanted": page}
+            while not is_over:
+                yield {"op": "read", "folder": folder, "wanted": []}
+
+        def take(_: transfer.Read, batch: transfer.Batch) -> None:
+            nonlocal is_over
+            is_over = not (batch["pieces"] or batch["problems"])
+            if self._full:
+                raise self._full
+            try:
+                for one in cast(list[list[Any]], [*batch["pieces"], *batch["problems"]]):
+                    # Use the local name. JSON has turned the tuples into lists.
+                    one[0] = due[one[0]][0]
+            except KeyError:
+                raise Refused("it sent a file that was not asked for") from None
+            problems.extend([*batch["problems"], *writer.write(batch)])
+            self._target.save()
+            tally.add(batch["pieces"])
+            link.moved = tally.sent
+
+        await link.stream(reads(), take)
+        return problems
+
+    def _report(self) -> tuple[int, list[Notice]]:
+        names = [host.host for host in self._job.hosts]
+        report = [Notice("warning", *one) for one in self._job.warnings]
+        if here := [names[node] for node, disk in self._disks.items() if disk == HERE]:
+            report.append(
+                Notice("info", f"{fold_names(here)}: the job ran in the target folder itself")
+            )
+        same = f"; {count(self._same, 'file')} unchanged" if self._same else ""
+        amount = describe_amount(self.tallies)
+        report.append(Notice("info", f"copied {amount} to {self._target.folder}{same}"))
+        if self._found and self._paths and not self._has_entries:
+            text = f"the job has no output in {', '.join(sorted(self._found))}"
+            hint = "pull leaves out what --sync sent; to name the folder to copy into, use --to DIR"
+            report.append(Notice("warning", text, hint))
+        if self._older:
+            text = f"left out {count(self._older, 'file')} that the folder had before the job"
+            report.append(
+                Notice("info", text, "to get those too, name a PATH; a dot means the whole folder")
+            )
+        if self._clashes:
+            lead = "nodes have different files with the same name, so each is kept as HOST/NAME:"
+            stale = " (the local file with this name is from an earlier pull)"
+            clashes = [name + stale * self._target.is_pulled(name) for name in self._clashes]
+            report.append(Notice("warning", listing(lead, clashes, LINES_SHOWN)))
+        if self._outward:
+            text = listing(
+                "left out links that lead out of the folder:", self._outward, LINES_SHOWN
+            )
+            report.append(
+                Notice("warning", text, "to copy a link's target, name the link as a PATH")
+            )
+        if error := self._target.ledger_error:
+            text = f"cannot record which files were pulled ({error.strerror})"
+            report.append(
+                Notice("warning", f"{text}, so a later pull will not replace these files")
+            )
+        if self._conflicts:
+            lead = (
+                f"{count(len(self._conflicts), 'conflict')}; these local files were not replaced:"
+            )
+            hint = "use --overwrite to replace files (not folders), or --to DIR to pull elsewhere"
+            report.append(Notice("error", listing(lead, self._conflicts, 1000), hint))
+        if self._disks and (missing := [path for path in self._paths if path not in self._found]):
+            text = f"the job's folder has no {', '.join(missing)}"
+            report.append(Notice("error", text, f"see `sshlaunch exec --in {self._job.in_job} ls`"))
+        if self._full:
+            report.append(Notice("error", listing(self._full.message, []), self._full.hint))
+        code, failures = describe_failures(list(zip(names, self.tallies, strict=True)))
+        return code or int(any(one.level == "error" for one in report)), report + failures
+
+
+def _inside(path: str, folders: Sequence[str]) -> str:
+    relative = os.path.normpath(path)
+    for folder in folders if os.path.isabs(path) else ():
+        if f"{relative}/".startswith(f"{folder}/"):
+            return os.path.relpath(relative, folder)
+    if not path or os.path.isabs(relative) or relative.split("/")[0] == "..":
+        raise InputError(
+            f"{path!r} is not inside the job's folder, {folders[0]}",
+            "give a path that starts from that folder, such as ckpt",
+        )
+    return relative
+
+
+def _follow(path: str, link: str) -> str:
+    return os.path.realpath(os.path.join(os.path.dirname(path), link))

@@ -1,0 +1,242 @@
+"""`push`: copies files and folders to every host."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from sshlaunch.errors import InputError, LaunchError, Refused
+from sshlaunch.files.reader import read_batches
+from sshlaunch.files.tree import OURS, Entry, digest, short_name, walk
+from sshlaunch.jobs.record import state_folder
+from sshlaunch.notice import Notice, Say, count, fold_by_text
+from sshlaunch.plan.folders import folders_to_make, workdirs
+from sshlaunch.remote.link import BUSY_HOSTS, TRIES, Link, links_to, pages
+from sshlaunch.remote.tally import Tally, describe_amount, describe_failures, printable
+from sshlaunch.spec.model import JobSpec
+from sshlaunch.tasks import in_thread, join
+from sshlaunch.wire import transfer
+
+
+class Sources:
+    """The files and folders to copy. For a single folder, names are relative to that folder."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.problems: list[transfer.Problem] = []
+        self._paths: dict[str, str] = {}  # name at the destination -> local path
+        for path in paths:
+            try:
+                mode = os.stat(path).st_mode
+            except OSError as error:
+                raise InputError(f"cannot push {path}: {error.strerror}") from None
+            if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+                raise InputError(f"cannot push {path}: it is neither a file nor a folder")
+            name = os.path.basename(path.rstrip("/"))
+            is_content = name in ("", ".", "..")  # as with cp, `data/.` is what the folder holds
+            for one in sorted(os.listdir(path)) if is_content and paths[1:] else [name]:
+                self._add(one, os.path.join(path, one) if one != name else path)
+        self.is_lone = len(paths) == 1
+        self.is_lone_folder = self.is_lone and stat.S_ISDIR(mode)
+        self.lone_name = "" if is_content else name
+        self.lone_path = os.path.abspath(paths[0])
+        self.folder_mode = mode & 0o777 | 0o700 if self.is_lone_folder else 0o777
+
+    def scan(self) -> list[Entry]:
+        roots = {"": self.lone_path} if self.is_lone_folder else self._paths
+        return [entry for name in roots for entry in walk(roots[name], name, self.problems)]
+
+    def path_of(self, name: str) -> str:
+        if self.is_lone:
+            return f"{self.lone_path}/{name}" if self.is_lone_folder else self.lone_path
+        first, slash, rest = name.partition("/")
+        return self._paths[first] + slash + rest
+
+    def _add(self, name: str, path: str) -> None:
+        other = self._paths.setdefault(name, path)
+        if os.path.abspath(other) != os.path.abspath(path):
+            raise InputError(
+                f"{other} and {path} would both become {name}", "push them to different folders"
+            )
+
+
+class Push:
+    def __init__(self, spec: JobSpec, sources: Sequence[str], dest: str, say: Say) -> None:
+        if not dest:
+            raise InputError("DEST is empty", "if it came from a shell variable, that was unset")
+        if dest.partition(":")[1] and any(dest.startswith(one.host + ":") for one in spec.hosts):
+            raise InputError(
+                f"DEST is a path, and {dest} names a host", "choose hosts with -w or -i"
+            )
+        self.tallies = [Tally() for _ in spec.hosts]
+        self._spec, self._dest, self._say = spec, dest, say
+        self._sources = Sources(sources)
+        self._mark = OURS + os.urandom(8).hex()
+        self._busy = asyncio.Semaphore(BUSY_HOSTS)
+        self._disks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._served: dict[int, str] = {}  # by disk: the host through which it got the files
+        self._digests: dict[str, str] = {}
+        self._has_dest: dict[int, bool | None] = {}  # by host; None if it failed or does not matter
+        self._all_located = asyncio.Event()
+        self._outcomes: list[tuple[str, str]] = []
+
+    async def run(self) -> tuple[int, list[Notice]]:
+        """The exit status and the report."""
+        self._scan = asyncio.create_task(in_thread(self._sources.scan))
+        async with links_to(self._spec, self._say) as links:
+            await asyncio.gather(*map(self._push_to, links, self.tallies))
+        named = [(link.name, self.tallies[link.number]) for link in links]
+        code, failures = describe_failures(named)
+        return code, [*(Notice("info", one) for one in fold_by_text(self._outcomes)), *failures]
+
+    async def _push_to(self, link: Link, tally: Tally) -> None:
+        try:
+            place = await link.persist(lambda: self._locate(link))
+            outcome = await link.persist(lambda: self._copy(link, tally, *place))
+            self._outcomes.append((link.name, printable(outcome)))
+        except LaunchError as error:
+            tally.error = error
+        self._located(link, None)
+        tally.left = 0
+
+    async def _locate(self, link: Link) -> tuple[str, str | None]:
+        """The folder to write in, and the name that a lone file gets there."""
+        sources, dest = self._sources, self._dest
+        found: transfer.Located = await link.call(
+            {
+                "op": "locate",
+                "path": dest,
+                "folders": workdirs(self._spec, link.host),
+                "to_make": folders_to_make(self._spec, link.host),
+                "home": self._spec.origin.home,
+            }
+        )
+        path = found["path"]
+        must_be_folder = os.path.basename(dest) in ("", ".", "..", "~")
+        if not sources.is_lone:
+            if not (must_be_folder or found["is_folder"]):
+                raise Refused(f"{path} is not a folder", "end DEST with / to have it made")
+            return path, None
+        if not sources.is_lone_folder:
+            is_inside = must_be_folder or found["is_folder"]
+            return (path, sources.lone_name) if is_inside else os.path.split(path)
+        if must_be_folder or not await self._is_the_copy(link, path, found["is_folder"]):
+            path = os.path.normpath(os.path.join(path, sources.lone_name))
+        return path, None
+
+    def _located(self, link: Link, has_dest: bool | None) -> None:
+        self._has_dest.setdefault(link.number, has_dest)
+        if len(self._has_dest) == len(self.tallies):
+            self._all_located.set()
+
+    async def _is_the_copy(self, link: Link, path: str, exists: bool) -> bool:
+        """Whether DEST itself becomes the copy of the folder.
+
+        As with cp, a folder goes inside a DEST that exists. But a repeated push must not nest.
+        """
+        note = state_folder() / "pushed" / short_name(f"{self._sources.lone_path}\0{path}")
+        if os.path.basename(path) == self._sources.lone_name or os.path.exists(note):
+            self._located(link, None)
+            return True
+        self._located(link, exists)
+        await self._all_located.wait()
+        if {True, False} <= set(self._has_dest.values()):
+            source, dest = self._sources.lone_name, self._dest
+            raise Refused(
+                f"{dest} exists on some hosts only, so the files would go to different places",
+                f"name {source} {dest}/ to make {dest}/{source}, or {source}/. {dest}/ to fill it",
+            )
+        if not exists:
+            with contextlib.suppress(OSError):
+                state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+                note.parent.mkdir(exist_ok=True)
+                note.touch()
+        return not exists
+
+    async def _copy(self, link: Link, tally: Tally, folder: str, name: str | None) -> str:
+        claimed: transfer.Claimed = await link.call(
+            {
+                "op": "claim",
+                "folder": folder,
+                "mode": self._sources.folder_mode,
+                "mark": self._mark,
+                "number": link.number,
+            }
+        )
+        entries, disk = await join(self._scan), claimed["first"]
+        if name:
+            entries = [entry._replace(name=name) for entry in entries]
+        if disk == link.number:
+            tally.left = sum(entry.size for entry in entries)
+        # Hosts that share a disk take turns, so all but the first find that nothing is missing.
+        async with self._disks[disk], self._busy:
+            tally.problems = {name: why for name, why, _ in self._sources.problems}
+            due = entries
+            for _ in range(TRIES):
+                problems = await self._send(link, tally, folder, due)
+                tally.problems.update((name, why) for name, why, _ in problems)
+                again = {name for name, _, may_pass in problems if may_pass}
+                if not (due := [entry for entry in due if entry.name in again]):
+                    break
+            through = self._served.setdefault(disk, link.name)
+        where = os.path.join(folder, name) if name else folder
+        files = {entry.name for entry in entries if not entry.is_folder}
+        below = tuple(f"{name}/" for name in tally.problems)
+        same = sum(not one.startswith(below) for one in files - tally.files - tally.problems.keys())
+        if not tally.files and through != link.name:
+            return f"shares {where} with {through}"
+        unchanged = f"; {count(same, 'file')} unchanged" if same else ""
+        return f"copied {describe_amount([tally])} to {where}{unchanged}"
+
+    async def _send(
+        self, link: Link, tally: Tally, folder: str, entries: list[Entry]
+    ) -> list[transfer.Problem]:
+        problems: list[transfer.Problem] = []
+        wanted: list[transfer.Wanted] = []
+        for page in pages(entries):
+            digests: dict[str, str] = {}
+            while page:
+                needs: transfer.Needs = await link.call(
+                    {"op": "offer", "folder": folder, "entries": page, "digests": digests}
+                )
+                _require_offered(needs, page)
+                wanted += needs["wanted"]
+                problems += needs["problems"]
+                tally.files.update(needs["links"])
+                doubtful = set() if digests else set(needs["doubtful"])
+                digests = await in_thread(self._digest_all(doubtful)) if doubtful else {}
+                page = [entry for entry in page if entry.name in doubtful]
+        for name, *_ in wanted:
+            tally.problems.pop(name, None)
+        tally.left = sum(one[1] for one in wanted)
+
+        def writes() -> Iterator[transfer.Write]:
+            for batch in read_batches(wanted, self._sources.path_of):
+                yield {"op": "write", "folder": folder, **batch}
+
+        def take(write: transfer.Write, written: transfer.Written) -> None:
+            problems.extend([*write["problems"], *written["problems"]])
+            tally.add(write["pieces"])
+            link.moved = tally.sent
+
+        await link.stream(writes(), take)
+        return problems
+
+    def _digest_all(self, names: set[str]) -> Callable[[], dict[str, str]]:
+        def digest_all() -> dict[str, str]:
+            paths = {name: self._sources.path_of(name) for name in names}
+            for path in set(paths.values()) - self._digests.keys():
+                self._digests[path] = digest(path) or ""
+            return {name: self._digests[path] for name, path in paths.items()}
+
+        return digest_all
+
+
+def _require_offered(needs: transfer.Needs, offered: list[Entry]) -> None:
+    """Refuse a file that was not offered, so that a node cannot read any file of the launcher."""
+    names = {entry.name for entry in offered if entry.is_file}
+    if not names.issuperset([*(one[0] for one in needs["wanted"]), *needs["doubtful"]]):
+        raise Refused("it asked for a file that was not offered")

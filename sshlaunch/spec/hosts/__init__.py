@@ -1,0 +1,1 @@
+"""Host lists, in all their dialects."""

@@ -1,0 +1,1 @@
+"""The table of options, and the rules of those that need more than a row."""

@@ -1,0 +1,1 @@
+"""All of --warm: `client` and `daemon` run on the launcher, and `node` on the nodes."""

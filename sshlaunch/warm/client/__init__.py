@@ -1,0 +1,1 @@
+"""How a typed command reaches the daemon of --warm."""

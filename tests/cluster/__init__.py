@@ -1,6 +1,0 @@
-"""A throwaway cluster of real OpenSSH hosts in Linux namespaces."""
-
-from tests.cluster.cluster import Cluster, unavailable_reason
-from tests.cluster.processes import Process
-
-__all__ = ["Cluster", "Process", "unavailable_reason"]

@@ -1,0 +1,132 @@
+"""Jobs that the first release started, followed, taken over and stopped by this code."""
+
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.harness.files import Project
+from tests.harness.gpus import SHOW, equip
+from tests.harness.jobs import (
+    ELSEWHERE,
+    FAILING,
+    assert_each_line_once,
+    counting,
+    daemons,
+    kill_daemon,
+    let_count,
+)
+from tests.harness.launcher import ROOT
+from tests.harness.queue import GATED, User, end, started, until_all_is_over
+
+pytestmark = pytest.mark.slow
+
+RELEASE = "ec95216"
+
+
+@pytest.fixture(scope="module")
+def old():
+    """The release, installed from git history. It borrows this environment's libraries."""
+    venv = ROOT / f".venv-{RELEASE}"
+    if not (venv / "bin/sshlaunch").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+        (site,) = venv.glob("lib/*/site-packages")
+        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+        install = [venv / "bin/python", "-m", "pip", "install", *offline]
+        subprocess.run([*install, f"git+file://{ROOT}@{RELEASE}"], check=True, cwd=venv)
+    assert not list(venv.glob("lib/*/site-packages/sshlaunch/protocol"))
+    return {"program": [str(venv / "bin/sshlaunch")]}
+
+
+def test_its_job_is_followed_and_stopped_through_its_own_daemon(lab, old):
+    job = lab.detach(*counting(lab), **old)
+    following = lab.start("logs", "-f", job).until("] 20.node2")
+    assert lab.jobs()[job]["state"] == "running"
+    assert "counter.py" in lab.call("stacks", job).stdout
+    lab.call("stop", job)
+    following.finish(0)
+    lab.call("wait", job, status=143)
+    lab.assert_nothing_left()
+
+
+def test_its_job_is_picked_up_with_every_line_and_its_leases_hold(lab, old):
+    equip(lab, 1, 1)
+    job = lab.detach(*counting(lab), **old)
+    let_count(lab, "node2", 20)
+    kill_daemon(lab)
+    assert f"job {job}" in lab.run("-c", SHOW, status=125).stderr
+    assert lab.jobs()[job]["state"] == "running"
+    (lab.folder / "end").touch()
+    lab.call("wait", job)
+    assert_each_line_once(lab, lab.call("logs", job).lines)
+    assert lab.jobs(*lab.hosts, env=ELSEWHERE)[job]["state"] == "succeeded"
+    lab.assert_nothing_left()
+
+
+def test_its_job_is_taken_over_restarted_with_its_variables_and_stopped(lab, old):
+    job = lab.detach("--max-restarts", "2", "-x", "A=secret", *counting(lab), **old)
+    following = lab.start("logs", "-f", *lab.hosts, job, on="node2").until("] 0.node1")
+    (lab.folder / "node1.fail").touch()
+    following.until("] 0.node1", 2)
+    lab.until_logged(job, "] 0.node1", 2)  # the old daemon follows the new attempt
+    (worker,) = [one for one in lab.cluster.processes("node1") if "counter.py" in one.argv]
+    assert b"\0A=secret\0" in Path(f"/proc/{worker.pid}/environ").read_bytes()
+    lab.call("stop", job, on="node2")
+    lab.call("wait", job, status=143)
+    lab.until_nothing_left()
+
+
+def test_its_job_is_stopped_while_its_daemon_is_frozen(lab, old):
+    job = lab.detach("--max-restarts", "2", *counting(lab), **old)
+    (frozen,) = daemons(lab)
+    os.kill(frozen, signal.SIGSTOP)
+    lab.call("stop", job)
+    assert not [one for one in lab.leftovers() if "counter.py" in one.argv]
+    lab.call("wait", job, status=143)
+    os.kill(frozen, signal.SIGCONT)
+    lab.until_nothing_left()
+    lab.call("wait", job, status=143)
+
+
+def test_its_job_is_stopped_between_attempts(lab, old):
+    job = lab.detach("--max-restarts", "9", "-c", FAILING, **old)
+    watching = lab.start("attach", job).until("restart 4 of 9")
+    attempts = (lab.folder / "attempts").read_text()
+    lab.call("stop", *lab.hosts, job, env=ELSEWHERE)
+    watching.finish(143)
+    assert (lab.folder / "attempts").read_text() == attempts
+    lab.until_nothing_left()
+
+
+def test_its_synced_copy_is_honoured_while_in_use_and_then_taken_up(lab, old):
+    project = Project(lab)
+    project.write({"version": "1\n"})
+    job = project.run("pwd > ckpt; echo holding; sleep 600", "-d", **old).stdout.strip()
+    lab.until_logged(job, "] holding", 2)
+    project.write({"version": "2\n"})
+    assert "a job is running in the usual copy" in project.run("! cat ckpt").stderr
+    lab.call("stop", job)
+    lab.until_nothing_left()
+    again = project.run("test $(cat ckpt) = $PWD && cat version")
+    assert again.lines == ["2", "2"]
+    assert "synced 1 file " in again.stderr
+    assert project.run("test -e ckpt && cat version", **old).lines == ["2", "2"]
+
+
+def test_its_job_is_waited_for_in_the_queue_and_then_run_again_and_removed(lab, old):
+    equip(lab, 1, 1)
+    first = lab.detach("-x", "A", "-c", GATED.format("$A"), env={"A": "old"}, **old)
+    (queued,) = User(lab).gated("queued", *lab.hosts)
+    assert f"job {first}" in lab.jobs()[queued]["reason"]
+    end(lab, "old", "queued", "new")
+    lab.call("wait", first, queued)
+    lab.call("wait", lab.call("rerun", first, env={"A": "new"}).stdout.strip())
+    assert started(lab) == ["old", "queued", "new"]
+    lab.call("rm", "--older-than", "0")
+    assert lab.jobs(*lab.hosts) == {}
+    until_all_is_over(lab)
