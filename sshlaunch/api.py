@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.jobs import background
 from sshlaunch.jobs.catalogue import find_job
 from sshlaunch.jobs.handle import Handle
+from sshlaunch.jobs.launching import launch_job
 from sshlaunch.jobs.placed import find_placed
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.lines import Multiplexer
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.wire.errors import InputError, LaunchError
 from sshlaunch.wire.frames import STDOUT
 
 __all__ = ["JobSpec", "LaunchError"]
@@ -122,7 +123,7 @@ def find_blocking(job: str, **options: object) -> BlockingJob:
 async def _launch(spec: JobSpec) -> Handle:
     if spec.dry_run or spec.stdin is not None:
         raise InputError("dry_run and stdin are for the command line only")
-    handle = await Handle.launch(spec)
+    handle = await launch_job(spec)
     if not spec.detach:
         background.own(handle)
     try:

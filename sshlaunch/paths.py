@@ -1,4 +1,4 @@
-"""The launcher's paths. A warm launch loads little else, so this must import quickly."""
+"""The launcher's paths. `jobs.record` names the files inside a job's record."""
 
 from __future__ import annotations
 
@@ -7,15 +7,42 @@ import os
 import sys
 import zlib
 
-from sshlaunch.files.disk import private_root
+from sshlaunch.files.disk import short_name
+from sshlaunch.files.locations import private_root
+from sshlaunch.wire.local import versioned
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
 
 
-def state_path() -> str:
+def state_path(*names: str) -> str:
     base = os.environ.get("XDG_STATE_HOME", "")
     base = base if os.path.isabs(base) else os.path.expanduser("~/.local/state")
-    return os.path.join(base, "sshlaunch")
+    return os.path.join(base, "sshlaunch", *names)
+
+
+def record_path(job_id: str = "") -> str:
+    return state_path("jobs", job_id)
+
+
+def orders_path(folder: str) -> str:
+    """The rank orders of the launches from this folder."""
+    return state_path("orders", f"{zlib.crc32(os.fsencode(folder)):08x}")
+
+
+def pulled_path(folder: str) -> str:
+    """The list of the files that `pull` has written in this folder."""
+    return state_path("pulled", short_name(folder))
+
+
+def pushed_path(source: str, dest: str) -> str:
+    """An empty file that says that `push` has made `dest` as a copy of `source`."""
+    return state_path("pushed", short_name(f"{source}\0{dest}"))
+
+
+def control_socket(job_id: str) -> str:
+    """It is not in the record's folder, which may be on NFS or have too long a path."""
+    record = zlib.crc32(os.fsencode(record_path(job_id)))  # one job may have two on a machine
+    return versioned(f"{private_root()}/control-{job_id}-{record:08x}")
 
 
 def daemon_path(name: str) -> str:
@@ -23,10 +50,8 @@ def daemon_path(name: str) -> str:
     return f"{private_root()}/daemon-{zlib.crc32(os.fsencode(state_path())):08x}-{name}"
 
 
-def daemon_environment() -> dict[str, str]:
-    """A daemon outlives the command that starts it, so it gets few of that command's variables."""
-    names, starts = ("HOME", "PATH", "LANG", "XDG_STATE_HOME"), ("LC_", "PYTHON", "LD_")
-    return {k: value for k, value in os.environ.items() if k in names or k.startswith(starts)}
+def daemon_socket(name: str) -> str:
+    return versioned(daemon_path(name))
 
 
 def machine_name() -> str:
@@ -35,7 +60,7 @@ def machine_name() -> str:
 
 def queue_path(name: str, machine: str | None = None) -> str:
     """Login nodes may share a home, and each has a queue of its own."""
-    return os.path.join(state_path(), "queue", machine or machine_name(), name)
+    return state_path("queue", machine or machine_name(), name)
 
 
 @functools.cache

@@ -9,6 +9,9 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from sshlaunch.wire.errors import Unreachable
+from sshlaunch.wire.link import Link, Request
+
 T = TypeVar("T")
 
 
@@ -20,6 +23,25 @@ async def join(task: asyncio.Future[T]) -> T:
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     await asyncio.wait([task])
     return task.result()
+
+
+def ask(link: Link, request: Request[T]) -> asyncio.Future[T]:
+    """Send a request now, and return its answer as a future, which nobody has to await."""
+    answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def answered(outcome: T | Exception) -> None:
+        if answer.done():
+            return
+        if isinstance(outcome, Exception):
+            answer.set_exception(outcome)
+            answer.exception()
+        else:
+            answer.set_result(outcome)
+
+    link.ask(request, answered)
+    if link.closed:
+        link.fail_calls(Unreachable("the connection closed"))
+    return answer
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -10,22 +10,24 @@ from dataclasses import replace
 from sshlaunch.check.findings.model import Cluster, Problem, Seen, Trial
 from sshlaunch.check.trial import run_trial
 from sshlaunch.check.visit import visit
-from sshlaunch.errors import LaunchError, Refused, Unreachable
-from sshlaunch.hosts.connection import make_job_dialer
-from sshlaunch.hosts.node import Context, Node
+from sshlaunch.coordinator.prepare.code import CodeCheck
+from sshlaunch.coordinator.prepare.container import showing_pulls
+from sshlaunch.coordinator.prepare.network import NetworkSearch, hold_port
+from sshlaunch.coordinator.prepare.sync import Sync
+from sshlaunch.hosts.dialers import dialer_for_launch
+from sshlaunch.hosts.node import Context, Node, try_on_all
 from sshlaunch.hosts.pool import Pool
-from sshlaunch.jobs.local import allow_descriptors, check_before_launch
+from sshlaunch.hosts.session import allow_descriptors
+from sshlaunch.hosts.sharing import SharingTest
+from sshlaunch.jobs.local import check_before_launch
 from sshlaunch.jobs.record import new_job_id
-from sshlaunch.launch.prepare.code import CodeCheck
-from sshlaunch.launch.prepare.container import showing_pulls
-from sshlaunch.launch.prepare.network import NetworkSearch, hold_port
-from sshlaunch.launch.prepare.sync import Sync
 from sshlaunch.notice import Notice, Say, count
 from sshlaunch.plan.differences import objections_to
 from sshlaunch.plan.model import Facts
 from sshlaunch.plan.network import master_among, usable_interfaces
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.tasks import in_thread
+from sshlaunch.wire.errors import LaunchError, Refused, Unreachable
 
 STEP_SECONDS = 120.0
 
@@ -105,7 +107,7 @@ async def _look_around(
     sync = Sync(spec, say) if spec.sync else None
     if sync:
         await sync.scan()
-    context = Context(spec, make_job_dialer(spec, own=True), epoch=[0, ""])
+    context = Context(spec, dialer_for_launch(spec), epoch=[0, ""])
     pool = Pool(context, spec.hosts, new_job_id(), 0, say)
     nodes = dict(zip(pool.nodes, cluster.nodes, strict=True))
     try:
@@ -119,12 +121,24 @@ async def _look_around(
         ]
         with showing_pulls(spec, connected, say):
             await asyncio.gather(*visits)
+        await _test_sharing(nodes)
         nodes = _master_first(spec, nodes)
         await _try_network(spec, nodes, cluster)
     finally:
         await pool.keep_only([])
         await context.dialer.close()
     return nodes
+
+
+async def _test_sharing(nodes: dict[Node, Seen]) -> None:
+    test = SharingTest()
+
+    async def claim(node: Node) -> None:
+        seen = nodes[node]
+        if seen.facts and "folder" not in seen.errors:
+            seen.sharer = await test.claim(node.agent, seen.facts.workdir, node.listed)
+
+    await try_on_all(nodes if len(nodes) > 1 else (), claim)
 
 
 def _master_first(spec: JobSpec, nodes: dict[Node, Seen]) -> dict[Node, Seen]:

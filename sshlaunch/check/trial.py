@@ -14,14 +14,14 @@ from pathlib import Path
 from sshlaunch.check import rank
 from sshlaunch.check.findings.model import Part, Seen, Trial
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import LaunchError, Refused, Unreachable
-from sshlaunch.jobs.handle import Handle
+from sshlaunch.jobs.launching import launch_job
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.checks import CHECKS
 from sshlaunch.spec.model import Command, Host, JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
+from sshlaunch.wire.errors import LaunchError, Refused, Unreachable
 
 SOURCE_VARIABLE = "_SSHLAUNCH_CHECK"
 BOOT = f"import os; exec(compile(os.environ['{SOURCE_VARIABLE}'], 'all-reduce', 'exec'))"
@@ -64,7 +64,7 @@ def _as_job(spec: JobSpec, hosts: Iterable[Host], limit: float) -> JobSpec:
 
 
 async def _attempt(spec: JobSpec, nodes: Mapping[Host, Seen], limit: float) -> Trial:
-    handle = await Handle.launch(spec, with_feed=True, trial=True)
+    handle = await launch_job(spec, with_feed=True, is_trial=True)
     assert handle.feed is not None
     try:
         # The job's own --timeout counts from its start, so it does not cover the preparation.

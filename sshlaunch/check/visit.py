@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 
 from sshlaunch.check.findings.model import Clock, Details, Seen
-from sshlaunch.errors import LaunchError, Refused
+from sshlaunch.coordinator.prepare.reserve import look
+from sshlaunch.coordinator.prepare.survey import survey, survey_request
 from sshlaunch.hosts.node import Node
-from sshlaunch.launch.prepare.reserve import look
-from sshlaunch.launch.prepare.survey import survey, survey_request
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
-from sshlaunch.wire.messages import CodeRequest
+from sshlaunch.wire.errors import LaunchError, Refused
+from sshlaunch.wire.prepare import CodeRequest, Inspect, ReadClock
 
 CLOCK_READINGS = 3
 
@@ -74,18 +74,18 @@ async def _ask(
     while seen.facts is None:
         try:
             request = survey_request(spec, node.host, copy, links=links, code=code)
-            request["counts_devices"] = spec.gpu == "auto" and "GPUs" not in seen.errors
+            request.counts_devices = spec.gpu == "auto" and "GPUs" not in seen.errors
             seen.facts = await survey(spec, node, request)
         except Refused as error:
             topic, simpler = _do_without(spec, node, error)
             seen.errors.setdefault(topic, error)
             spec, code = simpler, None
-    answer = await node.agent.call({"op": "inspect", "python": seen.facts.python})
+    answer = await node.agent.call(Inspect(python=seen.facts.python))
     seen.details = Details.from_json(answer)
     readings = [await _read_clock(node) for _ in range(CLOCK_READINGS)]
     seen.clock = min(readings, key=lambda clock: clock.doubt)
     try:
-        seen.details = replace(seen.details, gpus=(await look(node)).gpus)
+        seen.details = replace(seen.details, gpus=(await look(node.agent)).gpus)
     except Refused as error:
         if spec.gpu != "none":
             seen.errors["GPUs"] = error
@@ -115,6 +115,6 @@ def _do_without(spec: JobSpec, node: Node, error: Refused) -> tuple[str, JobSpec
 
 async def _read_clock(node: Node) -> Clock:
     before = time.time()
-    theirs = (await node.agent.call({"op": "read_clock"}))["time"]
+    theirs = (await node.agent.call(ReadClock()))["time"]
     after = time.time()
     return Clock(theirs - (before + after) / 2, (after - before) / 2)

@@ -9,8 +9,8 @@ import signal
 import sys
 
 from sshlaunch.cli.hiding import hide_values
-from sshlaunch.errors import LaunchError
 from sshlaunch.ssh import allow_patching
+from sshlaunch.wire.errors import LaunchError
 
 
 def main() -> None:
@@ -19,9 +19,9 @@ def main() -> None:
     is_warm = "--warm" in sys.argv or os.environ.get("SSHLAUNCH_WARM") == "1"
     if is_warm and sys.argv[1:2] == ["run"] and sys.platform == "linux":
         try:
-            from sshlaunch.warm.client.thin import hand_over
+            from sshlaunch.warm.client.thin import run_in_fork
 
-            hand_over()
+            run_in_fork()
         except KeyboardInterrupt:
             _leave_after_ctrl_c()
     run_command()
@@ -92,21 +92,6 @@ def _dispatch(words: list[str]) -> None:
     # `stop` resumes the queue later, so that the job to be stopped does not start first.
     if words and words[0] != "stop" and not {"-h", "--help", "--version"} & set(words[:2]):
         _resume_queue()
-    if words[:1] == ["run"]:
-        from sshlaunch.cli.runwords import read_run_words
+    from sshlaunch.cli.app import parser_for
 
-        if (options := read_run_words(words[1:])) is not None:
-            from sshlaunch.cli.commands.run import run_job
-
-            run_job(options)
-    elif words[:1] == ["exec"]:
-        from sshlaunch.cli.commands.execute import execute_words
-
-        execute_words(words[1:])
-    elif words[:1] in (["push"], ["pull"]):
-        from sshlaunch.cli.commands.copying import copy_words
-
-        copy_words(words[0], words[1:])
-    from sshlaunch.cli.app import app
-
-    app(prog_name="sshlaunch")
+    parser_for(words[0] if words else "")(words, prog_name="sshlaunch")

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
+from typer.models import CommandInfo
 
 from sshlaunch.cli import help
 from sshlaunch.cli.commands import jobs, remote
@@ -79,3 +83,16 @@ for _command in (
     *(remote.push, remote.pull, check, hosts, gpus, top, warm, fsdp_plan),
 ):
     app.command(cls=help.Command)(_command)
+
+
+@functools.cache
+def parser_for(name: str) -> Callable[..., object]:
+    """Build only the named command, if there is one: building them all would slow each launch."""
+    only = copy.copy(app)
+    named = [one for one in app.registered_commands if name == _name_of(one)]
+    only.registered_commands = named or app.registered_commands
+    return typer.main.get_command(only)
+
+
+def _name_of(command: CommandInfo) -> str:
+    return command.name or typer.main.get_command_name(getattr(command.callback, "__name__", ""))

@@ -1,4 +1,4 @@
-"""Split the words of `run` or `exec` into the launcher's options and the job's command.
+"""Finds where the launcher's options end and the job's command begins, for typer to parse them.
 
 As with python, what follows `-m MODULE` or `-c TEXT` belongs to the job. But shell text that never
 reads its arguments has no use for them, so in `-c hostname -H hosts` the options go on.
@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from sshlaunch.errors import InputError, needs_the_queue
-from sshlaunch.spec.options.table import QUEUE_OPTIONS, RUN_OPTIONS, Option
+from sshlaunch.spec.options.table import QUEUE_OPTIONS, RUN_OPTIONS, Option, needs_the_queue
+from sshlaunch.wire.errors import InputError
 
 _ALL_ARGUMENTS = r"\$[@*#]|\$\{[@*#][:}]|\bgetopts\b"
 _ONE_ARGUMENT = r"\$\{?[1-9]"
@@ -20,45 +19,17 @@ _Found = list[tuple[Option, str]]
 _Table = Sequence[Option]
 
 
-def read_run_words(words: list[str], table: _Table = RUN_OPTIONS) -> dict[str, object] | None:
-    """Return the options as `with_options` would, or None for --help and for usage errors.
-
-    A launch can so start without loading typer, which takes longer than logging in to a node.
-    """
-    found, rest, complete = _split(words, table)
-    if not complete:
-        flag = rest[0].partition("=")[0]
-        if table is RUN_OPTIONS and any(flag in option.flags for option in QUEUE_OPTIONS):
-            raise needs_the_queue(flag)
-        return None
-    return {**({"command": rest} if rest else {}), **_by_key(found)}
-
-
-def read_mixed_words(words: list[str], table: _Table) -> tuple[dict[str, Any], list[str]] | None:
-    """Return the options and the other words, for a command whose options may be anywhere."""
-    found: _Found = []
-    others: list[str] = []
-    while words and "--" not in words:
-        more, rest, complete = _split(words, table)
-        if not complete:
-            break
-        found, others, words = found + more, others + rest[:1], rest[1:]
-    return None if words else (_by_key(found), others)
-
-
-def _by_key(found: _Found) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for option, value in found:
-        if option.kind == "repeated":
-            options.setdefault(option.key, []).append(value)
-        else:
-            options[option.key] = option.kind == "switch" or value
-    return options
+def leading_keys(words: list[str]) -> set[str]:
+    """Return the keys of the options that these words of `run` give."""
+    return {option.key for option, _ in _split(words, RUN_OPTIONS)[0]}
 
 
 def normalise_run_words(words: list[str], table: _Table) -> list[str]:
     """Return the same request for typer: each option by its own name, then `--` and the command."""
     found, rest, complete = _split(words, table)
+    flag = "" if complete else rest[0].partition("=")[0]
+    if table is RUN_OPTIONS and any(flag in option.flags for option in QUEUE_OPTIONS):
+        raise needs_the_queue(flag)
     options = [
         option.flags[-1] + ("" if option.kind == "switch" else f"={value}")
         for option, value in found

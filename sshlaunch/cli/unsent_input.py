@@ -8,9 +8,9 @@ import select
 import stat
 from dataclasses import replace
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.checks import Objection, enforce
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.wire.errors import InputError
 
 # Commands that do nothing but read their input: `bash -s`, `python -`, `cat > file`. Most of them
 # would take a failed read for the end, and succeed.

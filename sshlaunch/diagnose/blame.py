@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from sshlaunch.diagnose.advice import advise, start_ranks
 from sshlaunch.diagnose.culprit import Evidence, Suspect, all_were_waiting
 from sshlaunch.diagnose.model import NodeState, Outcome
-from sshlaunch.diagnose.stacks import describe_place, read_traceback
+from sshlaunch.diagnose.stacks import describe_location, read_traceback
 from sshlaunch.diagnose.symptoms import hint_for, is_hardware_fault, lacks_rank
 from sshlaunch.diagnose.withheld import hint_for_withheld
 from sshlaunch.notice import Notice, name_ranks
@@ -17,7 +17,7 @@ from sshlaunch.plan.build import starts_ranks
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
-from sshlaunch.wire import ignored_hint
+from sshlaunch.wire.errors import ignored_hint
 from sshlaunch.wire.status import Error
 
 TAIL_LINES = 12
@@ -94,7 +94,7 @@ def _ending(culprit: Suspect) -> str:
         how = "exited with code 0" if culprit.code == 0 else "left the process group"
         return f"{how} early, while other ranks still needed it"
     if culprit.evidence == Evidence.ABSENT:
-        where = f": it was at {describe_place(culprit.stack)}" if culprit.stack else ""
+        where = f": it was at {describe_location(culprit.stack)}" if culprit.stack else ""
         return f"never arrived where other ranks timed out waiting for it{where}"
     if culprit.alarm:
         cause = re.sub(_PREFIX, "", culprit.alarm.partition("\n")[0])[:200]
@@ -119,7 +119,7 @@ def _summarise(error: Error, workdir: str) -> str:
         last = found[1].rpartition("Traceback (most recent call last):\n")[2]
         line = next((one for one in last.splitlines() if one[:1].strip()), error["type"])
         frames = read_traceback(last, workdir)
-        return line[:200] + (f", at {describe_place(frames)}" if frames else "")
+        return line[:200] + (f", at {describe_location(frames)}" if frames else "")
     message = error["message"].strip().partition("\n")[0][:200]
     return error["type"] + (f": {message}" if message else "")
 

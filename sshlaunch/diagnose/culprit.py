@@ -71,13 +71,13 @@ def find_suspects(nodes: Sequence[NodeState]) -> list[Suspect]:
 def all_were_waiting(nodes: Sequence[NodeState], suspects: Sequence[Suspect]) -> bool:
     """Whether a collective timed out, though no rank was missing from it."""
     timed_out = {one.rank for one in suspects if _has_timed_out(one)}
-    places = _places_of_timeouts(nodes)
+    stacks = _stacks_of_timeouts(nodes)
     records = _records(nodes)
     return (
         len(records) > 1
         and _has_timed_out(suspects[0])
         and all(node.status.get("ranks") for node in nodes)
-        and all(one["rank"] in timed_out or _is_waiting(node, one, places) for node, one in records)
+        and all(one["rank"] in timed_out or _is_waiting(node, one, stacks) for node, one in records)
     )
 
 
@@ -94,23 +94,23 @@ def _records(nodes: Sequence[NodeState]) -> list[tuple[NodeState, Rank]]:
     return [(node, record) for node in nodes for record in node.status.get("ranks", [])]
 
 
-def _places_of_timeouts(nodes: Sequence[NodeState]) -> set[tuple[Frame, ...]]:
+def _stacks_of_timeouts(nodes: Sequence[NodeState]) -> set[tuple[Frame, ...]]:
     timed_out = [(node, one) for node, one in _records(nodes) if is_timeout(one.get("alarm", ""))]
     return {_stack_of(node, one) for node, one in timed_out} - {()}
 
 
-def _is_waiting(node: NodeState, record: Rank, places: set[tuple[Frame, ...]]) -> bool:
+def _is_waiting(node: NodeState, record: Rank, stacks: set[tuple[Frame, ...]]) -> bool:
     """Return whether the rank was in a collective. Under NCCL, its stack alone cannot show it."""
     if is_timeout(record.get("alarm", "")):
         return True
     known = record.get("is_waiting")
-    return _stack_of(node, record) in places if known is None else known
+    return _stack_of(node, record) in stacks if known is None else known
 
 
 def _absentees(nodes: Sequence[NodeState], timed_out: int) -> list[Suspect]:
     """Return the few stopped ranks with an unusual stack. The rest were waiting for them too."""
     groups: dict[tuple[Frame, ...], list[Suspect]] = {}
-    places = _places_of_timeouts(nodes)
+    stacks = _stacks_of_timeouts(nodes)
     for node in nodes:
         for record in node.status.get("ranks", []):
             error = record.get("error")
@@ -119,7 +119,7 @@ def _absentees(nodes: Sequence[NodeState], timed_out: int) -> list[Suspect]:
             )
             if not (record.get("signalled") and "where" in record and harmless):
                 continue
-            if _is_waiting(node, record, places):
+            if _is_waiting(node, record, stacks):
                 timed_out += 1
                 continue
             stack, tail = _stack_of(node, record), _tail_of(node, record)

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sshlaunch.diagnose.model import NodeState, Outcome
-from sshlaunch.diagnose.stacks import Frame, NodeStacks, describe_place, format_stacks, read_frames
+from sshlaunch.diagnose.stacks import (
+    Frame,
+    NodeStacks,
+    describe_location,
+    format_stacks,
+    read_frames,
+)
 from sshlaunch.notice import Notice, name_ranks
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
@@ -23,7 +29,7 @@ class _Rank(NamedTuple):
     number: int
     host: str
     waits_in: str | None
-    place: str
+    location: str
 
 
 def warn_of_stall(nodes: Sequence[NodeState], limit: float) -> Notice | None:
@@ -95,10 +101,10 @@ def _describe(nodes: Sequence[NodeState]) -> tuple[str, str | None]:
 def _read_rank(node: NodeState, stack: Stack, number: int) -> _Rank:
     frames = read_frames(stack, node.plan.workdir)
     if frames:
-        place = f"at {describe_place(frames)}"
+        location = f"at {describe_location(frames)}"
     else:
-        place = f"ended with code {stack['code']}" if "code" in stack else "not answering"
-    return _Rank(number, node.plan.host, _waits_in(stack, frames), place)
+        location = f"ended with code {stack['code']}" if "code" in stack else "not answering"
+    return _Rank(number, node.plan.host, _waits_in(stack, frames), location)
 
 
 def _waits_in(stack: Stack, frames: Sequence[Frame]) -> str | None:
@@ -115,7 +121,7 @@ def _waits_in(stack: Stack, frames: Sequence[Frame]) -> str | None:
 def _locate(ranks: Sequence[_Rank], pronoun: str = "") -> str:
     hosts = fold_names(dict.fromkeys(one.host for one in ranks))
     who = f"{name_ranks(one.number for one in ranks)} on {hosts}"
-    places = {one.place for one in ranks}
-    where = places.pop() if len(places) == 1 else "at different places"
+    locations = {one.location for one in ranks}
+    where = locations.pop() if len(locations) == 1 else "at different places"
     verb = (("is", "are"), ("has", "have"))[where.startswith("ended")][len(ranks) > 1]
     return f"{who}, {pronoun} {verb} {where}" if pronoun else f"{who} {verb} {where}"

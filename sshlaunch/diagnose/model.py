@@ -21,7 +21,7 @@ class NodeState:
 
     @property
     def world(self) -> World:
-        """Return an empty World for an agent of the first release, which reports none."""
+        """Return an empty World for a status that has none, as before the start."""
         return self.status.get("world") or World(
             waiting=[], is_stuck=False, joined=[], trainers=[], impossible=None
         )

@@ -36,7 +36,7 @@ class Waiter(NamedTuple):
     master: NodeState | None  # the node that its endpoint leads to, if we can tell
 
     @property
-    def place(self) -> tuple[str, ...]:
+    def location(self) -> tuple[str, ...]:
         meeting = self.meeting
         machine = self.master.plan.address if self.master else meeting["host"]
         return machine, meeting["port"], meeting["backend"], meeting.get("run_id", "")
@@ -65,7 +65,7 @@ def find_deadlock(plan: Plan, nodes: Sequence[NodeState], spec: JobSpec) -> Find
     waiters = [Waiter(node, one, _find_master(node, one, named, known)) for node, one in pairs]
     groups: dict[tuple[str, ...], list[Waiter]] = {}
     for waiter in waiters:
-        groups.setdefault(waiter.place, []).append(waiter)
+        groups.setdefault(waiter.location, []).append(waiter)
     whole = [group for group in groups.values() if _is_whole(group)]
     if any(group[0].master or group[0].meeting["backend"].startswith("etcd") for group in whole):
         return None
@@ -124,10 +124,10 @@ def _explain(
     if spec.independent and not all(one.master for one in waiters):
         return None  # the master may be outside the job, and not yet started
     for waiter in waiters:
-        if not waiter.master and len({one.place for one in waiters}) == 1:
+        if not waiter.master and len({one.location for one in waiters}) == 1:
             return f"nothing answers at {waiter.meeting['host']}, which is none of the nodes", None
     for part, what in enumerate(("machines", "ports", "rendezvous backends", "rendezvous ids")):
-        if len({one.place[part] for one in waiters}) > 1:
+        if len({one.location[part] for one in waiters}) > 1:
             return (
                 f"they wait at different {what}" if part < 2 else f"they have different {what}",
                 None,

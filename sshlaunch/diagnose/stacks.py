@@ -79,7 +79,7 @@ def read_traceback(text: str, workdir: str) -> tuple[Frame, ...]:
     return _to_frames(re.findall(r'File "(.*)", line (\d+), in (.*)', text), workdir)
 
 
-def describe_place(frames: Sequence[Frame]) -> str:
+def describe_location(frames: Sequence[Frame]) -> str:
     """Name the user's own innermost line, and the function of a package that it has called."""
     own = _own_line(frames)
     called = "".join(f", inside {frame.function}" for frame in frames[own + 1 : own + 2])

@@ -1,5 +1,5 @@
-"""The two ends of `push` and `pull`. Either may be a node or the launcher.
+"""Files, for the launcher and the nodes alike. Standard library of Python 3.8 only.
 
-A reader cuts files into batches, and a writer puts them together under hidden names. `server` runs
-the reader or the writer on a node, with its own process and login, so that a copy delays no job.
+Every copy has the same two ends: a reader cuts files into batches, and a writer puts them together
+under hidden names. Either may be on a node or on the launcher.
 """

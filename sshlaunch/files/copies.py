@@ -1,25 +1,24 @@
-"""The ledger of a synced copy. It is stored beside the copy, so the job never sees it.
+"""The record of a synced copy. It is stored beside the copy, so the job never sees it.
 
-The ledger lists each file that we put in the copy, with its size and mtime. A file that no longer
-matches, or was never listed, is somebody else's work. The ledger's own mtime says when a job last
-started in the copy, and is 0 if no job has. Agents of the first release read that mtime too.
+The record lists each file that we put in the copy, with its size and mtime. A file that no longer
+matches, or was never listed, is somebody else's work. The record's own mtime says when a job last
+started in the copy, and is 0 if no job has.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
 import stat
 
 from . import disk
+from .locations import COPIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-ROOT = "~/.local/share/sshlaunch/sync"
 PUSHED = "pushed"  # used as the digest of a file that `push` has written
 
 
@@ -64,7 +63,7 @@ def lock(copy: str, suffix: str, how: int) -> int | None:
 
 def copy_around(folder: str) -> str | None:
     """Return the synced copy that is `folder` or contains it, or None."""
-    root = os.path.expanduser(ROOT)
+    root = os.path.expanduser(COPIES)
     name = os.path.relpath(os.path.realpath(folder), os.path.realpath(root)).partition("/")[0]
     copy = os.path.join(root, name)
     is_copy = name not in (".", "..") and os.path.exists(own_file(copy, ".json"))
@@ -86,17 +85,15 @@ def note_pushed(folder: str, names: list[str]) -> None:
     if copy:
         inside = os.path.relpath(os.path.realpath(folder), os.path.realpath(copy))
         stamps = {os.path.normpath(f"{inside}/{one}"): stamp(f"{folder}/{one}") for one in names}
-        with open(own_file(copy, ".pushed"), "a") as lines:
-            lines.write("\n" + json.dumps(stamps))
+        disk.append_json(own_file(copy, ".pushed"), stamps)
 
 
-class Ledger:
+class CopyRecord:
     def __init__(self, copy: str) -> None:
         self.copy = copy
         self._path = own_file(copy, ".json")
         try:
-            with open(self._path) as file:
-                stored = json.load(file)
+            stored = disk.read_json(self._path)
             stored["files"].keys()
         except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
             stored = {"files": {}}  # then no file counts as ours
@@ -108,15 +105,13 @@ class Ledger:
         self.folders: list[str] = stored.get("folders", [])  # empty folders that were sent
         # Path -> stamp of each file from `push`. A sync may replace these, but not remove them.
         self.pushed: dict[str, list[int]] = {}
-        with contextlib.suppress(FileNotFoundError), open(own_file(copy, ".pushed"), "rb") as lines:
-            for line in lines:
-                with contextlib.suppress(ValueError):
-                    self.pushed.update(json.loads(line))
+        for stamps in disk.read_json_lines(own_file(copy, ".pushed")):
+            self.pushed.update(stamps)
 
     def last_used(self) -> int:
         try:
             return os.stat(self._path).st_mtime_ns
-        except FileNotFoundError:  # a folder that has lost its ledger may still hold outputs
+        except FileNotFoundError:  # a folder that has lost its record may still hold outputs
             return int(os.path.isdir(self.copy))
 
     def note_use(self) -> None:
@@ -126,7 +121,7 @@ class Ledger:
         stored = {"files": self.files, "blocked": self.blocked, "ignored": self.ignored}
         stored["folders"] = self.folders
         used = self.last_used()
-        disk.write_atomically(self._path, json.dumps({"format": 1, **stored}).encode())
+        disk.write_json(self._path, {"format": 1, **stored})
         os.utime(self._path, ns=(used, used))
 
     def fingerprint(self) -> str:

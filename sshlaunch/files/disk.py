@@ -3,31 +3,16 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
-import stat
 import sys
+import zlib
 
-from ..wire import Refusal
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Iterator
 
-BASES = ("/var/tmp", "/tmp")
-
-
-def private_root() -> str:
-    """Return this user's folder on this machine, created if needed and checked to be private."""
-    problems = []
-    for base in BASES:
-        path = f"{base}/sshlaunch-{os.getuid()}"
-        try:
-            if not os.path.lexists(path):
-                os.makedirs(path, 0o700, exist_ok=True)
-            info = os.lstat(path)
-        except OSError as error:
-            problems.append(f"{path}: {error.strerror}")
-            continue
-        if stat.S_ISDIR(info.st_mode) and info.st_uid == os.getuid() and not info.st_mode & 0o077:
-            return path
-        problems.append(f"{path} is not a private folder of this user")
-    raise Refusal("; ".join(problems), "remove that folder, or make room for it")
+OURS = ".sshlaunch-copy-"  # in a user's folder, starts the name of each unfinished file and marker
 
 
 def write_atomically(path: str, content: bytes | bytearray, durable: bool = False) -> None:
@@ -100,6 +85,32 @@ def lock_or_close(fd: int, how: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> int | No
     return fd
 
 
+def is_locked(path: str) -> bool:
+    """Whether a process holds the lock on this file. False if the file is missing."""
+    try:
+        fd = lock_or_close(os.open(path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    if fd is not None:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # a fork may have a copy of the descriptor
+        os.close(fd)
+    return fd is None
+
+
+def claim(marker: str, number: int) -> int | None:
+    """Try to create the marker, and return its creator's number. A symlink is atomic, even on NFS.
+
+    Return None if the folder is read-only.
+    """
+    try:
+        os.symlink(str(number), marker)
+        return number
+    except FileExistsError:
+        return int(os.readlink(marker))
+    except OSError:
+        return None
+
+
 def remove_tree(path: str) -> None:
     """Remove what can be removed. Importing shutil for this would slow every node's exit."""
     try:
@@ -123,3 +134,40 @@ def enlarge_pipe(fd: int) -> None:
             fcntl.fcntl(fd, F_SETPIPE_SZ, 1 << 20)
         except OSError:
             return
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """Raises OSError, or ValueError if the file is damaged."""
+    with open(path, "rb") as file:
+        return json.load(file)
+
+
+def write_json(path: str | os.PathLike[str], value: object) -> None:
+    """Replace the file in one step. Its folder is made, private, if it is missing."""
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    write_atomically(os.fspath(path), json.dumps(value).encode())
+
+
+def read_json_lines(path: str | os.PathLike[str]) -> Iterator[Any]:
+    """Yield what `append_json` has added. Skip a line that a crash has cut short."""
+    try:
+        with open(path, "rb") as lines:
+            for line in lines:
+                try:
+                    yield json.loads(line)
+                except ValueError:
+                    continue
+    except FileNotFoundError:
+        return
+
+
+def append_json(path: str | os.PathLike[str], value: object) -> None:
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with open(path, "a") as lines:
+        lines.write("\n" + json.dumps(value, check_circular=False))
+
+
+def short_name(path: str) -> str:
+    """Hash a path of any length to 16 hex digits, for use in a file name."""
+    code = os.fsencode(path)
+    return f"{zlib.crc32(code):08x}{zlib.adler32(code):08x}"

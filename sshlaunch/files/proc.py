@@ -14,12 +14,6 @@ def machine_id() -> str:
         return os.uname().nodename
 
 
-def folder_identity(path: str) -> list[int]:
-    """Return a value that is equal on nodes that see the same folder, as over NFS."""
-    info = os.stat(path)
-    return [info.st_ino, info.st_ctime_ns]
-
-
 def read_sizes(path: str) -> dict[str, int]:
     """The `Name: N kB` lines of a file in /proc, in bytes. Repeated names are added up."""
     sizes: dict[str, int] = {}
@@ -42,11 +36,6 @@ def stat_of(pid: int | str) -> list[str]:
 def name_process(name: str) -> None:
     with open("/proc/self/comm", "wb") as file:
         file.write(os.fsencode(name))
-
-
-def is_stopped(pid: int) -> bool:
-    """Whether the process has been stopped by a signal or a debugger."""
-    return stat_of(pid)[3] in ("T", "t")
 
 
 def open_terminal() -> int | None:

@@ -147,13 +147,13 @@ def _imported_files(path: str, content: bytes, roots: list[str]) -> Iterator[str
     """Yield the paths where the imported modules would be, if they are the user's own."""
     for module in _imports(content):
         dots = len(module) - len(module.lstrip("."))
-        for place in [os.path.join(path, *[".."] * dots)] if dots else roots:
+        for location in [os.path.join(path, *[".."] * dots)] if dots else roots:
             for part in module[dots:].split("."):
-                place = os.path.normpath(os.path.join(place, part))
-                yield place + ".py"
-                if not os.path.isdir(place):
+                location = os.path.normpath(os.path.join(location, part))
+                yield location + ".py"
+                if not os.path.isdir(location):
                     break
-                yield place + "/__init__.py"
+                yield location + "/__init__.py"
 
 
 def _imports(content: bytes) -> Iterator[str]:

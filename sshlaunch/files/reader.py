@@ -7,10 +7,11 @@ import stat
 import zlib
 from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
+from ..wire.copy import Piece, Problem
 from .tree import BLOCK
 
 if TYPE_CHECKING:
-    from ..wire.transfer import Batch, Piece, Problem, Wanted
+    from ..wire.copy import Batch, Wanted
 
 MOST_PIECES = 500
 KEPT_STEP = 32 * BLOCK  # a partial copy is verified in steps, so that neither end stalls
@@ -27,18 +28,20 @@ def read_batches(wanted: Iterable[Wanted], path_of: Callable[[str], str]) -> Ite
     size = 0
     for one in wanted:
         try:
-            path = path_of(one[0])
+            path = path_of(one.name)
             for piece, block in _read_as_listed(path, one) or _read(path, one):
                 pieces.append(piece)
                 blocks.append(block)
-                size += piece[5]
+                size += piece.length
                 if size >= BLOCK or len(pieces) >= MOST_PIECES:
                     yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
                     pieces, problems, blocks, size = [], [], [], 0
         except _Changed:
-            problems.append((one[0], "it keeps changing while it is read", True))
+            problems.append(
+                Problem(one.name, "it keeps changing while it is read", is_temporary=True)
+            )
         except OSError as error:
-            problems.append((one[0], f"cannot read it: {error.strerror}", False))
+            problems.append(Problem(one.name, f"cannot read it: {error.strerror}"))
     if pieces or problems:
         yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
 
@@ -54,7 +57,7 @@ def _read_as_listed(path: str, wanted: Wanted) -> list[tuple[Piece, bytes]] | No
     finally:
         os.close(fd)
     if len(block) == size == info.st_size and info.st_mtime_ns == mtime:
-        return [((name, info.st_mode, size, mtime, 0, size, False, zlib.crc32(block)), block)]
+        return [(Piece(name, info.st_mode, size, mtime, 0, size, False, zlib.crc32(block)), block)]
     return None
 
 
@@ -63,10 +66,10 @@ def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may have become a pipe
     try:
         info = os.fstat(fd)
-        name, size, mtime = wanted[0], info.st_size, info.st_mtime_ns
+        name, size, mtime = wanted.name, info.st_size, info.st_mtime_ns
         if not stat.S_ISREG(info.st_mode):
             raise _Changed
-        kept = wanted[3] if (size, mtime) == (wanted[1], wanted[2]) else 0
+        kept = wanted.kept if (size, mtime) == (wanted.size, wanted.mtime) else 0
         offset = crc = 0
         while True:
             is_kept = offset < kept
@@ -85,7 +88,7 @@ def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
                 has_grown = after.st_size > size and _is_log(name)
                 if (after.st_size, after.st_mtime_ns) != (size, mtime) and not has_grown:
                     raise _Changed
-            yield (name, info.st_mode, size, mtime, offset, length, is_kept, crc), block
+            yield Piece(name, info.st_mode, size, mtime, offset, length, is_kept, crc), block
             if is_last:
                 return
             offset += length

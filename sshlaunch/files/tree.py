@@ -5,32 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-import zlib
-from typing import TYPE_CHECKING, Callable, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Callable, Iterator
+
+from ..wire.copy import Entry, Problem
+from .disk import OURS
 
 if TYPE_CHECKING:
-    from ..wire.transfer import Problem
+    pass
 
 BLOCK = 1 << 20
 PAGE = 5000  # names in one message
-OURS = ".sshlaunch-copy-"  # starts the name of every unfinished file and every mark
-
-
-class Entry(NamedTuple):
-    name: str
-    mode: int  # includes the type: file, folder or link
-    size: int
-    mtime: int
-    inode: int
-    link: str  # a link's target
-
-    @property
-    def is_file(self) -> bool:
-        return stat.S_ISREG(self.mode)
-
-    @property
-    def is_folder(self) -> bool:
-        return stat.S_ISDIR(self.mode)
 
 
 def walk(
@@ -63,7 +47,7 @@ def walk(
                     yield Entry(called, mode, 0, 0, info.st_ino, "")
         except OSError as error:
             if not isinstance(error, FileNotFoundError):  # a running job may have removed it
-                problems.append((called or ".", f"cannot read it: {error.strerror}", False))
+                problems.append(Problem(called or ".", f"cannot read it: {error.strerror}"))
 
 
 def digest(path: str) -> str | None:
@@ -77,22 +61,6 @@ def digest(path: str) -> str | None:
     except OSError:
         return None
     return content.hexdigest()
-
-
-def short_name(path: str) -> str:
-    """Hash a path of any length to 16 hex digits, for use in a file name."""
-    code = os.fsencode(path)
-    return f"{zlib.crc32(code):08x}{zlib.adler32(code):08x}"
-
-
-def claim(mark: str, number: int) -> int:
-    """Try to create the mark, and return its creator's number. A symlink is atomic, even on NFS."""
-    with contextlib.suppress(OSError):
-        os.symlink(str(number), mark)
-    try:
-        return int(os.readlink(mark))
-    except (OSError, ValueError):  # the folder is read-only, so we cannot tell
-        return number
 
 
 def remove(path: str) -> None:

@@ -11,7 +11,7 @@ import zlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..wire.transfer import Piece
+    from ..wire.copy import Piece
 
 # Without O_TMPFILE this opens the folder itself for writing, which fails as it should.
 FLAGS = os.O_RDWR | getattr(os, "O_TMPFILE", 0) | getattr(os, "O_NOATIME", 0)
@@ -26,7 +26,7 @@ class UnnamedFiles:
 
     def create(self, piece: Piece, data: memoryview) -> os.stat_result | None:
         """Create the file and return its stat. On any failure, leave nothing and return None."""
-        name, mode, size, mtime, _, _, _, crc = piece
+        name, mode, size, mtime, crc = piece.name, piece.mode, piece.size, piece.mtime, piece.crc
         folder, _, last = name.rpartition("/")
         if folder in self._failed:
             return None

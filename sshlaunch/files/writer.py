@@ -11,13 +11,15 @@ import errno
 import os
 from typing import TYPE_CHECKING, Callable
 
-from ..wire import Refusal
+from ..wire.copy import Problem
+from ..wire.errors import DiskFull
+from .disk import OURS, short_name
 from .reader import checksum
-from .tree import BLOCK, OURS, remove, short_name
+from .tree import BLOCK, remove
 from .unnamed import UnnamedFiles
 
 if TYPE_CHECKING:
-    from ..wire.transfer import Batch, Piece, Problem
+    from ..wire.copy import Batch, Piece
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -49,23 +51,23 @@ class Writer:
             return 0
 
     def write(self, batch: Batch) -> list[Problem]:
-        """Raises Refusal if the disk is full."""
+        """Raises DiskFull if the disk is full."""
         problems: list[Problem] = []
         data, start = memoryview(batch["data"]), 0
         with contextlib.closing(self._unnamed) as unnamed:
             for piece in batch["pieces"]:
-                part = data[start : start + (0 if piece[6] else piece[5])]
+                part = data[start : start + (0 if piece.is_kept else piece.length)]
                 start += len(part)
                 try:
-                    if len(part) == piece[2] and (info := unnamed.create(piece, part)):
+                    if len(part) == piece.size and (info := unnamed.create(piece, part)):
                         self.on_placed(piece, info)
                     elif problem := self._take(piece, part):
                         self._discard()
                         problems.append(problem)
                 except OSError as error:
                     self._discard()
-                    problems.append(self.problem(piece[0], error))
-        if any(problem[0] == self._name for problem in batch["problems"]):
+                    problems.append(self.problem(piece.name, error))
+        if any(problem.name == self._name for problem in batch["problems"]):
             self._discard()
         return problems
 
@@ -81,7 +83,7 @@ class Writer:
     def problem(self, name: str, error: OSError) -> Problem:
         if error.errno in FULL:
             raise self._full(name, error.strerror or "")
-        return name, f"cannot write it: {error.strerror}", False
+        return Problem(name, f"cannot write it: {error.strerror}")
 
     def close(self) -> None:
         fd, self._fd, self._name = self._fd, -1, ""
@@ -89,17 +91,17 @@ class Writer:
             os.close(fd)
 
     def _take(self, piece: Piece, data: memoryview) -> Problem | None:
-        name, _, size, mtime, offset, length, _, crc = piece
+        name, size, offset, length = piece.name, piece.size, piece.offset, piece.length
         if offset == 0:
-            self._begin(name, size, mtime)
+            self._begin(name, size, piece.mtime)
         elif (name, offset) != (self._name, self._offset):
             return None  # the rest of a file that has failed
         done = 0
         while done < len(data):
             done += os.pwrite(self._fd, data[done:], offset + done)
         self._offset, self._crc = offset + length, checksum(self._fd, offset, length, self._crc)
-        if self._crc != crc:
-            return name, "what was written differs from what was read", True
+        if self._crc != piece.crc:
+            return Problem(name, "what was written differs from what was read", is_temporary=True)
         return self._finish(piece) if self._offset == size else None
 
     def _begin(self, name: str, size: int, mtime: int) -> None:
@@ -112,7 +114,7 @@ class Writer:
         self._fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
     def _finish(self, piece: Piece) -> Problem | None:
-        name, mode, size, mtime = piece[:4]
+        name, mode, size, mtime = piece.name, piece.mode, piece.size, piece.mtime
         if size > BLOCK:
             os.ftruncate(self._fd, size)
         try:
@@ -123,11 +125,11 @@ class Writer:
         fd, self._fd = self._fd, -1
         os.close(fd)  # NFS may report a full disk only now
         if not self.may_place(name):
-            return name, "it was changed here while the copy ran", False
+            return Problem(name, "it was changed here while the copy ran")
         try:
             os.replace(self._draft, f"{self.folder}/{name}")
         except FileNotFoundError:
-            return name, "another copy is writing it too", True
+            return Problem(name, "another copy is writing it too", is_temporary=True)
         self._name = ""
         self.on_placed(piece, None)
         return None
@@ -161,8 +163,8 @@ class Writer:
         if disk.f_blocks and size > free:
             raise self._full(name, f"it needs {-(-size >> 20):,} MiB, and {free >> 20:,} are free")
 
-    def _full(self, name: str, why: str) -> Refusal:
-        return Refusal(
+    def _full(self, name: str, why: str) -> DiskFull:
+        return DiskFull(
             f"the disk is full: no space for {self.folder}/{name} ({why})",
             "make room, and run the same command again to resume the copy",
         )

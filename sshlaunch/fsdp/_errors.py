@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sshlaunch.errors import InputError, LaunchError
+from sshlaunch.wire.errors import InputError, LaunchError
 
 
 class _Hinted(LaunchError):

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from torch import nn
 
-from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.fsdp._plan import build
 from sshlaunch.fsdp._policy import Policy, by_size, by_type, hybrid, per_expert
 from sshlaunch.fsdp._rules import is_listed_expert
 from sshlaunch.fsdp._tree import read_tree
+from sshlaunch.wire.errors import InputError, LaunchError
 
 MAX_POLICY_LENGTH = 2000
 _MAKERS: dict[str, Callable[..., Policy]] = {

@@ -10,19 +10,16 @@ from __future__ import annotations
 import _socket  # which gevent and the like do not replace
 import _thread
 import fcntl
-import json
 import os
-import struct
 from contextlib import suppress
+
+from ..wire.local import BlockingLink, send_some
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Sequence
 
-HEADER = struct.Struct(">IB")
-MESSAGE = 1
 HIGH_NUMBER = 4096
-NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 
 path = os.environ.get("_SSHLAUNCH_SOCKET", "")  # the job may clear its variables later
 
@@ -55,50 +52,40 @@ class _BorrowedSocket(_socket.socket):
         """Do not close the descriptor, because the job may have reused its number."""
 
 
-class AgentSocket:
-    """Sending and receiving raise OSError once the job has closed or reused the descriptor."""
+class AgentSocket(BlockingLink):
+    """Raises OSError once the job has closed or reused the descriptor.
+
+    Waiting for a message raises EOFError when the agent is gone.
+    """
 
     def __init__(self) -> None:
         self._lock = _thread.RLock()
         self.descriptor = Descriptor(_socket.socket(_socket.AF_UNIX).detach())
-        self._socket = _BorrowedSocket(fileno=self.descriptor.number)
+        borrowed: Any = _BorrowedSocket(fileno=self.descriptor.number)
         try:
-            self._socket.settimeout(None)  # override any default timeout of the job
-            self._socket.connect(path)
+            super().__init__(borrowed)  # which overrides any default timeout of the job
+            self.socket.connect(path)
         except OSError:
             self.descriptor.close()
             raise
 
-    def send(self, message: dict[str, Any], data: bytes = b"", fds: Sequence[int] = ()) -> None:
-        payload = json.dumps(message).encode() + (b"\n" + data if data else b"")
-        frame = HEADER.pack(len(payload), MESSAGE) + payload
-        numbers = struct.pack(f"{len(fds)}i", *fds)
-        rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)] if fds else []
+    def _write(self, data: bytes, fds: Sequence[int]) -> None:
         with self._lock:
-            while frame:
-                frame, rights = frame[self._checked().sendmsg([frame], rights, NO_SIGPIPE) :], []
+            while data:
+                data, fds = data[send_some(self._checked(), data, fds) :], ()
 
-    def receive(self) -> tuple[dict[str, Any], bytes]:
-        """Raises EOFError when the agent is gone."""
-        size, _ = HEADER.unpack(self._read(HEADER.size))
-        text, _, data = self._read(size).partition(b"\n")
-        return json.loads(text), data
-
-    def _read(self, size: int) -> bytes:
+    def _read(self) -> tuple[bytes, list[int]]:
         data = b""
-        while len(data) < size:
-            piece = b""
-            with suppress(ConnectionResetError):
-                # The job may reuse the number during a long wait, so only peek while waiting.
-                self._checked().recv(1, _socket.MSG_PEEK)
-                piece = self._checked().recv(size - len(data))
-            if not piece:
-                self._checked()  # EOF on a socket of the job does not mean that the agent is gone
-                raise EOFError
-            data += piece
-        return data
+        with suppress(ConnectionResetError):
+            # The job may reuse the number during a long wait, so only peek while waiting.
+            self._checked().recv(1, _socket.MSG_PEEK)
+            data = self._checked().recv(1 << 16)
+        if not data:
+            self._checked()  # EOF on a socket of the job does not mean that the agent is gone
+            raise EOFError
+        return data, []
 
-    def _checked(self) -> _socket.socket:
+    def _checked(self) -> Any:
         if not self.descriptor.is_ours():
             raise OSError("the job has closed the hook's socket")
-        return self._socket
+        return self.socket

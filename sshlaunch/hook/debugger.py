@@ -6,6 +6,8 @@ import io
 import sys
 from contextlib import suppress
 
+from ..wire.frames import NO_RANK, PROMPT_MARKER
+from ..wire.hook import DebuggerText, OpenDebugger
 from . import reporter
 from .agentsocket import AgentSocket
 
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
 else:
     Base = object
 
-NO_RANK = -1
-PROMPT_MARK = b"\0"
 STEP_SECONDS = 2.0
 MAX_WRITE = 1 << 16
 
@@ -35,15 +35,15 @@ class _Terminal(io.TextIOBase):
         data = text.encode(errors="replace")
         with suppress(OSError):
             for start in range(0, len(data), MAX_WRITE):
-                self._connected().send({}, data[start : start + MAX_WRITE])
+                self._connected().send(DebuggerText(data=data[start : start + MAX_WRITE]))
         return len(text)
 
     def readline(self, size: int = -1) -> str:  # type: ignore[override]
         for _ in range(2):  # another thread of the job may close the socket at the prompt
             with suppress(OSError, EOFError):
                 agent = self._connected()
-                agent.send({}, PROMPT_MARK)
-                return agent.receive()[1].decode(errors="replace")
+                agent.send(DebuggerText(data=PROMPT_MARKER))
+                return agent.expect(DebuggerText)[0].data.decode(errors="replace")
         return ""
 
     def hang_up(self) -> None:
@@ -55,7 +55,7 @@ class _Terminal(io.TextIOBase):
         if self._agent is None or not self._agent.descriptor.is_ours():
             self._agent = AgentSocket()
             rank = NO_RANK if reporter.rank is None else reporter.rank
-            self._agent.send({"role": "debugger", "rank": rank})
+            self._agent.send(OpenDebugger(rank=rank))
         return self._agent
 
 

@@ -8,17 +8,19 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ..wire.status import Error
+
 MAX_TRACEBACK = 16000
 
 
-def describe(error: BaseException) -> dict[str, Any]:
+def describe(error: BaseException) -> Error:
     text = ""
     # An import may call `eval`, after which Python would exit with 1, and not by SIGINT.
     if not isinstance(error, KeyboardInterrupt):
         import traceback
 
         text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    described: dict[str, Any] = {
+    described: Error = {
         "type": type(error).__name__,
         "message": str(error)[:2000],
         "traceback": text[-MAX_TRACEBACK:],

@@ -18,7 +18,7 @@ PATCHED = ("torch", "accelerate", "cmd")  # the table of patches is loaded only 
 
 
 def install(warm: list[str], path: list[str]) -> Callable[[], None] | None:
-    """With --warm, `warm` is the holder's folder and the preloads. `path` is the job's sys.path.
+    """`warm` has the warm server's folder and the preloads. `path` is the job's sys.path.
 
     Return what this process has to do once it has that path again.
     """
@@ -41,13 +41,14 @@ def install(warm: list[str], path: list[str]) -> Callable[[], None] | None:
 def _try_warm(warm: list[str], path: list[str]) -> str | None:
     """Hand over to a warm process. This returns only on a cold start, with any reason to show."""
     folder, *preload = warm
-    fall_back_on_own_copy()
     try:
-        from ..warm.node.standin import hand_over
+        from ..warm.node.standin import run_in_fork
 
-        return hand_over(folder, preload, path)
+        return run_in_fork(folder, preload, path)
     except Exception as error:
         return f"it cannot use the warm process ({error!r})" if os.path.isdir(folder) else None
+    finally:
+        fall_back_on_own_copy()
 
 
 class _ImportWatcher:

@@ -11,6 +11,7 @@ import select
 import time
 from contextlib import suppress
 
+from ..wire.hook import Progressed, Watch
 from . import collectives, reporter, threads, training
 
 TYPE_CHECKING = False
@@ -32,7 +33,7 @@ def watch() -> None:
     reporter.meter = reporter.meter or Meter().run
 
 
-reporter.orders["watch"] = watch
+reporter.orders.add(Watch.heard_by(lambda _: watch()))
 
 
 def begin_anew(has_left: bool) -> None:
@@ -79,7 +80,7 @@ class Meter:
         self._waits += any(reached[group] != completed[group] for group in reached)
         return recorders
 
-    def _report(self, recorders: dict[str, Any]) -> dict[str, Any]:
+    def _report(self, recorders: dict[str, Any]) -> Progressed:
         completed, is_grouped = _completed(recorders), training.is_grouped()
         calls = _count_calls() if is_grouped else {}
         # torch records neither gloo's send and recv, nor what a CUDA graph replays.
@@ -91,18 +92,17 @@ class Meter:
         # The first call may wait for a rank that still loads. A second shows that it has returned.
         has_exchanged = completed != _before_group or any((n or 0) > 1 for n in calls.values())
         has_stepped = work[0] > _steps_before_group and not _has_left
-        return {
-            "op": "progress",
-            "looks": self._looks,
-            "waits": self._waits,
-            "collectives": self._total,
-            "steps": training.all_steps,
-            "has_moved": has_moved,
-            "has_begun": has_stepped or (is_grouped and has_exchanged),
-            "has_peers": is_grouped and training.world_size() > 1,
-            "is_nccl_busy": collectives.is_nccl_busy(recorders),
-            "why_blind": _why_blind(recorders, calls) if is_grouped else None,
-        }
+        return Progressed(
+            looks=self._looks,
+            waits=self._waits,
+            collectives=self._total,
+            steps=training.all_steps,
+            has_moved=has_moved,
+            has_begun=has_stepped or (is_grouped and has_exchanged),
+            has_peers=is_grouped and training.world_size() > 1,
+            is_nccl_busy=collectives.is_nccl_busy(recorders),
+            why_blind=_why_blind(recorders, calls) if is_grouped else None,
+        )
 
 
 def _completed(recorders: dict[str, Any]) -> dict[tuple[str, str], int]:

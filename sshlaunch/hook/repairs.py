@@ -18,6 +18,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, MutableMapping
 
+    from ..wire.status import Meeting
+
 LEAVING_SECONDS = 1.0
 STORE_ARGUMENTS = ("host_name", "port", "world_size", "is_master")
 # accelerate's names for wiring.NAMES
@@ -308,7 +310,7 @@ def _name_the_cpu(env: MutableMapping[str, str]) -> None:
         env["ACCELERATE_USE_CPU"] = "true"
 
 
-def _wait_for_store(store: dict[str, Any]) -> None:
+def _wait_for_store(store: Meeting) -> None:
     from ..warm.node.waits import wait_for_store
 
     wait_for_store(store["host"], store["port"])

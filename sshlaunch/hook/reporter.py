@@ -16,6 +16,20 @@ import os
 import re
 import sys
 
+from ..wire.hook import (
+    EndThread,
+    Exiting,
+    Fork,
+    Interrupt,
+    Interrupted,
+    Note,
+    OtherGpus,
+    Raised,
+    ReadStack,
+    Register,
+    Whereabouts,
+)
+from ..wire.link import Dispatcher
 from . import errors, threads
 from .agentsocket import AgentSocket, Descriptor
 from .process import claimed_by_ancestor, quietly
@@ -25,12 +39,15 @@ if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Any, Callable, Mapping
 
+    from ..wire.link import Done, Request
+    from ..wire.status import Program
+
 MAX_FRAMES = 200
 RETRIED = "_SSHLAUNCH_RETRIED"  # torchrun's hook sets this for its workers
 # The first match is reported. The earlier libraries often import the later ones.
 LIBRARIES = ("lightning", "pytorch_lightning", "transformers.trainer", "accelerate", "deepspeed")
 
-orders: dict[str, Callable[[], object]] = {}  # handlers for the agent's other requests
+orders = Dispatcher()  # for the agent's requests
 rank: int | None = None
 meter: Callable[[AgentSocket], object] | None = None  # runs until the agent sends a request
 early_notes: list[str] = []  # those of a warm process, for its forks to send
@@ -42,7 +59,7 @@ _watching = False
 _reported: BaseException | None = None
 
 
-def connect(own_rank: int | None, fork: dict[str, int] | None = None, loads_for: int = 0) -> None:
+def connect(own_rank: int | None, fork: Fork | None = None, loads_for: int = 0) -> None:
     """A DataLoader's worker gives the pid of the process that it `loads_for`."""
     global _agent, rank, is_fork
     rank, is_fork = own_rank, fork is not None
@@ -52,9 +69,17 @@ def connect(own_rank: int | None, fork: dict[str, int] | None = None, loads_for:
     streams = {fd: shared.index(inode) + 1 for fd, inode in inodes.items() if inode in shared}
     agent = AgentSocket()
     pipes = {stream: os.pipe() for stream in set(streams.values())}
-    greeting = {"role": "hook", "pid": os.getpid(), "rank": rank, "streams": list(pipes)}
-    greeting.update(fork=fork, loads_for=loads_for)
-    agent.send(greeting, fds=[read_end for read_end, _ in pipes.values()])
+    agent.dispatcher = orders
+    agent.send(
+        Register(
+            pid=os.getpid(),
+            rank=rank,
+            streams=list(pipes),
+            fds=[read_end for read_end, _ in pipes.values()],
+            fork=fork,
+            loads_for=loads_for,
+        )
+    )
     for fd, stream in streams.items():
         os.dup2(pipes[stream][1], fd)
     for fd in (end for pipe in pipes.values() for end in pipe):
@@ -69,22 +94,22 @@ def connect(own_rank: int | None, fork: dict[str, int] | None = None, loads_for:
     mention_gpus()
 
 
-def tell(op: str, **facts: Any) -> None:
+def tell(report: Request[Done]) -> None:
     # A rank's own children, such as an inference server, do not report to the agent.
     if _agent is None and not claimed_by_ancestor():
         connect(None)
     if _agent:
-        _agent.send({"op": op, **facts})
+        _agent.send(report)
 
 
 def note(text: str) -> None:
     if "_SSHLAUNCH_PARENT" in os.environ:
         early_notes.append(text)
     else:
-        tell("note", text=text)
+        tell(Note(text=text))
 
 
-def about_program() -> dict[str, str]:
+def about_program() -> Program:
     library = next((name for name in LIBRARIES if name in sys.modules), "")
     module = getattr(sys.modules["__main__"], "__spec__", None)
     program = f"-m {module.name}" if module else sys.argv[0] * sys.argv[0].endswith(".py")
@@ -94,7 +119,7 @@ def about_program() -> dict[str, str]:
 def mention_gpus() -> None:
     given, visible = os.environ.get("_SSHLAUNCH_GPUS"), os.environ.get("CUDA_VISIBLE_DEVICES")
     if given and visible != given and (visible is not None or "torch" in sys.modules):
-        tell("gpus", given=given, visible=visible)
+        tell(OtherGpus(given=given, visible=visible))
 
 
 def will_be_retried(env: Mapping[str, str] = os.environ) -> bool:
@@ -166,14 +191,14 @@ def report(error: BaseException | None, ends_job: bool = False) -> None:
     global _reported
     if _agent and error is not None and error is not _reported:
         _reported = error
-        tell("error", **errors.describe(error), ends_job=ends_job)
+        tell(Raised(error={**errors.describe(error), "ends_job": ends_job}))
 
 
 def _exiting() -> None:
     if _agent:
         report(getattr(sys, "last_value", None))  # the job may have its own excepthook
         threads.must_end = True
-        tell("exiting")  # the agent's answer wakes our thread
+        tell(Exiting())  # the agent's answer wakes our thread
         threads.wait()
 
 
@@ -188,16 +213,17 @@ def _main_stack() -> list[tuple[str, int, str]]:
 
 
 def _serve(agent: AgentSocket) -> None:
+    is_wanted = [True]
+    orders.add(
+        ReadStack.answered_by(_read_stack),
+        Interrupt.heard_by(lambda request: threads.start(_interrupt, request.must_send)),
+        EndThread.heard_by(lambda _: is_wanted.clear()),
+    )
     try:
-        while True:
-            if meter:
+        while is_wanted:
+            if meter and not agent.has_unread:
                 quietly(meter, agent)
-            request, _ = agent.receive()
-            if request["op"] == "bye":
-                return
-            if _dump_file and not _dump_file.is_ours():
-                _stop_dumps()
-            quietly(_answer, agent, request)
+            agent.serve_one()
     except EOFError:
         # The agent is gone, perhaps with its guardian, and a job must not outlive them.
         os.killpg(0, _signal.SIGKILL)
@@ -205,23 +231,18 @@ def _serve(agent: AgentSocket) -> None:
         _stop_dumps()
 
 
-def _answer(agent: AgentSocket, request: dict[str, Any]) -> None:
-    found: dict[str, Any]
-    if request["op"] == "stack":
-        agent.send({"op": "answer", "id": request["id"], "frames": _main_stack()})
-    elif request["op"] in ("stall", "ending"):
-        found = {"frames": _main_stack()}
-        if request["op"] == "ending" and (error := errors.in_flight(_main_thread)):
-            found["error"] = {**errors.describe(error), "in_flight": True}
-        quietly(_look_for_waits, found, request["op"] == "ending")
-        agent.send({"op": "answer", "id": request["id"], **found})
-    elif request["op"] == "interrupt":
-        threads.start(_interrupt, request["must_send"])
-    else:
-        orders[request["op"]]()
+def _read_stack(request: ReadStack) -> Whereabouts:
+    if _dump_file and not _dump_file.is_ours():
+        _stop_dumps()
+    found: Whereabouts = {"frames": _main_stack()}
+    if request.purpose == "ending" and (error := errors.in_flight(_main_thread)):
+        found["error"] = {**errors.describe(error), "in_flight": True}
+    if request.purpose != "stack":
+        quietly(_look_for_waits, found, request.purpose == "ending")
+    return found
 
 
-def _look_for_waits(found: dict[str, Any], is_ending: bool) -> None:
+def _look_for_waits(found: Any, is_ending: bool) -> None:
     if "torch" in sys.modules:
         from .collectives import describe_wait
 
@@ -232,4 +253,4 @@ def _interrupt(must_send: bool) -> None:
     from .interrupt import deliver
 
     if deliver(_main_thread, must_send):
-        tell("interrupted")
+        tell(Interrupted())

@@ -15,14 +15,14 @@ if sys.version_info >= (3, 8):  # noqa: UP036
     _library, _known = os.path.dirname(os.__file__), set(sys.modules)
     sys.path[:] = [_here, _library] + [_entry for _entry in _path if _entry.endswith("-dynload")]
     try:
-        _warm = []  # with --warm: the holder's folder, and the modules to preload
+        _warm = []  # with --warm: the warm server's folder, and the modules to preload
         if os.path.exists(_here + "/warm"):
             with open(_here + "/warm", "rb") as _file:
                 _warm = os.fsdecode(_file.read()).split("\n")
-        sys.path[:0] = _warm[:1]  # the holder's copy of the hook is already compiled
-        from ...sshlaunch_hook.hook.install import install as _install  # type: ignore[import-not-found]
+        sys.path[:0] = _warm[:1]  # the warm server's copy of the hook is already compiled
+        from sshlaunch_hook.hook import install as _hook  # type: ignore[import-not-found]
 
-        _afterwards = _install(_warm, _path)
+        _afterwards = _hook.install(_warm, _path)
     except Exception:
         pass
     for _name in set(sys.modules) - _known - set(sys.builtin_module_names):

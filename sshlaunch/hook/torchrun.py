@@ -8,12 +8,24 @@ from __future__ import annotations
 import os
 import sys
 
+from ..wire.hook import (
+    HoldWorkers,
+    LeaveWorkers,
+    Met,
+    TorchrunBegan,
+    TorchrunRefused,
+    Waiting,
+    WorkerEnded,
+    WorkerSpawned,
+)
 from . import reporter, wiring
 from .process import claim, quietly, surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from ..wire.status import Meeting
 
 OTHER_FLAGS = ("standalone", "rdzv_backend", "rdzv_endpoint", "rdzv_id")
 
@@ -35,13 +47,13 @@ def watch_refusal(refuse: Any) -> Any:
     def note(parser: Any, message: str) -> None:
         modules = {type(action).__module__ for action in parser._actions}
         if "torch.distributed.argparse_util" in modules and "--version" not in sys.argv:
-            reporter.tell("refused", message=message)
+            reporter.tell(TorchrunRefused(text=message))
 
     return surround(refuse, note)
 
 
 def watch_launch(launch: Any) -> Any:
-    return surround(launch, _begin, lambda _: reporter.tell("met"))
+    return surround(launch, _begin, lambda _: reporter.tell(Met()))
 
 
 def watch_workers(start_worker: Any) -> Any:
@@ -64,7 +76,7 @@ def poll(worker: Any) -> int | None:
         rank, will_be_retried = running.pop(worker.pid)
         if code == 0 or is_holding or not will_be_retried:
             reported.add(worker.pid)
-            quietly(lambda: reporter.tell("ended", rank=rank, code=code))
+            quietly(lambda: reporter.tell(WorkerEnded(rank=rank, code=code)))
     return code
 
 
@@ -72,18 +84,20 @@ def _begin(config: Any, entry: object, words: list[object], *_: Any, **__: Any) 
     global is_running
     is_running = True
     claim("")  # torchrun is not a rank, even if it inherited RANK; its workers are
-    reporter.orders.update(hold=_hold, leave=lambda: os._exit(1))
-    reporter.tell("torchrun", flags=os.environ.pop("_SSHLAUNCH_TYPED", " ".join(wiring.typed)))
-    scripts = (word for word in map(str, words) if word.endswith(".py"))
-    reporter.tell(
-        "waiting",
-        backend=config.rdzv_backend,
-        sizes=[config.min_nodes, config.max_nodes],
-        rank=config.rdzv_configs.get("rank"),
-        run_id=config.run_id if config.rdzv_backend != "static" else "",
-        program=f"-m {words[2]}" if list(words[1:2]) == ["-m"] else next(scripts, ""),
-        **wiring.locate(config.rdzv_endpoint),
+    reporter.orders.add(
+        HoldWorkers.heard_by(lambda _: _hold()), LeaveWorkers.heard_by(lambda _: os._exit(1))
     )
+    reporter.tell(TorchrunBegan(flags=os.environ.pop("_SSHLAUNCH_TYPED", " ".join(wiring.typed))))
+    scripts = (word for word in map(str, words) if word.endswith(".py"))
+    meeting: Meeting = {
+        "backend": config.rdzv_backend,
+        "sizes": [config.min_nodes, config.max_nodes],
+        "rank": config.rdzv_configs.get("rank"),
+        "run_id": config.run_id if config.rdzv_backend != "static" else "",
+        "program": f"-m {words[2]}" if list(words[1:2]) == ["-m"] else next(scripts, ""),
+        **wiring.locate(config.rdzv_endpoint),
+    }
+    reporter.tell(Waiting(meeting=meeting))
 
 
 def _hold() -> None:
@@ -93,5 +107,5 @@ def _hold() -> None:
 
 def _watch_worker(worker: Any, env: dict[str, str]) -> None:
     running[worker.pid] = int(env["RANK"]), reporter.will_be_retried(env)
-    reporter.tell("spawned", rank=int(env["RANK"]), pid=worker.pid)
+    reporter.tell(WorkerSpawned(rank=int(env["RANK"]), pid=worker.pid))
     vars(worker).setdefault("poll", lambda: poll(worker))  # unless `repairs.hide_exits` calls it

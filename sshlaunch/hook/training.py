@@ -8,12 +8,15 @@ from __future__ import annotations
 import atexit
 import sys
 
+from ..wire.hook import Stepped, SteppedElsewhere
 from . import reporter
 from .process import quietly, surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
+
+    from ..wire.status import Trainer
 
 # These exchange gradients without torch's process group.
 OTHER_CHANNELS = ("horovod", "torchft", "hivemind", "mpi4py")
@@ -27,7 +30,7 @@ _is_settled = False
 _steps = 0
 _has_exchanged = False
 _barriers = 0  # how many of the collectives were barriers, which carry no data
-_told: dict[str, Any] = {}
+_told: Trainer = {}
 
 
 def watch_compiler(is_compiling: Any) -> Any:
@@ -130,20 +133,20 @@ def _report() -> None:
         rpc and rpc._is_current_rpc_agent_set()
     ):
         _is_settled = True
-        reporter.tell("training")
+        reporter.tell(SteppedElsewhere())
         return
     if size > 1 and not _has_exchanged:
         _has_exchanged = True  # stays True for a backend that does not count its calls
         quietly(_look_for_exchanges)
     _is_settled = size == 1 or _has_exchanged
-    facts = {"rank": rank, "size": size, "is_grouped": is_grouped()}
+    facts: Trainer = {"rank": rank, "size": size, "is_grouped": is_grouped()}
     # One step without an exchange may be a trial, unless accelerate says it is not distributed.
     state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
     is_sure = bool(state and state._shared_state.get("distributed_type") == "NO")
-    facts.update(is_mute=not _is_settled and (is_sure or _steps > 1), is_sure=is_sure)
+    facts.update({"is_mute": not _is_settled and (is_sure or _steps > 1), "is_sure": is_sure})
     if facts != _told:
         _told = facts
-        reporter.tell("stepped", **facts, **reporter.about_program())
+        reporter.tell(Stepped(trainer={**facts, **reporter.about_program()}))
         reporter.mention_gpus()
 
 

@@ -9,6 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ..wire.status import Meeting
+
 NAMES = ("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port")
 
 typed: list[str] = ["torchrun"]  # the launcher, and the flags that affect the rendezvous
@@ -23,15 +25,15 @@ def addresses() -> list[str]:
     return os.environ["SSHLAUNCH_NODES"].split(",")
 
 
-def locate_store(url: str) -> dict[str, Any]:
+def locate_store(url: str) -> Meeting:
     """Locate the store that `init_process_group` uses. Raises KeyError if it is not on TCP."""
-    scheme, _, place = url.partition("?")[0].partition("://")
+    scheme, _, location = url.partition("?")[0].partition("://")
     if scheme == "env":
         return locate(f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
-    return locate({"tcp": place}[scheme])
+    return locate({"tcp": location}[scheme])
 
 
-def locate(endpoint: str) -> dict[str, Any]:
+def locate(endpoint: str) -> Meeting:
     host, colon, port = endpoint.rpartition(":")
     host, port = (host.strip("[]"), port) if colon and port.isdigit() else (endpoint, "")
     try:
@@ -41,7 +43,7 @@ def locate(endpoint: str) -> dict[str, Any]:
     return {
         "host": host,
         "port": port,
-        "addresses": [entry[4][0] for entry in found],
+        "addresses": [str(entry[4][0]) for entry in found],
         "is_here": any(_is_own(entry[0], entry[4]) for entry in found),
     }
 

@@ -6,12 +6,15 @@ import functools
 import os
 import sys
 
+from ..wire.hook import JoinedGroup, Leaving, Met, Unblocked, Unwinding, Waiting
 from . import errors, progress, reporter, training, wiring
 from .process import quietly, surround
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from ..wire.status import Meeting
 
 
 def watch_cuda(call_at_start: Any) -> Any:
@@ -54,7 +57,7 @@ def watch_rendezvous(meet: Any) -> Any:
 
 
 def watch_meeting(meet: Any) -> Any:
-    return surround(meet, after=lambda _: reporter.tell("met"))
+    return surround(meet, after=lambda _: reporter.tell(Met()))
 
 
 def watch_default_group(update: Any) -> Any:
@@ -62,21 +65,15 @@ def watch_default_group(update: Any) -> Any:
 
 
 def watch_teardown(destroy: Any) -> Any:
-    return surround(destroy, _leaving, lambda _: reporter.tell("unblocked"))
+    return surround(destroy, _leaving, lambda _: reporter.tell(Unblocked()))
 
 
 def _joining(url: str, rank: int = -1, size: int = -1, **_: Any) -> None:
     store = wiring.locate_store(url)
     size = size if size >= 0 else int(os.environ["WORLD_SIZE"])
     rank = rank if rank >= 0 else int(os.environ["RANK"])
-    reporter.tell(
-        "waiting",
-        backend="worker",
-        sizes=[size, size],
-        rank=rank,
-        **store,
-        **reporter.about_program(),
-    )
+    about: Meeting = {"backend": "worker", "sizes": [size, size], "rank": rank}
+    reporter.tell(Waiting(meeting={**about, **store, **reporter.about_program()}))
     reporter.mention_gpus()
 
 
@@ -84,17 +81,17 @@ def _changed(group: Any) -> None:
     training.begin_anew()
     quietly(progress.begin_anew, group is None)
     if group is None:
-        reporter.tell("left")
+        reporter.tell(Leaving())
     else:
-        reporter.tell("world", rank=group.rank(), size=group.size())
+        reporter.tell(JoinedGroup(rank=group.rank(), size=group.size()))
 
 
 def _leaving(group: object = None) -> None:
     """Report an error in flight, because NCCL's teardown may deadlock with the other ranks."""
     quietly(training.look_again)
     if group is None:
-        reporter.tell("left")
+        reporter.tell(Leaving())
     error = sys.exc_info()[1]
     has_failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)
     if error and has_failed and not reporter.will_be_retried():
-        reporter.tell("unwinding", **errors.describe(error), in_flight=True)
+        reporter.tell(Unwinding(error={**errors.describe(error), "in_flight": True}))

@@ -1,1 +1,1 @@
-"""Reaching the agents: starting them, talking to them, and finding them again."""
+"""Reaching the hosts: a connection, a session that is no job, and a job's node."""

@@ -75,8 +75,15 @@ _TREE = Path(PACKAGE)
 # On a node, the bundle and the hook are packages with these names. A job may import `sshlaunch`.
 _BUNDLE, _HOOK = "sshlaunch_node", "sshlaunch_hook"
 _NODE_FILES = ("wire/*", "files/*", "node/**/*")
-_HOOK_FILES = ("hook/*", "wire/__init__", "wire/frames")
-_WARM_FILES = ("warm/__init__", "warm/forking", "warm/node/*", "files/__init__", "files/proc")
+_HOOK_FILES = (
+    "hook/*",
+    *(f"wire/{name}" for name in ("__init__", "errors", "frames", "link", "local", "hook")),
+)
+_WARM_FILES = (
+    *("warm/__init__", "warm/forking", "warm/node/*"),
+    *("wire/warm", "files/__init__", "files/proc"),
+)
+_LAUNCHER_ONLY = ("wire/status", "wire/control")
 
 
 def opening(pythons: Iterable[str]) -> bytes:
@@ -107,6 +114,7 @@ def _bundle(compiled: bool, part: Part | None) -> bytes:
     """Cache the bundle beside our own bytecode, since packing takes as long as a login."""
     warm = _WARM_FILES if part == "warm" else ()
     agent, hook = _find(*_NODE_FILES, *warm), _find(*_HOOK_FILES, *warm)
+    agent = [path for path in agent if path not in _find(*_LAUNCHER_ONLY)]
     if part != "container":
         agent = [one for one in agent if not str(one).startswith(f"{_TREE}/node/container")]
     sources = [(str(path), _version(path)) for path in (*agent, *hook, Path(__file__))]

@@ -7,14 +7,15 @@ import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from sshlaunch.errors import LaunchError
-from sshlaunch.hosts.connection import Connection, make_job_dialer
+from sshlaunch.hosts.dialers import plain_dialer
 from sshlaunch.hosts.node import host_of
+from sshlaunch.hosts.session import HostSession
 from sshlaunch.plan.manifest import Manifest, NewerFormat
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.ssh.base import Dialer
-from sshlaunch.wire.messages import Listing
+from sshlaunch.wire.errors import LaunchError
+from sshlaunch.wire.host import Listing, ListJobs
 from sshlaunch.wire.status import Status
 
 
@@ -41,15 +42,14 @@ async def discover(
     found = Discovery()
 
     async def ask(host: Host) -> None:
-        connection = Connection({"op": "list"})
+        session = HostSession(dialer, host, [host.python or "", *pythons], patience)
         try:
-            hello = await connection.open(dialer, host, [host.python or "", *pythons], patience)
-            for entry in hello["jobs"]:
+            for entry in (await session.call(ListJobs()))["jobs"]:
                 note_listing(found, host, entry)
         except LaunchError as error:
             found.failures.append((host.host, error))
         finally:
-            connection.close()
+            session.close()
 
     await asyncio.gather(*map(ask, hosts))
     return found
@@ -58,7 +58,7 @@ async def discover(
 async def discover_job(spec: JobSpec, plan: Plan | None, only: Collection[str] = ()) -> Discovery:
     """Ask a job's own nodes, or `only` those named, with the job's own way to log in."""
     hosts = [host_of(spec, node) for node in plan.nodes] if plan else spec.hosts
-    dialer = make_job_dialer(spec, own=False)
+    dialer = plain_dialer(spec)
     try:
         chosen = [host for host in hosts if not only or host.host in only]
         return await discover(dialer, chosen, spec.origin.pythons, spec.ssh.connect_timeout)

@@ -4,32 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from sshlaunch.diagnose.stacks import NodeStacks, format_stacks
-from sshlaunch.errors import LaunchError, LoginRefused, Refused, Unreachable
-from sshlaunch.hosts.connection import STEERING, Connection
+from sshlaunch.hosts.connection import Connection
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.output.entries import Chunk, Entry, gap, notice_entry
 from sshlaunch.plan.model import NodePlan, Plan
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import format_size
 from sshlaunch.ssh.base import Dialer
-from sshlaunch.wire import messages
+from sshlaunch.wire.errors import LaunchError, LoginRefused, Refused, Unreachable
 from sshlaunch.wire.frames import DEBUGGER
+from sshlaunch.wire.job import Drained, HoldOutput, ReadStacks, StatusChanged, Steer, Steering
+from sshlaunch.wire.link import Request
+from sshlaunch.wire.prepare import Survey
+from sshlaunch.wire.session import Join, Mark, MarksChanged
 from sshlaunch.wire.status import Epoch, Marks, Stack, Status
 
 T = TypeVar("T")
+Order = Request[Any]  # nobody awaits its answer
+
+
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+N = TypeVar("N", bound=Named)
 
 SILENCE_BEFORE_REDIAL = 8.0
 FAREWELL_SECONDS = 5.0
-# Agents of the first release do not list the orders that they know, and crash on any but these.
-FIRST_RELEASE_ORDERS = ("stop", "release", "bye")
 
 
 @dataclass
@@ -49,7 +60,7 @@ class Context:
         """Keep output on the nodes while our disk is behind. Heartbeats and statuses go on."""
         self.held = held
         for node in self.nodes:
-            node.order({"op": "hold_output", "held": held})
+            node.order(HoldOutput(held=held))
 
 
 class NodeReport(NamedTuple):
@@ -69,8 +80,9 @@ class NodeReport(NamedTuple):
     collected: int = 0
     held: bool = False  # we have asked it to send no output for now
     debugging: bool = False
-    handover: bool | None = None  # whether the agent had the data for a restart; None until asked
-    takes_verdicts: bool = True  # false for a first-release agent, which takes one only as we leave
+    has_restart_data: bool | None = (
+        None  # whether the agent had the data for a restart; None until asked
+    )
     clock: float = 0.0  # add to the node's times to get ours
     log: str | None = None
 
@@ -81,10 +93,10 @@ class Node:
         self.host = host
         self.name = host.host
         self.folder = folder
-        self.listed = 0  # its place in the host list
+        self.listed = 0  # its index in the host list
         self.attempt = self.rank = 0
         self.log: str | None = None
-        self.on_handover: Callable[[bytes], None] = lambda packed: None
+        self.on_restart_data: Callable[[str], None] = lambda packed: None
         self.status: Status = {}
         self.drained = self.gone = False
         self.problem: LaunchError | None = None
@@ -94,7 +106,7 @@ class Node:
         self._offset = offset
         self._clock = math.inf  # the clock offset, from the least delayed reading
         self._debugging = False
-        self._handover: bool | None = None
+        self._has_restart_data: bool | None = None
         self._marks: Marks = {}
         self._unsent_marks: Marks = {}
         self._wake = asyncio.Event()
@@ -112,8 +124,8 @@ class Node:
         return self._is_linked() and not self.gone and self.agent.silence < limit
 
     @property
-    def holder(self) -> str | None:
-        return self._context.dialer.holder_of(self.host)
+    def warm_server(self) -> str | None:
+        return self._context.dialer.warm_server_of(self.host)
 
     def report(self) -> NodeReport:
         return NodeReport(
@@ -131,35 +143,37 @@ class Node:
             collected=self._offset,
             held=self._context.held,
             debugging=self._debugging,
-            handover=self._handover,
-            takes_verdicts=not self._connection or "conclude" in self._connection.can,
+            has_restart_data=self._has_restart_data,
             clock=self._clock if math.isfinite(self._clock) else 0.0,
             log=self.log,
         )
 
     async def connect(
-        self, op: Literal["create", "attach"], marks: Marks, ahead: messages.Survey | None = None
+        self, op: Literal["create", "attach"], marks: Marks, ahead: Survey | None = None
     ) -> None:
         """Connect. The old connection stays until the new one works, since it may recover."""
         context, spec = self._context, self._context.spec
-        connection = Connection(
-            {
-                "op": op,
-                "folder": self.folder,
-                "epoch": context.epoch,
-                "offset": self._offset,
-                "orphan_timeout": spec.orphan_timeout,
-                "marks": marks,
-            },
-            has_image=bool(spec.image),
+        connection = self._new_connection()
+        if marks:
+            connection.send(Mark(job=self.folder.partition(".")[0], marks=marks))
+        joined = connection.call(
+            Join(
+                folder=self.folder,
+                creates=op == "create",
+                epoch=context.epoch,
+                offset=self._offset,
+                orphan_timeout=spec.orphan_timeout,
+            )
         )
         if ahead:
-            connection.ask_ahead(ahead)
-        connection.on_report, connection.on_output = self._on_report, self._on_output
-        connection.on_close, connection.collected = self._on_close, lambda: self._offset
-        pythons = spec.agent_pythons(self.host)
+            connection.call_ahead(ahead)
+        dial = functools.partial(context.dialer.open, self.host)
+        pythons, patience = spec.agent_pythons(self.host), spec.ssh.connect_timeout
         try:
-            await connection.open(context.dialer, self.host, pythons, spec.ssh.connect_timeout)
+            if (await connection.open(dial, pythons, patience, joined))["is_gone"]:
+                self.gone = True
+                self._skip_to(self.status.get("end", 0))
+                connection.close()
         except LaunchError as error:
             if isinstance(error, LoginRefused) and self.host.unread_keys:
                 error.hint = (
@@ -174,7 +188,7 @@ class Node:
         self._connection, self.problem = connection, None
         self._connections += 1
         if context.held:
-            self.order({"op": "hold_output", "held": True})
+            self.order(HoldOutput(held=True))
 
     async def stay_connected(self) -> None:
         pause = 0.0
@@ -196,27 +210,21 @@ class Node:
             is_urgent = self._unsent_marks or not self._context.spec.detach
             pause = min(pause * 2 + 0.25, 2.0 if is_urgent else 15.0)
 
-    def order(self, order: messages.Order) -> None:
-        """Send the order if the agent can take it. `decide` repeats orders that had no effect."""
-        connection = self._connection
-        can = (*connection.can, *FIRST_RELEASE_ORDERS) if connection and not self.gone else ()
-        if order["op"] == "mark" and not (self.reachable and "mark" in can):
-            self._unsent_marks = order["marks"]  # a new session can store them without an agent
+    def order(self, order: Order) -> None:
+        """Send the order if there is an agent. `decide` repeats orders that had no effect."""
+        if isinstance(order, Mark) and not self.reachable:
+            self._unsent_marks = order.marks  # a new session can store them without an agent
             self._wake.set()
-        elif order["op"] == "steer" and connection:
-            connection.ask_to_steer(order)
-        elif order["op"] in can and connection:
-            connection.send(order)
+        elif isinstance(order, Steer) and self._connection:
+            self._connection.ask(order, self._on_steering)
+        elif self._connection:
+            self._connection.send(order)
 
     async def leave(self) -> None:
         """Disconnect, and wait for the agent to exit if it has nothing else to do."""
-        try:
-            if self.reachable:
-                self.order({"op": "bye"})
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(self.agent.ended.wait(), FAREWELL_SECONDS)
-        finally:
-            self.close()
+        if self.reachable:
+            await self.agent.leave(FAREWELL_SECONDS)
+        self.close()
 
     def close(self) -> None:
         if self._connection:
@@ -228,35 +236,52 @@ class Node:
     def _is_locked_out(self) -> bool:
         return isinstance(self.problem, LoginRefused | Refused) and not self.problem.temporary
 
+    def _new_connection(self) -> Connection:
+        spec = self._context.spec
+        connection = Connection(spec.orphan_timeout, "container" if spec.image else None)
+        connection.dispatcher.add(
+            StatusChanged.heard_by(lambda report: self._on_status(report.status)),
+            Drained.heard_by(self._on_drained),
+            MarksChanged.heard_by(self._on_marks),
+        )
+        connection.on_output, connection.on_failure = self._on_output, self._on_failure
+        connection.on_close, connection.collected = self._on_close, lambda: self._offset
+        connection.on_clock = self._on_clock
+        return connection
+
     def _on_close(self) -> None:
         self._wake.set()
         self._context.changed.set()
 
-    def _on_report(self, report: messages.Report) -> None:
-        if report["op"] == "pong":
-            self._clock = min(self._clock, time.monotonic() - report["now"])
-            return
-        if report["op"] == "marks":
-            self._marks = report["marks"]
-            if self._marks:
-                self._context.on_marks(self._marks)
-        elif report["op"] == "reply":
-            if report["id"] == STEERING:
-                self._handover = bool(report.get("data"))
-            if report.get("data"):
-                self.on_handover(report["data"])
-            elif "error" in report and not report.get("temporary"):
-                self._context.emit(
-                    notice_entry(Notice("warning", f"{self.name}: {report['error']}"))
-                )
-        else:
-            self.status = report.get("status", self.status)
-            self._clock = min(self._clock, time.monotonic() - self.status.get("now", -math.inf))
-            self.gone = self.gone or (report["op"] == "hello" and report.get("gone", False))
-            self.drained = self.drained or report["op"] == "drained"
-            if self.drained or self.gone:
-                self._skip_to(self.status.get("end", 0))
+    def _on_clock(self, now: float) -> None:
+        self._clock = min(self._clock, time.monotonic() - now)
+
+    def _on_status(self, status: Status) -> None:
+        self.status = status
+        self._on_clock(status["now"])
         self._context.changed.set()
+
+    def _on_drained(self, report: Drained) -> None:
+        self._on_status(report.status)
+        self.drained = True
+        self._skip_to(self.status.get("end", 0))
+
+    def _on_marks(self, report: MarksChanged) -> None:
+        self._marks = report.marks
+        if self._marks:
+            self._context.on_marks(self._marks)
+        self._context.changed.set()
+
+    def _on_steering(self, answer: Steering | Exception) -> None:
+        if not isinstance(answer, Exception):
+            self._has_restart_data = bool(answer["restart_data"])
+            if answer["restart_data"]:
+                self.on_restart_data(answer["restart_data"])
+            self._context.changed.set()
+
+    def _on_failure(self, error: LaunchError) -> None:
+        if not error.temporary:
+            self._context.emit(notice_entry(Notice("warning", f"{self.name}: {error.message}")))
 
     def _on_output(self, payload: bytes) -> None:
         chunk = Chunk.parse(payload)
@@ -305,9 +330,7 @@ async def collect_stacks(plan: Plan, nodes: Sequence[Node]) -> str:
         try:
             if not node.reachable:
                 raise node.problem or LaunchError("the link is down")
-            return NodeStacks(
-                node.name, workdir, (await node.agent.call({"op": "stacks"}))["stacks"]
-            )
+            return NodeStacks(node.name, workdir, (await node.agent.call(ReadStacks()))["stacks"])
         except LaunchError as error:
             return NodeStacks(node.name, workdir, [], f"not reached: {error.message}")
 
@@ -331,9 +354,9 @@ def combine(failures: Sequence[tuple[str, LaunchError]], lead: str = "") -> Laun
 
 
 async def try_on_all(
-    nodes: Iterable[Node], action: Callable[[Node], Awaitable[T]]
+    nodes: Iterable[N], action: Callable[[N], Awaitable[T]]
 ) -> list[T | LaunchError]:
-    async def attempt(node: Node) -> T | LaunchError:
+    async def attempt(node: N) -> T | LaunchError:
         try:
             return await action(node)
         except LaunchError as error:
@@ -342,7 +365,7 @@ async def try_on_all(
     return await asyncio.gather(*map(attempt, nodes))
 
 
-async def on_all(nodes: Sequence[Node], action: Callable[[Node], Awaitable[T]]) -> list[T]:
+async def on_all(nodes: Sequence[N], action: Callable[[N], Awaitable[T]]) -> list[T]:
     """Act on all nodes at once, and report all their failures together."""
     results = await try_on_all(nodes, action)
     named = zip((node.name for node in nodes), results, strict=True)

@@ -6,13 +6,13 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 
-from sshlaunch.errors import LaunchError
 from sshlaunch.hosts.node import Context, Node, combine
 from sshlaunch.notice import Notice, Say, count, fold_by_text
 from sshlaunch.spec.model import Host
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import TaskOwner
-from sshlaunch.wire.messages import Survey
+from sshlaunch.wire.errors import LaunchError
+from sshlaunch.wire.prepare import Survey
 from sshlaunch.wire.status import Marks
 
 REMARK_AFTER = 5.0

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 from dataclasses import replace
 
-from sshlaunch.errors import LaunchError, Unreachable
 from sshlaunch.hosts.discovery import discover
 from sshlaunch.hosts.node import Context, Node, combine, host_of, nodes_of, on_all
 from sshlaunch.jobs.writer import RecordWriter
@@ -18,6 +17,8 @@ from sshlaunch.plan.model import Plan
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.ssh.base import Dialer
 from sshlaunch.tasks import in_thread
+from sshlaunch.wire.errors import LaunchError, Unreachable
+from sshlaunch.wire.job import Conclude, Release
 
 
 async def backfill(spec: JobSpec, dialer: Dialer, writer: RecordWriter) -> None:
@@ -72,7 +73,8 @@ async def _fetch(context: Context, writer: RecordWriter, plan: Plan, is_latest: 
                 entry["span"] = plan.attempt, start, max(end, start + 1)
                 context.emit(entry)
             elif result and not node.gone:
-                node.order({"op": "release", "result": result, "everyone": False})
+                node.order(Conclude(result=result, everyone=False))
+                node.order(Release(is_last=result["state"] != "restarting"))
         return True
     finally:
         await asyncio.gather(*(node.leave() for node in nodes))

@@ -9,21 +9,23 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.diagnose.verdict import summarise
-from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.hosts.discovery import Discovery, FoundJob, discover, discover_job
 from sshlaunch.hosts.node import combine
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.handle import Handle
-from sshlaunch.jobs.record import Damaged, Record, Stored, state_folder
+from sshlaunch.jobs.record import Damaged, Record, Stored
 from sshlaunch.notice import Notice, count, fold_by_text, some_of
+from sshlaunch.paths import state_path
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.build import build_hosts, build_ssh
 from sshlaunch.spec.given import suggest
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.tasks import in_thread
+from sshlaunch.wire.errors import InputError, LaunchError
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Catalogue:
                 if isinstance(error, Damaged) and (manifest := record.salvage()):
                     self.salvaged[record.id] = manifest
         folder = next(
-            one for one in (state_folder(), *state_folder().parents) if os.path.exists(one)
+            one for one in (Path(state_path()), *Path(state_path()).parents) if os.path.exists(one)
         )
         if not os.access(folder, os.W_OK):
             self.read_only = f"{folder} is read-only, so new jobs get no record; set XDG_STATE_HOME"

@@ -1,102 +1,70 @@
-"""How job commands talk to a job's coordinator on the same machine: one JSON line each way."""
+"""How job commands talk to a job's coordinator on the same machine."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import json
-from collections.abc import AsyncIterator
-from typing import Literal
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar
 
-from sshlaunch.errors import LaunchError
-from sshlaunch.files.disk import remove_tree, stamp
+from sshlaunch.coordinator.lifecycle.run import Coordinator
 from sshlaunch.jobs.record import Record
-from sshlaunch.launch.lifecycle.run import Coordinator
-from sshlaunch.tasks import TaskOwner
-from sshlaunch.wire import Refusal
-from sshlaunch.wire.messages import Control, ControlReply
+from sshlaunch.service import Server, Service
+from sshlaunch.tasks import in_thread
+from sshlaunch.wire.channel import LocalChannel
+from sshlaunch.wire.control import CatchUp, Check, PassInput, ShowStacks, StacksText, Stop
+from sshlaunch.wire.errors import OtherVersion, Refused
+from sshlaunch.wire.link import Done, Request
 
-PATIENCE = 3.0  # a coordinator that takes longer to greet us counts as frozen
-MENDING_SECONDS = 1.0
-MAX_LINE = 64 << 20
+R = TypeVar("R")
 
-
-@contextlib.asynccontextmanager
-async def serve_control(record: Record, coordinator: Coordinator) -> AsyncIterator[None]:
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError):
-            writer.write(b"\n")
-            try:
-                reply = await _obey(coordinator, json.loads(await reader.readline()))
-            except LaunchError as error:
-                reply = {"error": error.message, "hint": error.hint}
-            except (ValueError, LookupError, TypeError) as error:
-                reply = {
-                    "error": f"the coordinator cannot read the request: {error!r}",
-                    "hint": None,
-                }
-            writer.write(json.dumps(reply).encode() + b"\n")
-
-    answers = TaskOwner(logs=True)
-
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        answers.start(answer(reader, writer)).add_done_callback(lambda _: writer.close())
-
-    async def listen() -> None:
-        """Listen until the socket is deleted, as a cleaner of /var/tmp may do.
-
-        While there is no socket, commands go to the nodes.
-        """
-        with contextlib.suppress(OSError, Refusal):
-            path = record.control_socket()
-            with contextlib.closing(await asyncio.start_unix_server(accept, path, limit=MAX_LINE)):
-                ours = stamp(path)
-                try:
-                    while stamp(path) == ours:
-                        await asyncio.sleep(MENDING_SECONDS)
-                finally:
-                    remove_tree(path)
-
-    async def keep_listening() -> None:
-        while True:
-            await listen()
-            await asyncio.sleep(MENDING_SECONDS)
-
-    answers.start(keep_listening())
-    try:
-        yield
-    finally:
-        await answers.close()
+PATIENCE = 3.0  # a coordinator that is silent for longer counts as frozen
 
 
-async def _obey(coordinator: Coordinator, request: Control) -> ControlReply:
-    if request["op"] == "stop":
-        coordinator.stop(int(request["code"]), hurry=bool(request["hurry"]))
-    elif request["op"] == "input":
-        await coordinator.send_input(bytes.fromhex(request["hex"]), request["debugger"])
-    elif request["op"] == "catch_up":
+def serve_control(record: Record, coordinator: Coordinator) -> AbstractAsyncContextManager[None]:
+    async def pass_input(request: PassInput) -> Done:
+        await coordinator.send_input(request.data, request.debugger)
+        return {}
+
+    async def catch_up(_: CatchUp) -> Done:
         await coordinator.catch_up()
-    elif request["op"] == "stacks":
+        return {}
+
+    async def show_stacks(_: ShowStacks) -> StacksText:
         return {"stacks": await coordinator.stacks()}
-    elif request["op"] != "ping":
-        raise LaunchError(f"the coordinator does not know the request {request['op']!r}")
-    return {}
+
+    def welcome(link: LocalChannel) -> None:
+        link.dispatcher.add(
+            Check.heard_by(bool),
+            Stop.heard_by(lambda request: coordinator.stop(request.code, hurry=request.hurry)),
+            PassInput.served_by(server.in_task(pass_input)),
+            CatchUp.served_by(server.in_task(catch_up)),
+            ShowStacks.served_by(server.in_task(show_stacks)),
+        )
+
+    server = Server(record.control_socket, welcome)
+    return server.serving()
 
 
-async def ask(
-    record: Record, request: Control | Literal["ping", "catch_up", "stacks"]
-) -> ControlReply | None:
-    """Return None if no coordinator answers: it may be frozen, or on another login node."""
-    message: Control = {"op": request} if isinstance(request, str) else request
-    patience = PATIENCE if message["op"] in ("ping", "stop") else None
+async def ask(record: Record, request: Request[R]) -> R | None:
+    """Return None if no coordinator answers: it may be frozen, or on another login node.
+
+    We do not wait for a missing socket, since the caller can go to the nodes instead.
+    """
+
+    def find_socket() -> str:
+        try:
+            return record.control_socket()
+        except Refused as error:
+            raise OSError(error.message) from None
+
     try:
-        reader, writer = await asyncio.open_unix_connection(record.control_socket(), limit=MAX_LINE)
-        with contextlib.closing(writer):
-            await asyncio.wait_for(reader.readline(), PATIENCE)
-            writer.write(json.dumps(message).encode() + b"\n")
-            reply: ControlReply = json.loads(await asyncio.wait_for(reader.readline(), patience))
-    except (OSError, Refusal, ValueError, asyncio.TimeoutError):
+        return await in_thread(lambda: Service(find_socket, bool, PATIENCE).ask(request))
+    except OSError:
         return None
-    if "error" in reply:
-        raise LaunchError(reply["error"], reply["hint"])
-    return reply
+
+
+async def is_answering(record: Record) -> bool:
+    """A coordinator of another version counts too, since it keeps the record up to date."""
+    try:
+        return await ask(record, Check()) is not None
+    except OtherVersion:
+        return True

@@ -13,21 +13,20 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Literal, Protocol
 
-from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
+from sshlaunch.coordinator.lifecycle.run import NO_OUTPUT
 from sshlaunch.files.proc import machine_id
 from sshlaunch.files.tcp import owner_of
-from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.dialers import plain_dialer
 from sshlaunch.hosts.node import Context, Node, nodes_of
 from sshlaunch.jobs.record import Stored
-from sshlaunch.launch.lifecycle.run import NO_OUTPUT
 from sshlaunch.notice import Notice, Say
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import TaskOwner, in_thread
-from sshlaunch.wire import ABANDONED_SECONDS, BLOCK
-from sshlaunch.wire.tunnels import Forward, Forwarded
+from sshlaunch.wire.errors import InputError, LaunchError, Refused, Unreachable
+from sshlaunch.wire.forward import ABANDONED_SECONDS, BLOCK, CloseTunnel, Forward, Identify
 
 RETRY_SECONDS = 0.2
 MOST_CONNECTIONS = 64  # further ones wait in the listener's backlog
@@ -117,12 +116,15 @@ class _Tunnel:
                 direction.cancel()
             await asyncio.gather(*directions, return_exceptions=True)
 
-    async def ask(self, step: str, number: int, data: bytes = b"") -> bytes:
+    async def ask(
+        self, step: Literal["open", "read", "write"], number: int, data: bytes = b""
+    ) -> bytes:
         """Send a request. If the link drops, retry while the node keeps the tunnel open."""
         lost = None
         while True:
             try:
-                return await _call(self._node, step, self._name, number, data)
+                request = Forward(step=step, tunnel=self._name, number=number, data=data)
+                return (await self._node.agent.call(request))["data"]
             except Unreachable:
                 lost = lost or time.monotonic()
             while not self._node.reachable:
@@ -133,8 +135,7 @@ class _Tunnel:
             lost = None
 
     def close(self) -> None:
-        order = {"op": "forward", "step": "close", "tunnel": self._name, "number": 0, "data": b""}
-        self._node.order(cast(Any, order))
+        self._node.order(CloseTunnel(tunnel=self._name))
 
     async def _send(self) -> None:
         for number in itertools.count():
@@ -160,7 +161,7 @@ class Recorded(Protocol):
 async def follow_first_node(ports: Ports, job: Recorded, say: Say) -> None:
     """For `attach`: keep a link of our own to the first node of whichever attempt runs."""
     spec = job.read_spec((await job.load()).manifest)
-    context = Context(spec, make_job_dialer(spec, own=False))
+    context = Context(spec, plain_dialer(spec))
     context.dialer.say = say
     node, links = None, TaskOwner()
     try:
@@ -185,11 +186,8 @@ async def follow_first_node(ports: Ports, job: Recorded, say: Say) -> None:
 async def _lead_once_linked(ports: Ports, node: Node, context: Context, say: Say) -> None:
     has_warned = False
     while not node.gone:
-        if node.reachable and "forward" not in node.agent.can:
-            text = "--forward: this job was started by an earlier release, which cannot do it"
-            raise Refused(text, "use `ssh -L` for this job")
         try:
-            ports.lead_to(node, (await _call(node, "identify")).decode(), say)
+            ports.lead_to(node, (await node.agent.call(Identify()))["machine"], say)
             context.dialer.stop_prompting()
             return
         except LaunchError:
@@ -198,12 +196,6 @@ async def _lead_once_linked(ports: Ports, node: Node, context: Context, say: Say
                 text = f"--forward cannot reach {node.name}: {node.problem.message}"
                 say(Notice("warning", text, node.problem.hint))
         await asyncio.sleep(RETRY_SECONDS / 4)
-
-
-async def _call(node: Node, step: Any, name: str = "", number: int = 0, data: bytes = b"") -> bytes:
-    request = Forward(op="forward", step=step, tunnel=name, number=number, data=data)
-    reply: Forwarded = await node.agent.call(cast(Any, request))
-    return reply["data"]
 
 
 def _is_ours(client: socket.socket) -> bool:

@@ -3,53 +3,52 @@
 from __future__ import annotations
 
 import asyncio
-import os
+import contextlib
 import time
 
-from sshlaunch.errors import LaunchError, LoginRefused
-from sshlaunch.hosts.node import Context, Node
+from sshlaunch.hosts.session import HostSession, Loss
 from sshlaunch.plan.inventory import Inventory
-from sshlaunch.spec.model import Host
-from sshlaunch.wire.healing import NodeOverview
+from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.ssh.base import Dialer
+from sshlaunch.wire.errors import LoginRefused
+from sshlaunch.wire.host import NodeOverview, ReadOverview
 
 LOOK_SECONDS = 2.0
-LONGEST_RETRY = 15.0
+LONGEST_PAUSE = 15.0
+SILENCE_SECONDS = 8.0  # after which a host counts as lost
 
 
-class HostLookout:
-    def __init__(self, context: Context, host: Host) -> None:
+class HostWatch:
+    def __init__(self, spec: JobSpec, dialer: Dialer, host: Host) -> None:
         self.host = host
         self.overview: NodeOverview | None = None
         self.inventory = Inventory()
         self.problem: str | None = None  # why the host is lost
         self.has_answered = asyncio.Event()  # set after the first answer or the first failure
-        self._context = context
+        self._session = HostSession.of(spec, dialer, host, SILENCE_SECONDS)
 
     async def run(self) -> None:
-        pause = LOOK_SECONDS
-        while True:
-            node = Node(self._context, self.host, f"top{os.urandom(4).hex()}.0.0")
-            try:
-                await node.connect("create", {})
-                while True:
-                    await self._look(node)
-                    pause = LOOK_SECONDS
-            except LaunchError as error:
-                self.overview, self.inventory, self.problem = None, Inventory(), error.message
-                self.has_answered.set()
-                node.close()
-                if isinstance(error, LoginRefused):  # another try would earn a penalty from sshd
-                    return
-            finally:
-                await node.leave()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_RETRY)
+        try:
+            # Another try after a refused login would earn a penalty from sshd.
+            with contextlib.suppress(LoginRefused):
+                await self._session.persist(self._keep_looking, self._on_loss)
+        finally:
+            await self._session.leave()
 
-    async def _look(self, node: Node) -> None:
-        """Read the host's overview, then pause. The pause is longer if nvidia-smi is slow."""
-        began = time.monotonic()
-        self.overview = overview = await node.agent.call({"op": "overview"})
-        resources, self.problem = overview["resources"], None
-        self.inventory = Inventory.from_json(resources) if resources else Inventory()
+    async def _on_loss(self, loss: Loss) -> None:
+        self.overview, self.inventory, self.problem = None, Inventory(), loss.error.message
         self.has_answered.set()
-        await asyncio.sleep(min(max(LOOK_SECONDS, 3 * (time.monotonic() - began)), LONGEST_RETRY))
+        if isinstance(loss.error, LoginRefused):
+            raise loss.error
+        await asyncio.sleep(max(loss.pause, LOOK_SECONDS))
+
+    async def _keep_looking(self) -> None:
+        """The pause between two looks is longer if nvidia-smi is slow."""
+        while True:
+            began = time.monotonic()
+            self.overview = overview = await self._session.link.call(ReadOverview())
+            resources, self.problem = overview["resources"], None
+            self.inventory = Inventory.from_json(resources) if resources else Inventory()
+            self.has_answered.set()
+            took = time.monotonic() - began
+            await asyncio.sleep(min(max(LOOK_SECONDS, 3 * took), LONGEST_PAUSE))

@@ -5,28 +5,27 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import resource
 from typing import TYPE_CHECKING
 
+from sshlaunch.coordinator.lifecycle.model import Role
+from sshlaunch.coordinator.lifecycle.run import Coordinator, Recorder
+from sshlaunch.coordinator.prepare.start import spool_limit
+from sshlaunch.coordinator.prepare.steps import Prepared
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError, LaunchError
-from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.dialers import dialer_for_launch, plain_dialer
 from sshlaunch.hosts.node import Context
+from sshlaunch.hosts.session import allow_descriptors
 from sshlaunch.jobs.backfill import backfill, fetch_missed
 from sshlaunch.jobs.control import serve_control
 from sshlaunch.jobs.record import unlock
 from sshlaunch.jobs.writer import RecordWriter
-from sshlaunch.launch.lifecycle.model import Role
-from sshlaunch.launch.lifecycle.run import Coordinator, Recorder
-from sshlaunch.launch.prepare.start import spool_limit
-from sshlaunch.launch.prepare.steps import Prepared
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import TaskOwner
+from sshlaunch.wire.errors import InputError, LaunchError
 
 if TYPE_CHECKING:
     from sshlaunch.jobs.forward import Ports
 
-DESCRIPTORS_PER_HOST = 8
 BACKFILL_SECONDS = 2.0
 
 
@@ -38,15 +37,6 @@ def check_before_launch(spec: JobSpec) -> None:
             os.makedirs(spec.log_dir, 0o700, exist_ok=True)
         except OSError as error:
             raise InputError(f"--log-dir: {spec.log_dir}: {error.strerror}") from None
-
-
-def allow_descriptors(hosts: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 256 + DESCRIPTORS_PER_HOST * hosts
-    if 0 <= soft < wanted:
-        with contextlib.suppress(ValueError, OSError):
-            limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 class LocalCoordinator(Coordinator):
@@ -62,10 +52,9 @@ class LocalCoordinator(Coordinator):
     ) -> None:
         self.is_unrecorded = False  # its launcher could not store the job
         self._ports = ports
-        if spec.in_job:  # the job runs in another job's folder, not in the launch folder
-            recorder.remembers_rank_zero = False
         allow_descriptors(len(spec.hosts))
-        context = Context(spec, make_job_dialer(spec, own=role == "launcher"), recorder.emit)
+        dialer = dialer_for_launch(spec) if role == "launcher" else plain_dialer(spec)
+        context = Context(spec, dialer, recorder.emit)
         super().__init__(context, role, recorder)
         work = self._attend(recorder, lock) if isinstance(recorder, RecordWriter) else self.run()
         self.task = asyncio.create_task(work)
@@ -118,7 +107,7 @@ class LocalCoordinator(Coordinator):
 
         await writer.flush()  # the --on-end command may call `ps` or `logs`
         record, manifest = writer.record, writer.manifest
-        for notice in await run_on_end(record, manifest, outcome, is_unmarked=self.is_unrecorded):
+        for notice in await run_on_end(record, manifest, outcome, is_unrecorded=self.is_unrecorded):
             self._say(notice)
 
     async def _keep_up(self, writer: RecordWriter) -> None:

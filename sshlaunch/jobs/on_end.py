@@ -1,4 +1,4 @@
-"""Runs the --on-end command once, on this machine: only the process that removes the mark may."""
+"""Runs the --on-end command once, on this machine: only the process that removes the entry may."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ from sshlaunch.tasks import in_thread, settle
 PATIENCE = 10.0  # the job counts as ended after this, even if the command still runs
 MOST_SHOWN = 4096
 LONGEST_MESSAGE = 10_000  # a variable cannot be much longer than 100 KB
-# The new process removes the mark. If we removed it and were killed, the command would never run.
+# The new process removes the entry. If we removed it and were killed, the command would never run.
 _ONCE = 'command -p rm -- "$1" 2>&- || exit 0; command -p sync "${1%/*}" 2>&-; shift; exec "$@"'
 
 
 async def run_on_end(
-    record: Record, manifest: Manifest, outcome: Outcome, *, is_unmarked: bool = False
+    record: Record, manifest: Manifest, outcome: Outcome, *, is_unrecorded: bool = False
 ) -> list[Notice]:
-    """Run the command and return notices. `is_unmarked` means that the mark could not be stored."""
+    """Run the command and return notices. A job that `is_unrecorded` has no entry."""
     text, folder = manifest.spec.get("on_end"), manifest.spec["origin"]["folder"]
-    mark = os.path.join(queue_path("on-end"), record.id)
-    has_mark = bool(text) and await in_thread(lambda: os.path.exists(mark))
-    if not text or not (has_mark or is_unmarked):
+    entry = os.path.join(queue_path("on-end"), record.id)
+    has_entry = bool(text) and await in_thread(lambda: os.path.exists(entry))
+    if not text or not (has_entry or is_unrecorded):
         return []
     message = outcome.report[-1].text.replace("\0", "")[:LONGEST_MESSAGE]
     variables = {
@@ -45,7 +45,7 @@ async def run_on_end(
         "SSHLAUNCH_MESSAGE": os.fsdecode(for_terminal(message)),
     }
     argv = [caller().which("bash") or "/bin/sh", "-c", text]
-    argv = ["/bin/sh", "-c", _ONCE, "sh", mark, *argv] if has_mark else argv
+    argv = ["/bin/sh", "-c", _ONCE, "sh", entry, *argv] if has_entry else argv
     env = {**caller().env, **variables, "PWD": folder}
 
     def run() -> list[Notice]:

@@ -6,24 +6,24 @@ import asyncio
 import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from sshlaunch.coordinator.prepare.order import login_of
 from sshlaunch.diagnose.pace import describe_rate, find_slowest
-from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.dialers import plain_dialer
 from sshlaunch.hosts.discovery import Discovery, note_listing
-from sshlaunch.hosts.node import Context, host_of
+from sshlaunch.hosts.node import host_of
+from sshlaunch.hosts.session import allow_descriptors
 from sshlaunch.jobs.catalogue import Catalogue
-from sshlaunch.jobs.host_watch import LOOK_SECONDS, HostLookout
-from sshlaunch.jobs.local import allow_descriptors
+from sshlaunch.jobs.host_watch import LOOK_SECONDS, HostWatch
 from sshlaunch.jobs.record import Record, Stored
-from sshlaunch.launch.prepare.order import login_of
 from sshlaunch.notice import Notice
 from sshlaunch.plan.inventory import Holder
 from sshlaunch.spec.model import Host, JobSpec, SshOptions
+from sshlaunch.ssh.base import Dialer
 from sshlaunch.ssh.reasons import printable
 from sshlaunch.tasks import TaskOwner, in_thread
 
-SILENCE_SECONDS = 8.0  # after which a host counts as lost
 _ESCAPE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 
 
@@ -37,7 +37,7 @@ class JobView:
 
 @dataclass
 class Snapshot:
-    hosts: Sequence[HostLookout] = ()
+    hosts: Sequence[HostWatch] = ()
     jobs: Sequence[JobView] = ()
     queue: Sequence[Stored] = ()
     others: Sequence[Holder] = ()  # other waiting jobs, which have no record here
@@ -51,8 +51,8 @@ class Overview:
         self._ssh = ssh
         self._catalogue = Catalogue()
         self._warnings: list[Notice] = []
-        self._contexts: dict[str, Context] = {}
-        self._lookouts: dict[tuple[str, str], HostLookout] = {}
+        self._dialers: dict[str, Dialer] = {}
+        self._watches: dict[tuple[str, str], HostWatch] = {}
         self._may_prompt = True
         self._tasks = TaskOwner()
 
@@ -61,24 +61,24 @@ class Overview:
         await self._read_jobs()
         self._tasks.start(self._keep_reading_jobs())
         began = time.monotonic()
-        while not all(answered := [one.has_answered.is_set() for one in self._lookouts.values()]):
+        while not all(answered := [one.has_answered.is_set() for one in self._watches.values()]):
             is_late = patience is not None and time.monotonic() - began > patience
-            is_asking = any(context.dialer.is_asking for context in self._contexts.values())
+            is_asking = any(dialer.is_asking for dialer in self._dialers.values())
             if is_late and any(answered) and not is_asking:
                 break
             self._tasks.check()
             await asyncio.sleep(0.02)
         self._may_prompt = False
-        for context in self._contexts.values():
-            context.dialer.stop_prompting()
+        for dialer in self._dialers.values():
+            dialer.stop_prompting()
 
     async def close(self) -> None:
         await self._tasks.close()
-        await asyncio.gather(*(context.dialer.close() for context in self._contexts.values()))
+        await asyncio.gather(*(dialer.close() for dialer in self._dialers.values()))
 
     def snapshot(self) -> Snapshot:
         self._tasks.check()
-        hosts, found = list(self._lookouts.values()), Discovery()
+        hosts, found = list(self._watches.values()), Discovery()
         for one in hosts:
             for listing in one.overview["jobs"] if one.overview else ():
                 note_listing(found, one.host, listing)
@@ -95,13 +95,13 @@ class Overview:
 
     def _view(self, job: Stored) -> JobView:
         plan = job.manifest.plan
-        overviews = [one.overview for one in self._lookouts.values() if one.overview]
-        by_folder = {folder: it for one in overviews for folder, it in one["glances"].items()}
+        overviews = [one.overview for one in self._watches.values() if one.overview]
+        by_folder = {folder: it for one in overviews for folder, it in one["summaries"].items()}
         folders = [node.folder for node in plan.nodes] if plan else []
-        glances = [by_folder[folder] for folder in folders if folder in by_folder]
-        paces = [pace for glance in glances for pace in glance["paces"]]
-        is_whole = len(glances) == len(folders) and all(glance["paces"] for glance in glances)
-        lines = [(one["silence"] or 0.0, one["line"]) for one in glances if one["line"]]
+        summaries = [by_folder[folder] for folder in folders if folder in by_folder]
+        paces = [pace for summary in summaries for pace in summary["paces"]]
+        is_whole = len(summaries) == len(folders) and all(summary["paces"] for summary in summaries)
+        lines = [(one["silence"] or 0.0, one["line"]) for one in summaries if one["line"]]
         line = _ESCAPE.sub("", min(lines)[1]).rstrip() if lines else ""
         last = printable(re.split(r"[\r\n]", line)[-1]).strip()
         return JobView(job, describe_rate(paces), find_slowest(paces) if is_whole else None, last)
@@ -128,11 +128,11 @@ class Overview:
         for spec, hosts in self._wanted_hosts():
             way = repr((spec.local, spec.ssh))
             for host in hosts:
-                if (way, login_of(host)) not in self._lookouts:
-                    lookout = HostLookout(self._context(way, spec), host)
-                    self._lookouts[way, login_of(host)] = lookout
-                    allow_descriptors(len(self._lookouts))
-                    self._tasks.start(lookout.run())
+                if (way, login_of(host)) not in self._watches:
+                    watch = HostWatch(spec, self._dialer(way, spec), host)
+                    self._watches[way, login_of(host)] = watch
+                    allow_descriptors(len(self._watches))
+                    self._tasks.start(watch.run())
 
     def _wanted_hosts(self) -> Iterator[tuple[JobSpec, Sequence[Host]]]:
         if self._named:
@@ -147,13 +147,12 @@ class Overview:
                 hosts = [host_of(spec, node) for node in plan.nodes] if plan else spec.hosts
                 yield spec, hosts[:1] if spec.local else hosts  # with --local, all are this machine
 
-    def _context(self, way: str, spec: JobSpec) -> Context:
-        if way not in self._contexts:
-            spec = replace(spec, orphan_timeout=SILENCE_SECONDS)
-            self._contexts[way] = Context(spec, make_job_dialer(spec, own=False), epoch=[0, ""])
+    def _dialer(self, way: str, spec: JobSpec) -> Dialer:
+        if way not in self._dialers:
+            self._dialers[way] = plain_dialer(spec)
             if not self._may_prompt:
-                self._contexts[way].dialer.stop_prompting()
-        return self._contexts[way]
+                self._dialers[way].stop_prompting()
+        return self._dialers[way]
 
 
 def _is_waiting(job: Stored) -> bool:

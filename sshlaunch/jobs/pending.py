@@ -15,7 +15,7 @@ import contextlib
 import fcntl
 import os
 
-from sshlaunch.files.disk import flush_to_disk, lock_or_close, remove_tree, touch
+from sshlaunch.files.disk import flush_to_disk, is_locked, lock_or_close, remove_tree, touch
 from sshlaunch.paths import queue_path
 
 
@@ -35,7 +35,7 @@ def add(kind: str, job_ids: list[str]) -> None:
 
 
 def remove(kind: str, job_id: str, machine: str | None = None) -> bool:
-    """Remove a mark. If several callers try, only the one that removed it gets True."""
+    """Remove an entry. If several callers try, only the one that removed it gets True."""
     with contextlib.suppress(OSError):
         os.unlink(f"{queue_path(kind, machine)}/{job_id}")
         return True
@@ -43,7 +43,7 @@ def remove(kind: str, job_id: str, machine: str | None = None) -> bool:
 
 
 def clear(kind: str) -> None:
-    """Remove all marks of this kind atomically, even if we are killed. Raises OSError."""
+    """Remove all entries of this kind atomically, even if we are killed. Raises OSError."""
     remove_tree(queue_path("cleared"))
     with contextlib.suppress(FileNotFoundError):
         os.rename(queue_path(kind), queue_path("cleared"))
@@ -59,12 +59,7 @@ def take_lock(name: str, *, wait: bool) -> int | None:
 
 
 def has_daemon() -> bool:
-    with contextlib.suppress(OSError), open(queue_path("daemon.lock"), "rb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    return is_locked(queue_path("daemon.lock"))
 
 
 def may_need_daemon() -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from sshlaunch.errors import InputError
 from sshlaunch.jobs.catalogue import Catalogue
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.model import Host, InputWarning, JobSpec
+from sshlaunch.wire.errors import InputError
 
 
 def find_placed(wanted: str, *, may_be_queued: bool = False) -> JobSpec:

@@ -1,65 +1,40 @@
 """How commands reach the queue's daemon, and start it when it has work. All calls block.
 
-A request and its answer are one line of JSON each. The values of variables are sent this way, and
-the daemon keeps them in memory only.
+The values of variables go to the daemon through its socket, and it keeps them in memory only.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Collection, Iterator
-from typing import Any, Literal, TypedDict
+from typing import TypeVar
 
-from sshlaunch.errors import InputError, LaunchError
-from sshlaunch.files.disk import remove_tree
+from sshlaunch import service
 from sshlaunch.jobs import pending
 from sshlaunch.jobs.record import Record, Stored, unlock
 from sshlaunch.notice import Notice, count, some_of
 from sshlaunch.paths import (
-    PACKAGE,
     code_stamp,
-    daemon_environment,
-    daemon_path,
+    daemon_socket,
     machine_name,
     queue_path,
 )
 from sshlaunch.spec.again import Restored, restore
 from sshlaunch.spec.codec import spec_to_json
-from sshlaunch.wire import Refusal
+from sshlaunch.wire.control import Describe, Description, Orders, Resign, Scan
+from sshlaunch.wire.errors import InputError, LaunchError, OtherVersion
+from sshlaunch.wire.link import Request
+from sshlaunch.wire.local import BlockingLink
 
-_START = "import sys; sys.path[0] = sys.argv[1]; from sshlaunch.queue.main import main; main()"
-PATIENCE = 60.0  # for a scan, which may read thousands of records
+PATIENCE = 60.0  # a scan may read thousands of records
 SHORT_PATIENCE = 3.0
 LIMIT = "the queue moves only while this machine is up"
 
-
-class Orders(TypedDict, total=False):
-    """The data that the records of one batch do not store."""
-
-    spec: dict[str, Any]  # with the values of variables
-    lacking: list[str]
-    env: dict[str, str]  # the submitting command's variables, for logins and --on-end
-    ticket: int | None  # from a daemon that hands the queue over
-
-
-class Request(TypedDict, total=False):
-    op: Literal["scan", "describe", "hand_over"]  # scan: read what is pending again
-    orders: dict[str, Orders]  # by batch
-    env: dict[str, str]
-
-
-class Description(TypedDict):
-    stamp: int  # the version stamp of the daemon's code
-    reasons: dict[str, str]  # why each job waits
-    lacking: dict[str, list[str]]  # by batch
-    refusals: dict[str, str]  # by batch: why a host has sent one of its jobs back to the queue
+R = TypeVar("R")
 
 
 @contextlib.contextmanager
@@ -96,10 +71,15 @@ def discard(jobs: list[str]) -> None:
 
 
 def describe() -> Description | None:
-    with contextlib.suppress(LaunchError):
-        answer: Description = _ask({"op": "describe"}, SHORT_PATIENCE)
-        return answer
-    return None
+    try:
+        return _ask(Describe(env=dict(os.environ)), SHORT_PATIENCE)
+    except OtherVersion:
+        reasons = dict.fromkeys(
+            pending.listed("jobs"), "another version of sshlaunch has the queue"
+        )
+        return {"stamp": 0, "reasons": reasons, "lacking": {}, "refusals": {}}
+    except LaunchError:
+        return None
 
 
 def troubles(described: Description | None, batches: Collection[str]) -> list[Notice]:
@@ -142,19 +122,19 @@ def resume() -> list[Notice]:
 def scan(orders: dict[str, Orders]) -> list[Notice]:
     """Have the daemon read the pending jobs, and return when the new ones have their places.
 
-    The caller holds the `turn` lock. New jobs need a daemon of exactly this version, so a daemon of
-    another version hands the queue over first.
+    The caller holds the `turn` lock. New jobs need a daemon with exactly this code, so that of
+    another installation resigns first.
     """
     notices: list[Notice] = []
-    if orders and pending.has_daemon():
-        described: Description = _ask({"op": "describe"}, PATIENCE)
-        if described["stamp"] != code_stamp():
-            orders = {**_ask({"op": "hand_over"}, PATIENCE), **orders}
-            unlock(pending.take_lock("daemon", wait=True))
-    if not pending.has_daemon():
+    env = dict(os.environ)
+    if orders and pending.has_daemon() and _ask(Describe(env=env))["stamp"] != code_stamp():
+        orders = {**_ask(Resign())["orders"], **orders}
+        unlock(pending.take_lock("daemon", wait=True))
+    if pending.has_daemon():
+        _ask(Scan(orders=orders, env=env))
+    else:
         orders = {**_orders_from_records(orders, notices), **orders}
-        _start_daemon()
-    _ask({"op": "scan", "orders": orders}, PATIENCE)
+        _ask(Scan(orders=orders, env=env), first_link=_start_daemon())
     return notices
 
 
@@ -208,55 +188,30 @@ def _orders_from_records(known: dict[str, Orders], notices: list[Notice]) -> dic
     return {batch: as_orders(one) for batch, one in restored.items()}
 
 
-def _start_daemon() -> None:
-    """Start the daemon. We make its lock and socket, so requests need not wait for it to listen."""
-    with contextlib.ExitStack() as ours:
-        lock = pending.take_lock("daemon", wait=True)  # another command may be testing the lock
-        assert lock is not None
-        ours.callback(os.close, lock)
-        listener = ours.enter_context(listen())
-        fds = [lock, listener.fileno()]
-        subprocess.run(
-            [sys.executable, "-c", _START, os.path.dirname(PACKAGE), *map(str, fds)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=ours.enter_context(open(queue_path("daemon.log"), "ab")),
-            env=daemon_environment(),
-            cwd="/",
-            pass_fds=fds,
-            start_new_session=True,
-        )
-
-
-def listen() -> socket.socket:
-    remove_tree(socket_path())
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(socket_path())
-    listener.listen(128)
-    return listener
+def _start_daemon() -> socket.socket:
+    lock = pending.take_lock("daemon", wait=True)  # another command may be testing the lock
+    assert lock is not None
+    return service.start("queue", lock, queue_path("daemon.log"))
 
 
 def socket_path() -> str:
-    try:
-        return daemon_path("queue")
-    except Refusal as refusal:
-        raise LaunchError(refusal.message, refusal.hint) from None
+    return daemon_socket("queue")
 
 
-def _ask(request: Request, patience: float) -> Any:
-    deadline = time.monotonic() + SHORT_PATIENCE
+def _ask(
+    request: Request[R], patience: float = PATIENCE, first_link: socket.socket | None = None
+) -> R:
+    daemon = service.Service(socket_path, pending.has_daemon, patience)
     try:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(patience)
-            # A cleaner of /var/tmp may have deleted the socket, which the daemon then makes again.
-            while connection.connect_ex(socket_path()) and time.monotonic() < deadline:
-                if not pending.has_daemon():
-                    break
-                time.sleep(0.05)
-            connection.sendall(json.dumps({**request, "env": dict(os.environ)}).encode() + b"\n")
-            with connection.makefile("rb") as answers:
-                return json.loads(answers.readline())
-    except (OSError, ValueError):
+        with BlockingLink(first_link, patience) if first_link else daemon.connect() as link:
+            return link.call(request)
+    except OtherVersion as error:
+        hint = (
+            f"wait for its jobs, or end it with `kill {error.pid}`. This version then resumes the"
+            " queue, and takes the values of its jobs' variables from your shell"
+        )
+        raise OtherVersion("another version of sshlaunch has the queue", hint) from None
+    except OSError:
         hint = (
             f"see {queue_path('daemon.log')}; if sshlaunch-queue is frozen, kill it and try again"
         )

@@ -12,18 +12,17 @@ import json
 import os
 import re
 import socket
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
-from sshlaunch.files.disk import lock_or_close, private_root, write_atomically
+from sshlaunch.files.disk import lock_or_close, read_json, write_atomically, write_json
 from sshlaunch.output.entries import Chunk
 from sshlaunch.output.journal import JournalReader
-from sshlaunch.paths import state_path
+from sshlaunch.paths import control_socket, record_path, state_path
 from sshlaunch.plan.manifest import Manifest, NewerFormat
-from sshlaunch.wire import Refusal
+from sshlaunch.wire import errors
+from sshlaunch.wire.errors import InputError, LaunchError, Refused
 from sshlaunch.wire.status import JobState
 
 RESERVE_BYTES = 1 << 16
@@ -32,10 +31,6 @@ _DAMAGE = (ValueError, LookupError, TypeError, AttributeError)
 
 class Damaged(InputError):
     """A stored file cannot be read."""
-
-
-def state_folder() -> Path:
-    return Path(state_path())
 
 
 def new_job_id() -> str:
@@ -48,7 +43,7 @@ def cannot_store(error: OSError) -> Refused:
     why = "its file system has no locks" if error.errno == errno.ENOLCK else error.strerror
     room = "make room there, or " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
     hint = f"{room}set XDG_STATE_HOME to a folder on a local disk"
-    return Refused(f"cannot keep job records in {state_folder()}: {why}", hint)
+    return Refused(f"cannot keep job records in {state_path()}: {why}", hint)
 
 
 @dataclass
@@ -67,7 +62,7 @@ class Stored:
 class Record:
     def __init__(self, job_id: str) -> None:
         self.id = job_id
-        self.folder = state_folder() / "jobs" / job_id
+        self.folder = Path(record_path(job_id))
         self.journal = self.folder / "journal"
         self.daemon_log = self.folder / "daemon.log"
         self.on_end_log = self.folder / "on-end.log"
@@ -80,7 +75,7 @@ class Record:
 
     @classmethod
     def all(cls) -> list[Record]:
-        return [cls(file.parent.name) for file in state_folder().glob("jobs/*/job.json")]
+        return [cls(file.parent.name) for file in Path(record_path()).glob("*/job.json")]
 
     def has_result(self) -> bool:
         with contextlib.suppress(InputError):
@@ -92,19 +87,17 @@ class Record:
         return Path(log_dir or self.folder, name)
 
     def control_socket(self) -> str:
-        """The socket is not in the record's folder, which may be on NFS or have too long a path."""
-        folder = zlib.crc32(os.fsencode(self.folder))  # one job may have two records on a machine
-        return f"{private_root()}/control-{self.id}-{folder:08x}"
+        return control_socket(self.id)
 
     def is_listening(self) -> bool:
         """Whether the job's coordinator is on this machine. A frozen one still counts."""
-        with contextlib.suppress(Refusal), socket.socket(socket.AF_UNIX) as probe:
+        with contextlib.suppress(Refused), socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
             return probe.connect_ex(self.control_socket()) in (0, errno.EAGAIN)
         return False
 
     def make_folder(self) -> None:
-        for folder in (state_folder(), self.folder.parent, self.folder):
+        for folder in (self.folder.parents[1], self.folder.parent, self.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def try_lock(self) -> int | None:
@@ -137,13 +130,11 @@ class Record:
         with contextlib.suppress(OSError):
             self._last_error.unlink(missing_ok=True)
             if error:
-                write_atomically(
-                    str(self._last_error), json.dumps([error.message, error.hint]).encode()
-                )
+                write_json(self._last_error, errors.describe(error))
 
     def last_error(self) -> LaunchError | None:
         with contextlib.suppress(OSError, *_DAMAGE):
-            return Unreachable(*json.loads(self._last_error.read_bytes()))
+            return errors.revive(read_json(self._last_error))
         return None
 
     def note_collected(self) -> None:
@@ -157,16 +148,16 @@ class Record:
     def note_verdict(self, outcome: Outcome) -> None:
         """Store the nodes' verdict while the coordinator, which alone writes job.json, hangs."""
         with contextlib.suppress(OSError):
-            write_atomically(str(self._verdict), json.dumps(outcome.to_json()).encode())
+            write_json(self._verdict, outcome.to_json())
 
     def verdict(self) -> Outcome | None:
         with contextlib.suppress(OSError, *_DAMAGE):
-            return Outcome.from_json(json.loads(self._verdict.read_bytes()))
+            return Outcome.from_json(read_json(self._verdict))
         return None
 
     def load(self) -> Stored:
         try:
-            data = json.loads(self._file.read_bytes())
+            data = read_json(self._file)
             manifest = Manifest.from_json(data)
             outcome = Outcome.from_json(data["result"]) if data["result"] else None
             size, reason = data.get("journal_size", 0), data.get("reason")
@@ -219,14 +210,3 @@ def unlock(lock: int | None) -> None:
     if lock is not None:
         fcntl.flock(lock, fcntl.LOCK_UN)
         os.close(lock)
-
-
-def swap_rank_zero(folder: str, host: str) -> str | None:
-    path = state_folder() / "rank0" / f"{zlib.crc32(os.fsencode(folder)):08x}"
-    earlier = None
-    with contextlib.suppress(OSError, ValueError):
-        earlier = path.read_text()
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        write_atomically(str(path), host.encode())
-    return earlier if earlier and earlier.isprintable() else None

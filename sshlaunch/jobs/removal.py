@@ -6,21 +6,22 @@ import asyncio
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from sshlaunch.errors import LaunchError, Unreachable
-from sshlaunch.files.copies import ROOT
-from sshlaunch.hosts.connection import make_job_dialer
-from sshlaunch.hosts.node import Context, Node, host_of
+from sshlaunch.files.locations import COPIES
+from sshlaunch.hosts.node import host_of
+from sshlaunch.hosts.session import sessions_to
 from sshlaunch.jobs import pending
 from sshlaunch.jobs.catalogue import Catalogue
-from sshlaunch.jobs.record import Record, new_job_id
+from sshlaunch.jobs.record import Record
 from sshlaunch.notice import Notice, count, first_lines, fold_by_text, some_of
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.tasks import in_thread
+from sshlaunch.wire.errors import LaunchError, Unreachable
+from sshlaunch.wire.host import Forget
 
-_COPY = re.compile(rf".*{re.escape(ROOT.lstrip('~'))}/[^/]+")
+_COPY = re.compile(rf".*{re.escape(COPIES.lstrip('~'))}/[^/]+")
 
 
 @dataclass
@@ -110,7 +111,7 @@ class Removal:
                     self._outputs[node.host, node.workdir] = why if self._with_outputs else ""
                 if removes or spec.detach or self._has_failed_to_leave(job):
                     key = (node.host, node.user, node.port, spec.local, spec.ssh)
-                    visit = visits.setdefault(key, _Visit(replace(spec, warm=False), host))
+                    visit = visits.setdefault(key, _Visit(spec, host))
                     visit.jobs.add(job)
                     if removes and copy:
                         visit.copies.setdefault(copy, set()).add(job)
@@ -122,20 +123,14 @@ class Removal:
         return outcome is None or bool(outcome.unreached) or outcome.state == "lost"
 
     async def _visit(self, visit: _Visit) -> tuple[str, LaunchError] | None:
-        dialer, name = make_job_dialer(visit.spec, own=False), visit.host.host
-        node = Node(Context(visit.spec, dialer, epoch=[0, ""]), visit.host, f"{new_job_id()}.0.0")
+        name, request = visit.host.host, Forget(jobs=list(visit.jobs), copies=list(visit.copies))
         try:
-            await node.connect("create", {})
-            answer = await node.agent.call(
-                {"op": "forget", "jobs": list(visit.jobs), "copies": list(visit.copies)}
-            )
+            async with sessions_to(visit.spec, [visit.host]) as (session,):
+                answer = await session.call(request)
         except LaunchError as error:
             for job in visit.jobs if self._with_outputs else ():
                 self._doomed.pop(job, None)
             return name, error
-        finally:
-            await node.leave()
-            await dialer.close()
         why = f"it still runs on {name}; `sshlaunch stop` ends it"
         self._keep(dict.fromkeys(answer["running"], why), is_error=True)
         self._outputs |= {(name, copy): why for copy, why in answer["kept"].items()}

@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError, LaunchError
 from sshlaunch.files.disk import flush_to_disk
 from sshlaunch.jobs import pending, queue_link
-from sshlaunch.jobs.record import Record, Stored, cannot_store, new_job_id, state_folder, unlock
+from sshlaunch.jobs.record import Record, Stored, cannot_store, new_job_id, unlock
 from sshlaunch.notice import Notice
-from sshlaunch.paths import machine_name
+from sshlaunch.paths import machine_name, record_path
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.again import Restored
 from sshlaunch.spec.codec import spec_to_json
 from sshlaunch.spec.model import JobSpec, Queued
 from sshlaunch.spec.options.sweep import Variant
+from sshlaunch.wire.errors import InputError, LaunchError
 
 T = TypeVar("T")
 WRITERS = 16  # a disk can do many flushes at once in about the time of one
@@ -54,12 +54,12 @@ def enqueue(spec: JobSpec, variants: Sequence[Variant]) -> Submitted:
         with queue_link.our_turn(), contextlib.ExitStack() as undo:
             undo.callback(queue_link.discard, jobs)
             pending.add("unsaved", jobs)
-            pending.add("jobs", jobs)  # mark first: a record with no mark would wait forever
+            pending.add("jobs", jobs)  # list first: a record with no entry would wait forever
             if spec.on_end:
                 pending.add("on-end", jobs)
             notices = _freeze_code(spec, batch) if spec.sync else []
             _in_threads(save, range(len(jobs)))
-            flush_to_disk(str(state_folder() / "jobs"))
+            flush_to_disk(record_path())
             pending.clear("unsaved")
             notices += queue_link.scan({batch: queue_link.as_orders(Restored(spec, [], [], []))})
             undo.pop_all()
@@ -106,7 +106,7 @@ def _new_ids(number: int) -> list[str]:
     """Return unused ids. An id has about 30 bits, so two large sweeps would often collide."""
     taken, ids = set(), dict[str, None]()
     with contextlib.suppress(OSError):
-        taken = set(os.listdir(state_folder() / "jobs"))
+        taken = set(os.listdir(record_path()))
     while len(ids) < number:
         if (job_id := new_job_id()) not in taken:
             ids[job_id] = None
@@ -114,8 +114,8 @@ def _new_ids(number: int) -> list[str]:
 
 
 def _freeze_code(spec: JobSpec, batch: str) -> list[Notice]:
-    from sshlaunch.launch.prepare.snapshot import snapshot_folder, take_snapshot
-    from sshlaunch.launch.prepare.sync import scan_for, scan_remarks
+    from sshlaunch.coordinator.prepare.snapshot import snapshot_folder, take_snapshot
+    from sshlaunch.coordinator.prepare.sync import scan_for, scan_remarks
 
     tree = scan_for(spec)
     take_snapshot(Path(spec.origin.folder), tree, batch)

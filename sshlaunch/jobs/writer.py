@@ -19,10 +19,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from sshlaunch.coordinator.lifecycle.run import Recorder
+from sshlaunch.coordinator.prepare.order import Order, remember_order
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.jobs.record import Record, Stored, cannot_store, swap_rank_zero
-from sshlaunch.launch.lifecycle.run import Recorder
-from sshlaunch.launch.prepare.order import Order, remember_order
+from sshlaunch.jobs.record import Record, Stored, cannot_store
 from sshlaunch.notice import Notice, count
 from sshlaunch.output.entries import AttemptEntry, Chunk, Entry, gap, notice_entry, span_of
 from sshlaunch.output.feed import Feed
@@ -150,12 +150,8 @@ class RecordWriter(Recorder):
         if error := await self._call(lambda: self._unsaved):
             raise cannot_store(error)
 
-    async def note_order(self, spec: JobSpec, order: Order, master: str) -> str | None:
-        def note() -> str | None:
-            remember_order(spec, order)
-            return swap_rank_zero(spec.origin.folder, master)
-
-        return await self._call(note) if self.remembers_rank_zero else None
+    async def note_order(self, spec: JobSpec, order: Order) -> Order | None:
+        return await self._call(lambda: remember_order(spec, order))
 
     async def kept(self, plan: Plan) -> list[int] | None:
         """How much of each node's output the journal has. None if it never had this attempt."""
@@ -250,7 +246,7 @@ class RecordWriter(Recorder):
 
     def _store(self, entry: Entry, is_live: bool, is_shown: bool) -> None:
         self._written += len(entry.data) if isinstance(entry, Chunk) else 0
-        place, is_new = None, True
+        stored_at, is_new = None, True
         if span := span_of(entry):
             key, start, end = span
             is_new = end > self._seen.get(key, 0)
@@ -259,19 +255,23 @@ class RecordWriter(Recorder):
                 is_live and self._shortfall == "behind"
             )
             if is_next or not self.manifest.spec["detach"]:
-                place = self._append(entry)
-                if place:
+                stored_at = self._append(entry)
+                if stored_at:
                     self._kept[key] = end
         else:
             if not isinstance(entry, Chunk) and entry["op"] == "nodes":
                 is_new = entry["attempt"] not in self._attempts
                 self._attempts.add(entry["attempt"])
-            if is_new and not (place := self._append(entry)) and len(self._pending) < MOST_PENDING:
+            if (
+                is_new
+                and not (stored_at := self._append(entry))
+                and len(self._pending) < MOST_PENDING
+            ):
                 self._pending.append(entry)
         if is_new:
-            self._log_feed.put(entry, place)
+            self._log_feed.put(entry, stored_at)
         if self._feed and not is_shown:
-            self._feed.put(entry, place)
+            self._feed.put(entry, stored_at)
 
     def _append(self, entry: Entry | None) -> range | None:
         """Append pending entries, then this one. Return its place, or None if the disk is full."""

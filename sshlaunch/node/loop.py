@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import select
 import signal
@@ -9,9 +10,9 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Iterator
+    from typing import Any, Callable, Iterator
 
-    from ..wire.messages import Reply, T
+    from ..wire.link import Handler, Q, R, Reply
 
 
 class Loop:
@@ -53,19 +54,24 @@ class Loop:
         if delay is not None:
             self.later(delay, lambda: self.drive(steps))
 
-    def in_thread(self, work: Callable[[], T], done: Reply[T]) -> None:
+    def in_thread(self, work: Callable[[], R], done: Reply[R]) -> None:
         """Call `done` on the loop with what `work` returns, or with the exception it raises."""
-        from _thread import start_new_thread
+        _thread.start_new_thread(self.run_and_report, (work, done))
 
-        def run() -> None:
-            outcome: T | Exception
-            try:
-                outcome = work()
-            except Exception as error:
-                outcome = error
-            self.post(lambda: done(outcome))
+    def threaded(self, answer: Callable[[Q], R]) -> Handler[Q, R]:
+        """Make a handler that answers each request from a thread of its own."""
+        return lambda request, reply: self.in_thread(lambda: answer(request), reply)
 
-        start_new_thread(run, ())
+    def run_and_report(self, work: Callable[[], R], done: Reply[R]) -> None:
+        outcome: R | Exception
+        try:
+            outcome = work()
+        except Exception as error:
+            outcome = error
+        self.post(lambda: done(outcome))
+
+    def stop(self) -> None:
+        self.running = False
 
     def run(self) -> None:
         while self.running:
@@ -97,3 +103,21 @@ class Loop:
             self._poll.register(fd, events)
         else:
             self._poll.unregister(fd)
+
+
+class Worker:
+    """A thread that answers requests one after the other, while the loop goes on."""
+
+    def __init__(self, loop: Loop) -> None:
+        from queue import SimpleQueue
+
+        self._loop = loop
+        self._waiting: SimpleQueue[tuple[Callable[[], Any], Reply[Any]]] = SimpleQueue()
+        _thread.start_new_thread(self._run, ())
+
+    def in_order(self, answer: Callable[[Q], R]) -> Handler[Q, R]:
+        return lambda request, reply: self._waiting.put((lambda: answer(request), reply))
+
+    def _run(self) -> None:
+        while True:
+            self._loop.run_and_report(*self._waiting.get())

@@ -12,7 +12,7 @@ from __future__ import annotations
 import fcntl
 import os
 
-from ..files import disk
+from ..files import disk, locations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class JobMarks:
 
     def __init__(self, job: str) -> None:
         self._job = job
-        self._root = disk.private_root()
+        self._root = locations.private_root()
 
     def __enter__(self) -> JobMarks:
         self._lock = os.open(self._root, os.O_RDONLY)

@@ -12,19 +12,13 @@ import os
 import re
 import time
 
-from ..files.disk import (
-    BASES,
-    _write_new,
-    lock_or_close,
-    private_root,
-    remove_tree,
-    stamp,
-    write_atomically,
-)
+from ..files.disk import _write_new, lock_or_close, read_json, remove_tree, stamp, write_atomically
+from ..files.locations import BASES, private_root
+from ..wire.local import versioned
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..wire.messages import Listing
+    from ..wire.host import Listing
     from ..wire.status import Status
 
 KEEP_SECONDS = 30 * 86400
@@ -41,7 +35,7 @@ class JobFolder:
 
     def locate(self) -> None:
         self.path = os.path.join(private_root(), self.name)
-        self.socket = self.path + "/socket"
+        self.socket = versioned(self.path + "/socket")
         self.status = self.path + "/status.json"
         self.manifest = self.path + "/manifest"
         self.log = self.path + "/agent.log"
@@ -118,8 +112,7 @@ class JobFolder:
     def read_status(self) -> Status | None:
         """Return None if the attempt never started here. A damaged file means a lost attempt."""
         try:
-            with open(self.status, "rb") as file:
-                status: Status = json.load(file)
+            status: Status = read_json(self.status)
             if {"phase", "stop", "code", "warnings", "survivors", "epoch"} <= status.keys():
                 return status
         except (OSError, ValueError, AttributeError):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 PF_FORKNOEXEC = 0x40
-GUARDIAN_NAME = "sshlaunch-guard"
+GUARDIAN_NAME, AGENT_NAME = "sshlaunch-guard", "sshlaunch-agent"
 KEEPER_NAME = "sshlaunch-keep"  # looks after what must outlive one job, and exits by itself
 MONITOR_PREFIX = "slwatch-"  # the parent of a fork has this name, and then the stand-in's pid
 INIT_NAME = "sshlaunch-init"  # a container's first process. Its last argument is the agent's pid
@@ -194,6 +194,19 @@ def _graft(listed: list[Process]) -> list[Process]:
     for process in found.values():
         process.parent = parents.get(process.parent, process.parent)
     return list(found.values())
+
+
+def agents_of(logs: list[str]) -> list[int]:
+    """Return the agents whose stderr is one of these files."""
+    found = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:
+            log = os.readlink(f"/proc/{pid}/fd/2")
+        except OSError:
+            continue
+        process = look_up(pid) if log in map(os.path.realpath, logs) else None
+        found += [pid] if process and process.name == AGENT_NAME else []
+    return found
 
 
 def become_subreaper(name: str) -> None:

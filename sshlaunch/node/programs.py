@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 
-from ..wire import Refusal
+from ..wire.errors import Refused
 from .rejections import refuse_encoding, windows_line_ends
 from .settings import read_settings
 
 FALLBACK_PYTHONS = ("python3", "python", "/opt/conda/bin/python")
-SYNC_MARK = "/sshlaunch/sync/"  # is part of the path of every synced copy
+SYNC_MARKER = "/sshlaunch/sync/"  # is part of the path of every synced copy
 FIND_TORCH = "import importlib.util as u; print(u.find_spec('torch').origin)"
 
 
@@ -86,10 +86,10 @@ def find_entry(name: str, workdir: str) -> str:
     path = os.path.join(workdir, name)
     if not os.path.isfile(path):
         hint = "copy this folder to the nodes with --sync"
-        if SYNC_MARK in workdir:
+        if SYNC_MARKER in workdir:
             hint = "see whether .gitignore or .sshlaunchignore leaves it out"
         text = f"{os.path.normpath(path)} does not exist"
-        raise Refusal(text, f"check the name, or {hint}", about="missing command")
+        raise Refused(text, f"check the name, or {hint}", about="missing command")
     return path
 
 
@@ -103,8 +103,8 @@ def find_program(name: str, env: dict[str, str], workdir: str) -> list[str]:
     if interpreter:
         return [*interpreter, name]
     if "/" in name:
-        raise Refusal(f"{name} is not executable", f"run chmod +x {name}")
-    raise Refusal(
+        raise Refused(f"{name} is not executable", f"run chmod +x {name}")
+    raise Refused(
         f"{name}: command not found",
         "activate its environment with --setup, or name that environment's --python",
         about="missing command",
@@ -126,7 +126,7 @@ def find_interpreter(name: str, path: str, env: dict[str, str], workdir: str) ->
         hint = "correct that line, or activate the program's environment with --setup"
         if " " in (missing or ""):
             hint = f"env takes all that as one name; write #!{words[0]} -S {missing}"
-        raise Refusal(f"the #! line of {name} names `{missing}`, which was not found", hint)
+        raise Refused(f"the #! line of {name} names `{missing}`, which was not found", hint)
     return [program, *words[1:]]
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 
-from ..wire import Refusal
+from ..wire.errors import Refused
 
 # Each variable's valid values, as a pattern and in words. Any other value makes `import torch` fail
 # in every version.
@@ -30,10 +30,10 @@ def refuse_oversize(argv: list[str], env: dict[str, str]) -> None:
     hint = "put the content in a file, and pass the file's name"
     limit = 32 * os.sysconf("SC_PAGE_SIZE")
     if sys.platform == "linux" and sizes[largest] >= limit:
-        raise Refusal(f"{largest} is too long: Linux allows {limit // 1024} KiB", hint)
+        raise Refused(f"{largest} is too long: Linux allows {limit // 1024} KiB", hint)
     limit = os.sysconf("SC_ARG_MAX")
     if sum(size + 9 for size in sizes.values()) > limit > 0:  # each has a NUL and a pointer
-        raise Refusal(
+        raise Refused(
             f"the command and its variables are too long: the system allows {limit // 1024} KiB"
             f" in all, and the longest is {largest}",
             hint,
@@ -43,12 +43,12 @@ def refuse_oversize(argv: list[str], env: dict[str, str]) -> None:
 def refuse_torch_values(env: dict[str, str], workdir: str) -> None:
     for name, (valid, wanted) in TORCH_VALUES.items():
         if name in env and not re.fullmatch(valid, env[name]):
-            raise Refusal(
+            raise Refused(
                 f"the job would fail on the value of {name}", f"unset it, or set it to {wanted}"
             )
     log = env.get("TORCH_LOGS_OUT")
     if log and not os.path.isdir(os.path.join(workdir, os.path.dirname(log))):
-        raise Refusal(
+        raise Refused(
             "the job would fail on TORCH_LOGS_OUT, whose folder does not exist",
             "make the folder, or unset the variable",
         )
@@ -58,14 +58,14 @@ def refuse_encoding(name: str, head: bytes, *, is_python: bool) -> None:
     """`head` is the start of a script. Only Python accepts a UTF-8 byte order mark."""
     hint = "save it as UTF-8 without a byte order mark (BOM)"
     if head.startswith((b"\xff\xfe", b"\xfe\xff", b"#\0!\0")):
-        raise Refusal(f"{name} is saved as UTF-16", hint)
+        raise Refused(f"{name} is saved as UTF-16", hint)
     if head.startswith(b"\xef\xbb\xbf") and not is_python:
-        raise Refusal(f"{name} starts with a byte order mark, which spoils its first line", hint)
+        raise Refused(f"{name} starts with a byte order mark, which spoils its first line", hint)
 
 
-def windows_line_ends(name: str) -> Refusal:
+def windows_line_ends(name: str) -> Refused:
     is_file = " " not in name or os.path.splitext(name)[1]
-    return Refusal(
+    return Refused(
         f"{name} has Windows line ends (CRLF), and the CR would become part of each line",
         "save it with Unix line ends (LF)" + (f", or run dos2unix {name}" if is_file else ""),
     )

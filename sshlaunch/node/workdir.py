@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..wire import Refusal
+from ..wire.errors import Refused
 
 _made: list[str] = []  # the folders that this process has made, parents first
 
@@ -15,7 +15,7 @@ def find_workdir(candidates: list[str], to_make: list[str]) -> str:
     for path in paths:
         if os.path.isdir(path):
             if not os.access(path, os.X_OK):
-                raise Refusal(
+                raise Refused(
                     f"you have no permission to enter {path}",
                     "name another folder with --workdir",
                     about="closed folder",
@@ -24,7 +24,7 @@ def find_workdir(candidates: list[str], to_make: list[str]) -> str:
     for path in map(_absolute, to_make):
         if _make(path):
             return path
-    raise Refusal(
+    raise Refused(
         f"{paths[0]} does not exist" + ", and cannot be made" * bool(to_make),
         "copy this folder to the nodes with --sync, or name another with --workdir",
         about="missing folder",

@@ -39,7 +39,7 @@ class _Attempt(TypedDict):
 
 
 class AttemptEntry(_Attempt, total=False):
-    """Journals of the first release have neither of these fields."""
+    """An older journal may have neither of these fields."""
 
     manifest: dict[str, Any]  # a copy, in case job.json is damaged
     after: str  # why the previous attempt ended

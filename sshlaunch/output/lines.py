@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.splitter import LineSplitter
-from sshlaunch.wire.frames import DEBUGGER, PROMPT_MARK
+from sshlaunch.wire.frames import DEBUGGER, PROMPT_MARKER
 
 
 class Multiplexer:
@@ -26,7 +26,7 @@ class Multiplexer:
             if entry.data:
                 self._sources[entry.source] = (entry._replace(data=b""), splitter)
             data = (
-                entry.data.replace(PROMPT_MARK, b"\n") if entry.stream == DEBUGGER else entry.data
+                entry.data.replace(PROMPT_MARKER, b"\n") if entry.stream == DEBUGGER else entry.data
             )
             if lines := splitter.feed(data, entry.time):
                 yield entry, lines

@@ -14,7 +14,7 @@ from sshlaunch.output.lines import Multiplexer, timestamp
 from sshlaunch.output.splitter import prefix_lines
 from sshlaunch.output.terminal import LiveRows, Outlet, for_terminal
 from sshlaunch.output.tracebacks import Tracebacks
-from sshlaunch.wire.frames import DEBUGGER, PROMPT_MARK, STDOUT
+from sshlaunch.wire.frames import DEBUGGER, PROMPT_MARKER, STDOUT
 
 REDRAW_SECONDS = 0.1
 RELEASE_SECONDS = 0.25
@@ -143,12 +143,12 @@ class Printer:
         if self.debugger and chunk.source != self.debugger.source:
             self._held.add(chunk)
         elif chunk.data:
-            text = chunk.data.removesuffix(PROMPT_MARK)
+            text = chunk.data.removesuffix(PROMPT_MARKER)
             if self.prompt is not None:
                 lines, end, self.prompt = (self.prompt + text).rpartition(b"\n")
                 text = lines + end
             self.stderr.write([text])
-            if chunk.data.endswith(PROMPT_MARK):
+            if chunk.data.endswith(PROMPT_MARKER):
                 self.prompting = True
                 self.on_prompt()
         else:

@@ -48,11 +48,11 @@ class Outlet:
         self.closed = False
         self.on_full: Callable[[OSError], None] = lambda error: None
         self._on_closed = on_closed
-        self._gap_mark = b""
+        self._gap_notice = b""
 
     def write(self, pieces: Sequence[bytes | memoryview]) -> None:
-        views = [memoryview(piece) for piece in (self._gap_mark, *pieces) if piece]
-        self._gap_mark = b""
+        views = [memoryview(piece) for piece in (self._gap_notice, *pieces) if piece]
+        self._gap_notice = b""
         while views and not self.closed:
             try:
                 size = os.writev(self.fd, views)
@@ -66,7 +66,7 @@ class Outlet:
             except OSError as error:  # a full disk, or a terminal that has hung up: the job goes on
                 self.note_failure(self.fd, error)
                 if error.errno in _FULL:
-                    self._gap_mark = (
+                    self._gap_notice = (
                         f"\n# gap: output was dropped here ({error.strerror})\n".encode()
                     )
                     self.on_full(error)

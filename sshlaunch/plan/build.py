@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from sshlaunch.errors import Refused
 from sshlaunch.plan.launchers import refuse_deepspeed
 from sshlaunch.plan.model import Facts, NodePlan, Plan, Share
 from sshlaunch.plan.network import Route
 from sshlaunch.spec.model import Command, Host, JobSpec
+from sshlaunch.wire.errors import Refused
 
 
 class Member(NamedTuple):
@@ -88,7 +88,7 @@ def input_node(spec: JobSpec, plan: Plan) -> int | None:
 
 
 def place_again(spec: JobSpec, listed: Sequence[int], plan: Plan) -> Placement:
-    """The same ranks on the same hosts. `listed` has each node's place in the host list."""
+    """The same ranks on the same hosts. `listed` has each node's index in the host list."""
     hosts = [
         replace(
             spec.hosts[index],

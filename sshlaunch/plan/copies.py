@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from sshlaunch.notice import Notice
-from sshlaunch.wire.messages import CopyState
+from sshlaunch.wire.sync import CopyState
 
 CARRY_OVER = "to resume from a checkpoint there, give the job the checkpoint's full path"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from sshlaunch.notice import fold_by_text, some_of
-from sshlaunch.plan.folders import places_of_python
+from sshlaunch.plan.folders import python_paths
 from sshlaunch.plan.images import other_images
 from sshlaunch.plan.model import Facts
 from sshlaunch.spec.checks import Objection
@@ -98,7 +98,7 @@ def _other_pythons(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:
     chosen = [(host, facts) for host, facts in nodes if not host.python]
     ours = () if spec.python or spec.has_setup or spec.image else spec.origin.pythons
     # A node that lacks the launcher's environment has fallen back on another.
-    endings = [tuple(path.lstrip("~") for path in places_of_python(spec, one)) for one in ours]
+    endings = [tuple(path.lstrip("~") for path in python_paths(spec, one)) for one in ours]
     sources = {tuple((facts.python or "").endswith(one) for one in endings) for _, facts in chosen}
     pythons = {facts.python_version for _, facts in nodes if facts.python_version}
     torches = {facts.torch_version for _, facts in nodes if facts.torch_version}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import PurePosixPath
 
+from sshlaunch.files.locations import STAND_INS
 from sshlaunch.spec.model import Host, JobSpec
 
 # For a launch folder outside the home, on a node where the user may not make that path.
-STAND_INS = "~/.local/share/sshlaunch/folders"
 
 
 def relative(path: str, folder: str) -> str | None:
@@ -16,7 +16,7 @@ def relative(path: str, folder: str) -> str | None:
     return str(PurePosixPath(path).relative_to(folder)) if inside else None
 
 
-def places_of_python(spec: JobSpec, python: str) -> list[str]:
+def python_paths(spec: JobSpec, python: str) -> list[str]:
     """Return the paths where a node may have this Python.
 
     Only symlinks to folders are resolved. A venv's `python` is a symlink too, but must stay one.
@@ -35,8 +35,8 @@ def workdirs(spec: JobSpec, host: Host, copy: str | None = None) -> list[str]:
         return [path]
     # The launch folder may be reached through a link that only the launcher has.
     real = os.path.normpath(os.path.join(os.path.realpath(spec.origin.folder), named))
-    places = [place for one in (path, real) for place in _here_or_at_home(spec, one)]
-    return list(dict.fromkeys([*places, *folders_to_make(spec, host)]))
+    locations = [location for one in (path, real) for location in _here_or_at_home(spec, one)]
+    return list(dict.fromkeys([*locations, *folders_to_make(spec, host)]))
 
 
 def folders_to_make(spec: JobSpec, host: Host) -> list[str]:

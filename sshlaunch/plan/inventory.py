@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from sshlaunch.spec.units import format_size
-from sshlaunch.wire.gpus import IDLE_MEMORY
-from sshlaunch.wire.queue import Resources
+from sshlaunch.wire.gpus import IDLE_MEMORY, Resources
 
 
 class Occupant(NamedTuple):
@@ -96,7 +95,7 @@ class Inventory:
     memory: int = 0
     memory_available: int = 0
     found_no_devices: bool = False
-    ledger: str = ""  # equal for nodes that are one machine
+    machine_key: str = ""  # equal for nodes that are one machine
     places: tuple[Holder, ...] = ()
     stamp: int = 0  # changes when a lease or a place comes or goes
 
@@ -110,7 +109,7 @@ class Inventory:
             data["memory"],
             data["memory_available"],
             data["found_no_devices"],
-            data["ledger"],
+            data["machine_key"],
             tuple(map(_read_holder, data["places"])),
             data["stamp"],
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 
-from sshlaunch.errors import Refused
 from sshlaunch.spec.model import Command
+from sshlaunch.wire.errors import Refused
 
 _SWITCHES = {"--module", "--no_python", "--no_local_rank", "--no_ssh", "--no_ssh_check", "-q"}
 _SWITCHES |= {"--force_multi", "--elastic_training", "--save_pid", "--bind_cores_to_rank"}

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sshlaunch.errors import InputError
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.wire.errors import InputError
 
 FORMAT = 1
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from sshlaunch.wire.messages import ContainerFacts, JobFacts, SurveyFacts
+from sshlaunch.wire.prepare import ContainerFacts, JobFacts, SurveyFacts
 from sshlaunch.wire.status import Objection
 
 VISIBLE, PIPES = "CUDA_VISIBLE_DEVICES", "CUDA_MPS_PIPE_DIRECTORY"
@@ -33,7 +33,6 @@ class Facts:
     lacking: Mapping[str, Sequence[int]]
     has_nvidia_smi: bool
     machine: str
-    folder_identity: list[int]
     interfaces: list[Interface]
     preset_interfaces: dict[str, str]
     master_addresses: list[str]  # what --master-addr resolves to there
@@ -177,7 +176,7 @@ class Plan:
         return nodes
 
     def to_json(self) -> dict[str, Any]:
-        """Leave out the history, since the first release refuses a plan with an unknown key."""
+        """Leave out the history, which a job's record keeps beside its plan."""
         own = {name: value for name, value in vars(self).items() if name != "history"}
         return {**own, "nodes": [vars(node) for node in self.nodes]}
 

@@ -10,8 +10,8 @@ import ipaddress
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from sshlaunch.errors import Refused
 from sshlaunch.plan.model import Facts, Interface
+from sshlaunch.wire.errors import Refused
 
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 

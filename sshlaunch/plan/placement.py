@@ -44,7 +44,7 @@ def place_job(
         order.sort(key=lambda position: packing(hosts[position][1]), reverse=True)
     machines: dict[str, list[int]] = {}
     for position in order:
-        machines.setdefault(hosts[position][1].ledger, []).append(position)
+        machines.setdefault(hosts[position][1].machine_key, []).append(position)
     results: dict[int, Grant | Shortfall] = {}
     own: dict[int, Holder] = {}
     pools = [[gpu.uuid for gpu in _pool(*host)] for host in hosts]
@@ -53,7 +53,7 @@ def place_job(
             break
         demand, inventory = hosts[position]
         # One machine may be several nodes, which must not be promised the same things.
-        machine = machines[inventory.ledger] if inventory.ledger else [position]
+        machine = machines[inventory.machine_key] if inventory.machine_key else [position]
         rivals = sum(pools[other] == pools[position] for other in machine if other not in results)
         earlier = [own[other] for other in machine if other in own]
         results[position] = result = place(demand, inventory, earlier, min(rivals, wanted))

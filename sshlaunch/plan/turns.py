@@ -17,7 +17,7 @@ from dataclasses import replace
 from sshlaunch.plan.demand import Demand
 from sshlaunch.plan.inventory import Holder, Inventory
 from sshlaunch.plan.placement import Grant, Shortfall, as_holder, place, spare_cpus, usable_gpus
-from sshlaunch.wire.queue import LeaseRecord, Place
+from sshlaunch.wire.gpus import LeaseRecord, Place
 
 Turn = tuple[int, str]  # a ticket and a job's id
 LAST_TICKET = 1 << 62  # nodes ignore tickets from twice this; a forged one cannot make ours invalid

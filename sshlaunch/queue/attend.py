@@ -9,22 +9,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from sshlaunch.coordinator.lifecycle.run import NO_OUTPUT
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError, LaunchError
-from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.hosts.dialers import plain_dialer
 from sshlaunch.hosts.node import Context, nodes_of, try_on_all
 from sshlaunch.jobs.daemon import make_coordinator
 from sshlaunch.jobs.local import LocalCoordinator
 from sshlaunch.jobs.on_end import run_on_end
 from sshlaunch.jobs.record import Record, Stored, unlock
 from sshlaunch.jobs.writer import RecordWriter
-from sshlaunch.launch.lifecycle.run import NO_OUTPUT
 from sshlaunch.notice import Notice
 from sshlaunch.output.entries import notice_entry
 from sshlaunch.paths import machine_name
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.options import sweep
 from sshlaunch.tasks import in_thread
+from sshlaunch.wire.control import Coordinate
+from sshlaunch.wire.errors import InputError, LaunchError
 
 POLL_SECONDS = 0.25
 UNREACHED_SECONDS = 15.0
@@ -49,9 +50,7 @@ async def attend(record: Record, turn: Turn | None = None) -> Outcome | Returned
     """Follow a job to its end, whoever started it. Only a job with a `turn` is launched."""
     while True:
         try:
-            lock = await in_thread(lambda: record.try_lock() if record.folder.is_dir() else -1)
-            if lock == -1:
-                raise InputError("its record has been removed")
+            lock = await in_thread(lambda: _try_lock(record))
         except (OSError, InputError) as error:
             return Outcome("lost", 255, [Notice("error", str(error))])
         pause = POLL_SECONDS
@@ -66,6 +65,12 @@ async def attend(record: Record, turn: Turn | None = None) -> Outcome | Returned
             finally:
                 unlock(lock)
         await asyncio.sleep(pause)
+
+
+def _try_lock(record: Record) -> int | None:
+    if not record.folder.is_dir():
+        raise InputError("its record has been removed")
+    return record.try_lock()
 
 
 async def _attend_locked(record: Record, turn: Turn | None) -> Outcome | Returned | None:
@@ -84,7 +89,7 @@ async def _attend_locked(record: Record, turn: Turn | None) -> Outcome | Returne
             await in_thread(lambda: _forget_launch(record, stored))
             return Returned(None)
     verdict = await in_thread(record.verdict)
-    return await make_coordinator(record, stored, verdict, {})[0].task
+    return await make_coordinator(record, stored, verdict, Coordinate())[0].task
 
 
 class _Writer(RecordWriter):
@@ -106,8 +111,6 @@ async def _launch(record: Record, stored: Stored, turn: Turn) -> Outcome | Retur
     )
     stored.manifest.ticket = turn.ticket
     writer = _Writer(record, stored)
-    # Otherwise each job of a sweep would make later launches warn that rank 0 has moved.
-    writer.remembers_rank_zero = not stored.manifest.sweep
     coordinator = LocalCoordinator(spec, "launcher", writer)
     coordinator.stop_prompting()
 
@@ -139,7 +142,7 @@ async def _may_have_started(stored: Stored) -> bool:
     if manifest.started or manifest.plan is None:
         return True
     spec = manifest.read_spec()
-    dialer = make_job_dialer(spec, own=False)
+    dialer = plain_dialer(spec)
     dialer.stop_prompting()
     context = Context(spec, dialer, epoch=[0, ""])
     nodes = nodes_of(context, manifest.plan, [NO_OUTPUT] * len(manifest.plan.nodes))

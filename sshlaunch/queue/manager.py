@@ -1,4 +1,4 @@
-"""Keeps the list of jobs, and carries out what `plan.schedule` decides for them."""
+"""Keeps the list of jobs, and carries out what `schedule` decides for them."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from sshlaunch.coordinator.lifecycle.decide import STOPPED
+from sshlaunch.coordinator.prepare.snapshot import snapshot_folder
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.errors import InputError
 from sshlaunch.jobs import pending
 from sshlaunch.jobs.catalogue import Catalogue
 from sshlaunch.jobs.placed import find_placed
-from sshlaunch.jobs.queue_link import Orders
 from sshlaunch.jobs.record import Record
 from sshlaunch.jobs.submission import end_unstarted
-from sshlaunch.launch.lifecycle.decide import STOPPED
-from sshlaunch.launch.prepare.snapshot import snapshot_folder
 from sshlaunch.notice import Notice, count
+from sshlaunch.paths import code_stamp
 from sshlaunch.queue.attend import Returned, Turn, attend
 from sshlaunch.queue.hosts import Hosts
 from sshlaunch.queue.schedule import Start, schedule
@@ -29,6 +28,8 @@ from sshlaunch.queue.submissions import Submission, varying_names
 from sshlaunch.spec.injob import on_hosts_of
 from sshlaunch.ssh import caller
 from sshlaunch.tasks import TaskOwner, in_thread
+from sshlaunch.wire.control import Description, Orders
+from sshlaunch.wire.errors import InputError
 
 TICK_SECONDS = 1.0
 MOST_LAUNCHES, LAUNCH_SECONDS = 8, 3.0  # sshd drops logins if too many come at once
@@ -64,7 +65,7 @@ class Manager:
         for submission in self._submissions.values():
             submission.retry_login()
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         reasons = {}
         for one in self._submissions.values():
             reason = one.hold() or one.batch.reason
@@ -72,7 +73,7 @@ class Manager:
                 reasons[job] = f"behind {count(number, 'job')} of its sweep" if number else reason
         lacking = {key: one.lacking for key, one in self._submissions.items() if one.lacking}
         refusals = {key: one.refusal for key, one in self._submissions.items() if one.refusal}
-        return {"reasons": reasons, "lacking": lacking, "refusals": refusals}
+        return {"stamp": code_stamp(), "reasons": reasons, "lacking": lacking, "refusals": refusals}
 
     def orders(self) -> dict[str, Orders]:
         return {key: one.orders() for key, one in self._submissions.items()}
@@ -85,7 +86,7 @@ class Manager:
     async def scan(self, orders: Mapping[str, Orders], env: Mapping[str, str] | None) -> None:
         async with self._scanning:
             known = set(self._jobs)
-            marked, found = await in_thread(lambda: _read_pending(known))
+            listed, found = await in_thread(lambda: _read_pending(known))
             new = self._take_in(found, env or self._latest_env)
             for key, given in orders.items():
                 if key in self._submissions:
@@ -97,7 +98,7 @@ class Manager:
                     one.after = one.spec.after[0]
                     self._start(self._wait_for_earlier_jobs(one), one)
             for one in self._submissions.values():
-                for job in [job for job in one.batch.waiting if job not in marked]:
+                for job in [job for job in one.batch.waiting if job not in listed]:
                     del one.batch.waiting[job]  # a command has stopped it
                     self._settle(self._start(self._end(job), one))
             if new:
@@ -288,10 +289,10 @@ class _Found(NamedTuple):
 
 def _read_pending(known: set[str]) -> tuple[set[str], list[_Found]]:
     """The submitted jobs that have not ended, and all jobs that are new to us, oldest first."""
-    marked, specs, found = set(pending.listed("jobs")), dict[str, Any](), []
-    for job in {*marked, *pending.listed("on-end")} - known:
+    listed, specs, found = set(pending.listed("jobs")), dict[str, Any](), []
+    for job in {*listed, *pending.listed("on-end")} - known:
         record = Record(job)
-        if job not in marked and record.is_attended():
+        if job not in listed and record.is_attended():
             continue  # its own coordinator runs its --on-end
         try:
             stored = record.load()
@@ -305,7 +306,7 @@ def _read_pending(known: set[str]) -> tuple[set[str], list[_Found]]:
         hosts = {node.host for node in plan.nodes} if plan else None
         name, has_ended = manifest.name or "", bool(stored.outcome)
         found.append(_Found(manifest.created, job, manifest.batch, name, spec, hosts, has_ended))
-    return marked, sorted(found, key=lambda job: job[:2])
+    return listed, sorted(found, key=lambda job: job[:2])
 
 
 def _jobs_of(job_or_sweep: str) -> Iterable[str]:

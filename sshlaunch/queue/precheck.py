@@ -9,18 +9,19 @@ import socket
 import sys
 from dataclasses import replace
 
-from sshlaunch.errors import LoginRefused, Refused
-from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.coordinator.prepare.steps import prepare
+from sshlaunch.coordinator.prepare.survey import refuse_without_torch
+from sshlaunch.coordinator.prepare.waiting import Waiting
+from sshlaunch.hosts.dialers import dialer_for_launch, plain_dialer
 from sshlaunch.hosts.discovery import discover
 from sshlaunch.hosts.node import Context
-from sshlaunch.jobs.local import allow_descriptors, check_before_launch
+from sshlaunch.hosts.session import allow_descriptors
+from sshlaunch.jobs.local import check_before_launch
 from sshlaunch.jobs.record import new_job_id
-from sshlaunch.launch.prepare.steps import prepare
-from sshlaunch.launch.prepare.survey import refuse_without_torch
-from sshlaunch.launch.prepare.waiting import Waiting
 from sshlaunch.notice import Notice, Say
 from sshlaunch.spec.model import Environment, JobSpec
 from sshlaunch.ssh import caller
+from sshlaunch.wire.errors import LoginRefused, Refused
 
 OWN_KEY = "give this machine a key of its own, or let an ssh-agent here hold one"
 
@@ -34,7 +35,7 @@ async def precheck(spec: JobSpec, say: Say) -> Environment:
     allow_descriptors(len(spec.hosts))
     _check_script(spec)
     spec = as_checked(spec)
-    context = Context(spec, make_job_dialer(spec, own=True), epoch=[0, ""])
+    context = Context(spec, dialer_for_launch(spec), epoch=[0, ""])
     try:
         async with prepare(context, new_job_id(), 0, say, waiting=Waiting("check")) as prepared:
             await asyncio.gather(*(node.leave() for node in prepared.nodes))
@@ -90,7 +91,7 @@ def _is_agent_forwarded() -> bool:
 async def _needs_agent(spec: JobSpec) -> bool:
     env = {name: value for name, value in os.environ.items() if name != "SSH_AUTH_SOCK"}
     before = caller.current.set(caller.Caller(env))
-    dialer = make_job_dialer(spec, own=False)
+    dialer = plain_dialer(spec)
     dialer.stop_prompting()
     try:
         found = await discover(dialer, spec.hosts, spec.origin.pythons, spec.ssh.connect_timeout)

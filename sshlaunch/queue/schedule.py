@@ -185,7 +185,7 @@ class _Scheduler:
 
     def _behind_others(self, view: Inventory, claim: Holder) -> Inventory:
         leased = {job.job for job in view.jobs if job.mine and job.settled}
-        ours = [one for one in self._claims.get(view.ledger, []) if one.job not in leased]
+        ours = [one for one in self._claims.get(view.machine_key, []) if one.job not in leased]
         others = turns.places_before(view, (claim.ticket, claim.job), self._owner)
         return turns.behind(view, [*others, *ours])
 
@@ -202,7 +202,7 @@ class _Scheduler:
         for login, claim in claims:
             if claim.gpus or claim.cpus or claim.memory:
                 self._round.places[login].append(claim)
-                self._claims.setdefault(self._hosts[login].inventory.ledger, []).append(claim)
+                self._claims.setdefault(self._hosts[login].inventory.machine_key, []).append(claim)
 
     def _count_in(self, login: Hashable, claim: Holder) -> None:
         """Show a ticket even if the place claims nothing, so that new jobs queue behind it."""

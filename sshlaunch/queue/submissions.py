@@ -9,12 +9,13 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sshlaunch.errors import LaunchError, LoginRefused, NoRoom, Refused, Unreachable
-from sshlaunch.jobs.queue_link import Orders, how_to_supply
+from sshlaunch.jobs.queue_link import how_to_supply
 from sshlaunch.queue.schedule import Batch, Start
 from sshlaunch.queue.watcher import LOCKED_OUT_SECONDS
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
 from sshlaunch.spec.model import JobSpec
+from sshlaunch.wire.control import Orders
+from sshlaunch.wire.errors import LaunchError, LoginRefused, NoRoom, Refused, Unreachable
 
 MOST_TRIES = 6  # for a launch that fails although its hosts seem healthy
 RETRY_SECONDS = 5.0

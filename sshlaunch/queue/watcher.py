@@ -6,23 +6,23 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
-from sshlaunch.errors import LaunchError, LoginRefused, Refused
-from sshlaunch.hosts.connection import make_job_dialer
-from sshlaunch.hosts.node import Context, Node
-from sshlaunch.jobs.record import new_job_id
-from sshlaunch.launch.prepare.reserve import await_change, look
+from sshlaunch.coordinator.prepare.reserve import await_change, look
+from sshlaunch.hosts.connection import Connection
+from sshlaunch.hosts.dialers import plain_dialer
+from sshlaunch.hosts.session import HostSession, Loss
 from sshlaunch.plan.inventory import Holder, Inventory
 from sshlaunch.plan.turns import as_place
 from sshlaunch.queue.schedule import HostState
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.ssh import caller
+from sshlaunch.ssh.base import Dialer
+from sshlaunch.wire.errors import LaunchError, LoginRefused, Refused
+from sshlaunch.wire.gpus import HoldPlaces
 
 SILENCE_SECONDS = 20.0
 IDLE_SECONDS = 3.0  # between looks while we hold no place there
-LONGEST_PAUSE = 15.0
 LOCKED_OUT_SECONDS = 600.0  # more failed logins would get this machine banned
 
 
@@ -39,11 +39,11 @@ class Watcher:
         self.state = HostState(problem="connecting", is_reachable=False)
         self.needs = Needs()
         self.caller: Callable[[], caller.Caller] = caller.caller
-        self._spec = replace(spec, orphan_timeout=SILENCE_SECONDS)
+        self._spec = spec
         self._host = host
         self._owner = owner
         self._changed = changed
-        self._node: Node | None = None
+        self._session: HostSession | None = None
         self._places: list[Holder] = []
         self._sending = asyncio.Lock()
         self._hurry = asyncio.Event()
@@ -51,17 +51,23 @@ class Watcher:
         self._is_retired = False
 
     async def run(self) -> None:
-        pause = 0.5
-        while True:
-            began = time.monotonic()
-            try:
-                await self._watch()
-            except LaunchError as error:
-                self._report(HostState(problem=error.message, is_reachable=False), self._askers)
-                is_new = time.monotonic() - began > 2 * SILENCE_SECONDS
-                pause = 0.5 if is_new else min(2 * pause, LONGEST_PAUSE)
-                self._hurry.clear()
-                await self._rest(LOCKED_OUT_SECONDS if isinstance(error, LoginRefused) else pause)
+        self._session = session = HostSession.of(
+            self._spec, self._new_dialer(), self._host, SILENCE_SECONDS
+        )
+
+        async def on_loss(loss: Loss) -> None:
+            self._report(HostState(problem=loss.error.message, is_reachable=False), self._askers)
+            self._hurry.clear()
+            is_locked_out = isinstance(loss.error, LoginRefused)
+            await self._rest(LOCKED_OUT_SECONDS if is_locked_out else loss.pause)
+            await session.dialer.close()
+            session.dialer = self._new_dialer()
+
+        try:
+            await session.persist(lambda: self._watch(session.link), on_loss)
+        finally:
+            await session.leave()
+            await session.dialer.close()
 
     def hurry(self) -> None:
         self._hurry.set()
@@ -86,48 +92,40 @@ class Watcher:
 
     async def send_places(self) -> None:
         async with self._sending:
-            if node := self._node:
+            if self._session and self._session.is_linked:
                 places = list(map(as_place, self._places))
                 with contextlib.suppress(LaunchError):  # the next look reports the error
-                    await node.agent.call(
-                        {"op": "hold_places", "owner": self._owner, "places": places}
-                    )
+                    await self._session.link.call(HoldPlaces(owner=self._owner, places=places))
 
-    async def _watch(self) -> None:
+    def _new_dialer(self) -> Dialer:
+        """Each login uses the variables of the latest command, which may have a new ssh-agent."""
         caller.current.set(self.caller())
-        dialer = make_job_dialer(self._spec, own=False)
+        dialer = plain_dialer(self._spec)
         dialer.stop_prompting()
-        node = Node(Context(self._spec, dialer, epoch=[0, ""]), self._host, f"{new_job_id()}.0.0")
-        try:
-            await node.connect("create", {})
-            self._node = node
-            while True:
-                await self._look(node)
-        finally:
-            self._node = None
-            await node.leave()
-            await dialer.close()
+        return dialer
 
-    async def _look(self, node: Node) -> None:
+    async def _watch(self, link: Connection) -> None:
+        while True:
+            await self._look(link)
+
+    async def _look(self, link: Connection) -> None:
         self._hurry.clear()
         askers, began = list(self._askers), time.monotonic()
         try:
-            state = HostState(await look(node, *self.needs))
+            state = HostState(await look(link, *self.needs))
         except Refused as error:
-            if node.status.get("phase") != "preparing":
-                raise
             state = HostState(Inventory(), error.message)
         took = time.monotonic() - began
         self._report(state, askers)
         if self._places:
             await self.send_places()  # renew the places, or they would expire
-        if not state.inventory.ledger:
+        if not state.inventory.machine_key:
             return await self._rest(IDLE_SECONDS)
         least = 0.0 if self._places or askers else IDLE_SECONDS
 
         async def hurry_at_a_change() -> None:
             with contextlib.suppress(LaunchError):  # the next look reports the error
-                await await_change(node, state.inventory, took, least)
+                await await_change(link, state.inventory, took, least)
             self.hurry()
 
         change = asyncio.create_task(hurry_at_a_change())

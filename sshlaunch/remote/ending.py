@@ -1,4 +1,4 @@
-"""How a chore ended on each host, and the one report and exit status for all. No I/O."""
+"""How a command ended on each host, and the one report and exit status for all. No I/O."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from sshlaunch.diagnose.verdict import TIMED_OUT
 from sshlaunch.diagnose.withheld import hint_for_withheld
-from sshlaunch.errors import LaunchError, Unreachable
 from sshlaunch.notice import Notice
 from sshlaunch.remote.tally import describe_failed_hosts
 from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
+from sshlaunch.wire.errors import LaunchError, Unreachable
 from sshlaunch.wire.status import Status
 
 # Programs start these for their own later use, and start them again when they are missing.

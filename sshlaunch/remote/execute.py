@@ -10,20 +10,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sshlaunch.errors import InputError, LaunchError, Refused, Unreachable
-from sshlaunch.hosts.connection import make_job_dialer
+from sshlaunch.coordinator.prepare.code import CodeCheck
+from sshlaunch.coordinator.prepare.container import showing_pulls
+from sshlaunch.coordinator.prepare.start import order_to_run, spool_limit
+from sshlaunch.coordinator.prepare.survey import survey, survey_request
+from sshlaunch.hosts.dialers import dialer_for_launch
 from sshlaunch.hosts.node import Context, Node
-from sshlaunch.jobs.local import allow_descriptors
+from sshlaunch.hosts.session import allow_descriptors
 from sshlaunch.jobs.record import new_job_id
-from sshlaunch.launch.prepare.code import CodeCheck
-from sshlaunch.launch.prepare.container import showing_pulls
-from sshlaunch.launch.prepare.start import spool_limit
-from sshlaunch.launch.prepare.survey import survey, survey_request
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.output.entries import Entry, notice_entry
 from sshlaunch.plan.build import Member, build_plan
 from sshlaunch.plan.differences import same_machines
-from sshlaunch.plan.environment import STALE
+from sshlaunch.plan.environment import STALE, NodeVariables
 from sshlaunch.plan.folders import folders_to_make
 from sshlaunch.plan.images import about_images
 from sshlaunch.plan.model import Facts, Interface, Share
@@ -33,9 +32,9 @@ from sshlaunch.spec.checks import Objection, enforce
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import format_duration
 from sshlaunch.tasks import TaskOwner, in_thread
-from sshlaunch.wire.frames import NO_RANK
-from sshlaunch.wire.messages import Start
-from sshlaunch.wire.status import Result, Stop
+from sshlaunch.wire.errors import InputError, LaunchError, Refused, Unreachable
+from sshlaunch.wire.job import Input, Release, Start, StopJob
+from sshlaunch.wire.status import Stop
 
 if TYPE_CHECKING:
     from sshlaunch.jobs.forward import Ports
@@ -43,25 +42,23 @@ if TYPE_CHECKING:
 TICK_SECONDS = 0.5
 CLOSED_LINK_SECONDS = 15.0  # by then the agent has stopped the command
 FOLDING_SECONDS = 0.2  # how long a remark waits, so that equal remarks of hosts are merged
-# An agent needs a verdict before it deletes its output. Nobody reads the verdict of `exec`.
-_OVER: Result = {"state": "stopped", "exit_code": 0, "report": [], "unreached": []}
 
 
-class Chore:
+class Exec:
     def __init__(self, spec: JobSpec, emit: Callable[[Entry], None]) -> None:
         if spec.stdin is not None and spec.stdin >= len(spec.hosts):
             hint = f"use 0 to {len(spec.hosts) - 1}"
             raise InputError(f"--stdin {spec.stdin}: there is no host with that number", hint)
         allow_descriptors(len(spec.hosts))
         self._spec = spec = replace(spec, per_rank=True)  # so a Python script needs no torchrun
-        self._spool_cap = spool_limit()
+        spool_limit()  # refuse a bad value before any login
         self._show = emit
         self._ports: Ports | None = None
         if spec.forward:
             from sshlaunch.jobs import forward
 
             self._ports = forward.Ports(spec.forward)
-        self.context = Context(spec, make_job_dialer(spec, own=True), self._emit, epoch=[0, ""])
+        self.context = Context(spec, dialer_for_launch(spec), self._emit, epoch=[0, ""])
         self.context.dialer.say = self._say
         self.connected = asyncio.Event()  # no login will ask for the terminal any more
         # Each host gets its own job id: one machine may be several hosts, which end separately.
@@ -111,9 +108,7 @@ class Chore:
         while node not in self._endings:
             with contextlib.suppress(LaunchError):
                 if node.status.get("started"):
-                    await node.agent.call(
-                        {"op": "input", "token": token, "debugger": None, "data": data}
-                    )
+                    await node.agent.call(Input(token=token, debugger=None, data=data))
                     return
             await asyncio.sleep(0.05)
 
@@ -141,7 +136,7 @@ class Chore:
                 await self._all_ended.wait()
             await link.close()
             if node.drained:
-                node.order({"op": "release", "result": _OVER, "everyone": True})
+                node.order(Release(is_last=True))
             await node.leave()
 
     async def _prepare(self, node: Node) -> Facts:
@@ -154,7 +149,7 @@ class Chore:
                 self.context.dialer.stop_prompting()
                 self.connected.set()
         request = survey_request(spec, node.host, code=self._code.request_for(node.host))
-        request["to_make"] = folders_to_make(spec, node.host)
+        request.to_make = folders_to_make(spec, node.host)
         try:
             facts = await survey(spec, node, request)
         except Refused as error:
@@ -181,34 +176,11 @@ class Chore:
         plan = build_plan(replace(spec, stdin=None), "", 0, alone, no_network, 0)
         asked_for = {*spec.environment.explicit, *node.host.env}
         mentioned = {name: spec.environment.unsent[name] for name in facts.mentioned}
-        place = {"node_rank": str(node.rank), "nnodes": str(len(self._nodes))}
-        return {
-            "op": "start",
-            "attempt": 0,
-            "node": node.rank,
-            "argv": plan.nodes[0].argv,
-            "defaults": {"PYTHONUNBUFFERED": "1", **place, **mentioned},
-            # The agent sees a job with one node. The command does not get this variable.
-            "env": {"SSHLAUNCH_NODES": "alone"},
-            "unset": ["SSHLAUNCH_NODES", *(name for name in STALE if name not in asked_for)],
-            "processes": [{"rank": NO_RANK, "env": {}, "stdin": spec.stdin == node.rank}],
-            "per_rank": False,
-            "torchrun": False,
-            "hook": False,
-            "allow": list(spec.allow),
-            "has_unsent_input": spec.has_unsent_input,
-            "warm": None,
-            "grace": spec.grace,
-            "timeout": spec.timeout,
-            "hang_timeout": None,
-            "has_spares": False,
-            "detached": False,
-            "spool_cap": self._spool_cap,
-            "link": None,
-            "neighbours": [],
-            "handover": "",
-            "data": b"",  # with no manifest, the node keeps no record
-        }
+        position = {"node_rank": str(node.rank), "nnodes": str(len(self._nodes))}
+        defaults = {"PYTHONUNBUFFERED": "1", **position, **mentioned}
+        unset = ["SSHLAUNCH_NODES", *(name for name in STALE if name not in asked_for)]
+        variables = NodeVariables(defaults, {}, unset, {})
+        return order_to_run(spec, node.rank, plan.nodes[0].argv, variables, spec.stdin == node.rank)
 
     async def _watch(self, node: Node) -> Ending:
         waker, ordered, down_since = self._wakers[node.rank], None, None
@@ -222,7 +194,7 @@ class Chore:
             if self._stop and ordered != (self._stop, node.agent):
                 ordered, (code, hurry) = (self._stop, node.agent), self._stop
                 cause: Stop = {"reason": "user", "code": code}
-                node.order({"op": "stop", "cause": cause, "cancel": True, "hurry": hurry})
+                node.order(StopJob(cause=cause, cancel=True, hurry=hurry))
             waker.clear()
             await waker.wait()
         for text in node.status.get("warnings", ()):

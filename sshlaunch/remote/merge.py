@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from sshlaunch.files.tree import OURS, Entry
+from sshlaunch.files.disk import OURS
+from sshlaunch.wire.copy import Entry
 
 
 class Found(NamedTuple):
@@ -62,20 +63,20 @@ def lay_out(
     for name in versions:
         while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
-    places, clashes = [], []
+    layout, clashes = [], []
     for name, found in versions.items():
         if len(found) == 1 and name not in folders:
-            places.append((name, found[0]))
+            layout.append((name, found[0]))
             continue
-        places += [(name, one) for one in found if one.entry.is_folder][:1]
+        layout += [(name, one) for one in found if one.entry.is_folder][:1]
         others = [one for one in found if not one.entry.is_folder]
         contents = {one.entry.link or digests.get((one.node, name), one.node) for one in others}
         if len(contents) == 1 and others == found and name not in folders:
-            places.append((name, others[0]))
+            layout.append((name, others[0]))
         elif others:
             clashes.append(name)
-            places += [(f"{labels[one.node]}/{name}", one) for one in others]
-    return places, clashes
+            layout += [(f"{labels[one.node]}/{name}", one) for one in others]
+    return layout, clashes
 
 
 def label_hosts(hosts: Sequence[str]) -> list[str]:

@@ -5,27 +5,29 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from sshlaunch.errors import InputError, LaunchError, Refused
-from sshlaunch.files import tree
-from sshlaunch.files.tree import Entry
+from sshlaunch.files import disk, tree
 from sshlaunch.files.writer import Writer
+from sshlaunch.hosts.connection import Connection
+from sshlaunch.hosts.copier import answers, copy, pages, read_from, write_here
+from sshlaunch.hosts.session import HostSession, sessions_to
+from sshlaunch.hosts.sharing import SharingTest
 from sshlaunch.notice import LINES_SHOWN, Notice, Say, count
 from sshlaunch.remote import merge
-from sshlaunch.remote.link import BUSY_HOSTS, TRIES, Link, links_to, pages
 from sshlaunch.remote.merge import Found
+from sshlaunch.remote.reconnect import BUSY_HOSTS, SILENCE_SECONDS, persist
 from sshlaunch.remote.tally import Tally, describe_amount, describe_failures, listing
 from sshlaunch.remote.target import Target
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import in_thread
-from sshlaunch.wire import Refusal, transfer
+from sshlaunch.wire.copy import Batch, Digest, Entry, ListFiles, Piece, Wanted
+from sshlaunch.wire.errors import DiskFull, InputError, LaunchError, Refused
 
 HERE = -1  # the launcher's number, when it claims the target folder
 
-Places = list[tuple[str, Found]]
+Layout = list[tuple[str, Found]]
 
 
 class Pull:
@@ -38,9 +40,9 @@ class Pull:
         self._folders = [host.workdir or "" for host in job.hosts]
         self._paths = [_inside(path, self._folders) for path in paths]
         self._target = Target(to, overwrite)
-        self._mark = tree.OURS + os.urandom(8).hex()
+        self._sharing = SharingTest()
         self._busy = asyncio.Semaphore(BUSY_HOSTS)
-        self._links: list[Link] = []
+        self._sessions: list[HostSession] = []
         self._listings: dict[int, list[Entry]] = {}
         self._disks: dict[int, int] = {}
         self._digests: dict[tuple[int, str], str] = {}
@@ -50,56 +52,44 @@ class Pull:
         self._clashes: list[str] = []
         self._conflicts: list[str] = []
         self._outward: list[str] = []
-        self._full: Refusal | None = None
+        self._full: Refused | None = None
 
     async def run(self) -> tuple[int, list[Notice]]:
         """The exit status and the report."""
-        async with links_to(self._job, self._say) as self._links:
-            mark = f"{self._target.folder}/{self._mark}"
+        async with sessions_to(self._job, self._job.hosts, SILENCE_SECONDS) as self._sessions:
+            self._sessions[0].dialer.say = self._say
+            marker = f"{self._target.folder}/{self._sharing.marker}"
             try:
-                tree.claim(mark, HERE)
+                disk.claim(marker, HERE)
                 await asyncio.gather(self._on_each(self._list), in_thread(self._target.load))
             finally:
-                tree.remove(mark)
+                tree.remove(marker)
             due = await self._choose(await self._merge())
             try:
-                await self._on_each(lambda link: self._fetch(link, due.get(link.number, {})))
+                await self._on_each(lambda node, link: self._fetch(node, link, due.get(node, {})))
             finally:
                 self._target.save()
         return self._report()
 
-    async def _on_each(self, work: Callable[[Link], Awaitable[None]]) -> None:
-        async def on_one(link: Link, tally: Tally) -> None:
+    async def _on_each(self, work: Callable[[int, Connection], Awaitable[None]]) -> None:
+        async def on_one(number: int) -> None:
+            session, tally = self._sessions[number], self.tallies[number]
             try:
                 if not tally.error:
-                    await link.persist(lambda: work(link))
+                    await persist(session, tally, self._say, lambda: work(number, session.link))
             except LaunchError as error:
                 tally.error, tally.left = error, 0
 
-        await asyncio.gather(*map(on_one, self._links, self.tallies))
+        await asyncio.gather(*map(on_one, range(len(self._sessions))))
 
-    async def _list(self, link: Link) -> None:
-        number, folder = link.number, self._folders[link.number]
-        claimed: transfer.Claimed = await link.call(
-            {"op": "claim", "folder": folder, "mode": None, "mark": self._mark, "number": number}
-        )
+    async def _list(self, number: int, link: Connection) -> None:
+        folder = self._folders[number]
+        first = await self._sharing.claim(link, folder, number)
         entries: dict[str, Entry] = {}  # paths may overlap
         problems = self.tallies[number].problems
-        is_over = False
-
-        def requests() -> Iterator[transfer.ListFiles]:
-            while not is_over:
-                yield {
-                    "op": "list_files",
-                    "folder": folder,
-                    "paths": self._paths,
-                    "age": time.time() - self._created,
-                    "mark": self._mark,
-                }
-
-        def take(_: transfer.ListFiles, page: transfer.Listed) -> None:
-            nonlocal is_over
-            is_over = len(page["entries"]) < tree.PAGE
+        age, marker = time.time() - self._created, self._sharing.marker
+        request = ListFiles(folder=folder, paths=self._paths, age=age, marker=marker)
+        async for page in answers(link, [], then=request):
             problems.update((name, why) for name, why, _ in page["problems"])
             for entry in map(Entry._make, page["entries"]):
                 if objection := merge.objection(entry):
@@ -107,24 +97,25 @@ class Pull:
                 else:
                     entries[entry.name] = entry
             self._found.update(page["found"])
-            if claimed["first"] != HERE:
+            if first != HERE:
                 self._older = max(self._older, page["older"])
-
-        await link.stream(requests(), take)
+            if len(page["entries"]) < tree.PAGE:
+                break
         self._has_entries |= bool(entries)
-        self._listings[number], self._disks[number] = [*entries.values()], claimed["first"]
+        self._listings[number] = list(entries.values())
+        self._disks[number] = number if first is None else first
 
-    async def _merge(self) -> Places:
+    async def _merge(self) -> Layout:
         # Among equal files the first is used, so nodes that share the target folder go first.
         order = sorted(self._listings, key=lambda node: (self._disks[node] != HERE, node))
         listings = {node: self._listings.pop(node) for node in order}
         versions = await in_thread(lambda: merge.collect(self._made_there(listings), self._disks))
         await self._ask_for_digests(merge.look_alikes(versions))
         labels = merge.label_hosts([host.host for host in self._job.hosts])
-        places, self._clashes = await in_thread(
+        layout, self._clashes = await in_thread(
             lambda: merge.lay_out(versions, self._digests, labels)
         )
-        return places
+        return layout
 
     def _made_there(self, listings: dict[int, list[Entry]]) -> dict[int, list[Entry]]:
         """If the target is a node's own folder, drop from its listing what earlier pulls wrote."""
@@ -138,23 +129,21 @@ class Pull:
             if (node, entry.name) not in self._digests:
                 names.setdefault(node, []).append(entry.name)
 
-        async def ask(link: Link) -> None:
-            for page in pages(names.get(link.number, [])):
-                answer: transfer.Digests = await link.call(
-                    {"op": "digest", "folder": self._folders[link.number], "names": page}
-                )
-                self._digests.update(((link.number, k), v) for k, v in answer["digests"].items())
+        async def ask(number: int, link: Connection) -> None:
+            for page in pages(names.get(number, [])):
+                answer = await link.call(Digest(folder=self._folders[number], names=page))
+                self._digests.update(((number, k), v) for k, v in answer["digests"].items())
 
         await self._on_each(ask)
 
-    async def _choose(self, places: Places) -> dict[int, dict[str, tuple[str, Entry]]]:
-        """Choose the files to copy, as {node: {name on the node: (local name, entry)}}."""
-        due: dict[int, dict[str, tuple[str, Entry]]] = {}
+    async def _choose(self, layout: Layout) -> dict[int, dict[str, Entry]]:
+        """Choose the files to copy from each node, by their names here."""
+        due: dict[int, dict[str, Entry]] = {}
         taken: set[str] = set()
 
-        def sort_out(places: Places, differs: bool) -> Places:
+        def sort_out(layout: Layout, differs: bool) -> Layout:
             alike = []
-            for name, found in places:
+            for name, found in layout:
                 if not differs and not self._is_free(name, found, taken):
                     continue
                 try:
@@ -163,7 +152,7 @@ class Pull:
                     self.tallies[found.node].problems[name] = f"cannot write it: {error.strerror}"
                     continue
                 if verdict == "write":
-                    due.setdefault(found.node, {})[found.entry.name] = name, found.entry
+                    due.setdefault(found.node, {})[name] = found.entry
                 elif verdict == "compare":
                     alike.append((name, found))
                 elif verdict == "conflict":
@@ -172,7 +161,7 @@ class Pull:
                     self._same += not found.entry.is_folder
             return alike
 
-        alike = await in_thread(lambda: sort_out(places, differs=False))
+        alike = await in_thread(lambda: sort_out(layout, differs=False))
         paths = [f"{self._target.folder}/{name}" for name, _ in alike]
         ours, _ = await asyncio.gather(
             in_thread(lambda: [tree.digest(path) for path in paths]),
@@ -186,7 +175,7 @@ class Pull:
         self._same += len(alike) - len(others)
         await in_thread(lambda: sort_out(others, differs=True))
         for node, chosen in due.items():
-            self.tallies[node].left = sum(entry.size for _, entry in chosen.values())
+            self.tallies[node].left = sum(entry.size for entry in chosen.values())
         return due
 
     def _is_free(self, name: str, found: Found, taken: set[str]) -> bool:
@@ -207,77 +196,48 @@ class Pull:
             return True
         return False
 
-    async def _fetch(self, link: Link, due: dict[str, tuple[str, Entry]]) -> None:
+    async def _fetch(self, number: int, link: Connection, due: dict[str, Entry]) -> None:
         """Fetch the files. Remove finished ones from `due`, so that a reconnect skips them."""
-        tally, target, writer = self.tallies[link.number], self._target, Writer(self._target.folder)
-        theirs = {name: entry.name for name, entry in due.values()}
+        tally, target, writer = self.tallies[number], self._target, Writer(self._target.folder)
+        theirs = {name: entry.name for name, entry in due.items()}
 
-        def placed(piece: transfer.Piece, info: os.stat_result | None) -> None:
-            target.note_written(piece[0], piece[7], piece[3], info)
-            tally.problems.pop(piece[0], None)
-            del due[theirs[piece[0]]]
+        def placed(piece: Piece, info: os.stat_result | None) -> None:
+            target.note_written(piece.name, piece.crc, piece.mtime, info)
+            del due[piece.name]
+
+        def copied(batch: Batch) -> None:
+            target.save()
+            tally.add(batch)
+            if self._full:
+                raise self._full
 
         writer.may_place, writer.on_placed = target.is_as_judged, placed
         try:
             async with self._busy:
                 self._make_links(writer, tally, due)
-                for _ in range(TRIES):
-                    for name, why, may_pass in await self._read(link, writer, due) if due else ():
-                        tally.problems[name] = why
-                        if not may_pass:
-                            due.pop(theirs[name], None)
-        except Refusal as refusal:
-            self._full = refusal
+                wanted = [
+                    Wanted(name, one.size, one.mtime, writer.kept(name, one.size, one.mtime))
+                    for name, one in due.items()
+                ]
+                tally.left = sum(one.size for one in wanted)
+                if wanted and not self._full:
+                    source = read_from(link, self._folders[number], theirs.__getitem__)
+                    tally.problems |= await copy(wanted, source, write_here(writer), copied)
+        except DiskFull as error:
+            self._full = error
         finally:
             writer.close()
         tally.left = 0
 
-    def _make_links(self, writer: Writer, tally: Tally, due: dict[str, tuple[str, Entry]]) -> None:
-        for name, entry in [one for one in due.values() if not one[1].is_file]:
-            del due[entry.name]
+    def _make_links(self, writer: Writer, tally: Tally, due: dict[str, Entry]) -> None:
+        for name in [name for name, entry in due.items() if not entry.is_file]:
+            entry = due.pop(name)
             try:
                 writer.make_link(name, entry.link)
                 self._target.note_written(name, 0, 0)
                 tally.files.add(name)
             except OSError as error:
-                tally.problems[name] = writer.problem(name, error)[1]
-
-    async def _read(
-        self, link: Link, writer: Writer, due: dict[str, tuple[str, Entry]]
-    ) -> list[transfer.Problem]:
-        tally, folder = self.tallies[link.number], self._folders[link.number]
-        wanted = [
-            (entry.name, entry.size, entry.mtime, writer.kept(name, entry.size, entry.mtime))
-            for name, entry in due.values()
-        ]
-        tally.left = sum(one[1] for one in wanted)
-        problems: list[transfer.Problem] = []
-        is_over = False
-
-        def reads() -> Iterator[transfer.Read]:
-            for page in pages(wanted):
-                yield {"op": "read", "folder": folder, "wanted": page}
-            while not is_over:
-                yield {"op": "read", "folder": folder, "wanted": []}
-
-        def take(_: transfer.Read, batch: transfer.Batch) -> None:
-            nonlocal is_over
-            is_over = not (batch["pieces"] or batch["problems"])
-            if self._full:
-                raise self._full
-            try:
-                for one in cast(list[list[Any]], [*batch["pieces"], *batch["problems"]]):
-                    # Use the local name. JSON has turned the tuples into lists.
-                    one[0] = due[one[0]][0]
-            except KeyError:
-                raise Refused("it sent a file that was not asked for") from None
-            problems.extend([*batch["problems"], *writer.write(batch)])
-            self._target.save()
-            tally.add(batch["pieces"])
-            link.moved = tally.sent
-
-        await link.stream(reads(), take)
-        return problems
+                tally.problems[name] = writer.problem(name, error).why
 
     def _report(self) -> tuple[int, list[Notice]]:
         names = [host.host for host in self._job.hosts]
@@ -310,7 +270,7 @@ class Pull:
             report.append(
                 Notice("warning", text, "to copy a link's target, name the link as a PATH")
             )
-        if error := self._target.ledger_error:
+        if error := self._target.save_error:
             text = f"cannot record which files were pulled ({error.strerror})"
             report.append(
                 Notice("warning", f"{text}, so a later pull will not replace these files")

@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from sshlaunch.errors import InputError, LaunchError, Refused
-from sshlaunch.files.reader import read_batches
-from sshlaunch.files.tree import OURS, Entry, digest, short_name, walk
-from sshlaunch.jobs.record import state_folder
+from sshlaunch.files.disk import write_json
+from sshlaunch.files.tree import digest, walk
+from sshlaunch.hosts.connection import Connection
+from sshlaunch.hosts.copier import copy, pages, read_here, write_to
+from sshlaunch.hosts.session import HostSession, sessions_to
+from sshlaunch.hosts.sharing import SharingTest
 from sshlaunch.notice import Notice, Say, count, fold_by_text
+from sshlaunch.paths import pushed_path
 from sshlaunch.plan.folders import folders_to_make, workdirs
-from sshlaunch.remote.link import BUSY_HOSTS, TRIES, Link, links_to, pages
+from sshlaunch.remote.reconnect import BUSY_HOSTS, SILENCE_SECONDS, persist
 from sshlaunch.remote.tally import Tally, describe_amount, describe_failures, printable
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import in_thread, join
-from sshlaunch.wire import transfer
+from sshlaunch.wire.copy import Entry, Locate, MakeFolder, Needs, Offer, Problem, Wanted
+from sshlaunch.wire.errors import InputError, LaunchError, Refused
 
 
 class Sources:
     """The files and folders to copy. For a single folder, names are relative to that folder."""
 
     def __init__(self, paths: Sequence[str]) -> None:
-        self.problems: list[transfer.Problem] = []
+        self.problems: list[Problem] = []
         self._paths: dict[str, str] = {}  # name at the destination -> local path
         for path in paths:
             try:
@@ -74,7 +79,7 @@ class Push:
         self.tallies = [Tally() for _ in spec.hosts]
         self._spec, self._dest, self._say = spec, dest, say
         self._sources = Sources(sources)
-        self._mark = OURS + os.urandom(8).hex()
+        self._sharing = SharingTest()
         self._busy = asyncio.Semaphore(BUSY_HOSTS)
         self._disks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._served: dict[int, str] = {}  # by disk: the host through which it got the files
@@ -86,33 +91,36 @@ class Push:
     async def run(self) -> tuple[int, list[Notice]]:
         """The exit status and the report."""
         self._scan = asyncio.create_task(in_thread(self._sources.scan))
-        async with links_to(self._spec, self._say) as links:
-            await asyncio.gather(*map(self._push_to, links, self.tallies))
-        named = [(link.name, self.tallies[link.number]) for link in links]
+        async with sessions_to(self._spec, self._spec.hosts, SILENCE_SECONDS) as sessions:
+            sessions[0].dialer.say = self._say
+            await asyncio.gather(*map(self._push_to, itertools.count(), sessions))
+        named = [(one.name, tally) for one, tally in zip(sessions, self.tallies, strict=True)]
         code, failures = describe_failures(named)
         return code, [*(Notice("info", one) for one in fold_by_text(self._outcomes)), *failures]
 
-    async def _push_to(self, link: Link, tally: Tally) -> None:
+    async def _push_to(self, number: int, session: HostSession) -> None:
+        tally, say = self.tallies[number], self._say
         try:
-            place = await link.persist(lambda: self._locate(link))
-            outcome = await link.persist(lambda: self._copy(link, tally, *place))
-            self._outcomes.append((link.name, printable(outcome)))
+            target = await persist(session, tally, say, lambda: self._locate(number, session))
+            outcome = await persist(
+                session, tally, say, lambda: self._copy(number, session, *target)
+            )
+            self._outcomes.append((session.name, printable(outcome)))
         except LaunchError as error:
             tally.error = error
-        self._located(link, None)
+        self._located(number, None)
         tally.left = 0
 
-    async def _locate(self, link: Link) -> tuple[str, str | None]:
+    async def _locate(self, number: int, session: HostSession) -> tuple[str, str | None]:
         """The folder to write in, and the name that a lone file gets there."""
         sources, dest = self._sources, self._dest
-        found: transfer.Located = await link.call(
-            {
-                "op": "locate",
-                "path": dest,
-                "folders": workdirs(self._spec, link.host),
-                "to_make": folders_to_make(self._spec, link.host),
-                "home": self._spec.origin.home,
-            }
+        found = await session.link.call(
+            Locate(
+                path=dest,
+                folders=workdirs(self._spec, session.host),
+                to_make=folders_to_make(self._spec, session.host),
+                home=self._spec.origin.home,
+            )
         )
         path = found["path"]
         must_be_folder = os.path.basename(dest) in ("", ".", "..", "~")
@@ -123,25 +131,25 @@ class Push:
         if not sources.is_lone_folder:
             is_inside = must_be_folder or found["is_folder"]
             return (path, sources.lone_name) if is_inside else os.path.split(path)
-        if must_be_folder or not await self._is_the_copy(link, path, found["is_folder"]):
+        if must_be_folder or not await self._is_the_copy(number, path, found["is_folder"]):
             path = os.path.normpath(os.path.join(path, sources.lone_name))
         return path, None
 
-    def _located(self, link: Link, has_dest: bool | None) -> None:
-        self._has_dest.setdefault(link.number, has_dest)
+    def _located(self, number: int, has_dest: bool | None) -> None:
+        self._has_dest.setdefault(number, has_dest)
         if len(self._has_dest) == len(self.tallies):
             self._all_located.set()
 
-    async def _is_the_copy(self, link: Link, path: str, exists: bool) -> bool:
+    async def _is_the_copy(self, number: int, path: str, exists: bool) -> bool:
         """Whether DEST itself becomes the copy of the folder.
 
         As with cp, a folder goes inside a DEST that exists. But a repeated push must not nest.
         """
-        note = state_folder() / "pushed" / short_name(f"{self._sources.lone_path}\0{path}")
+        note = pushed_path(self._sources.lone_path, path)
         if os.path.basename(path) == self._sources.lone_name or os.path.exists(note):
-            self._located(link, None)
+            self._located(number, None)
             return True
-        self._located(link, exists)
+        self._located(number, exists)
         await self._all_located.wait()
         if {True, False} <= set(self._has_dest.values()):
             source, dest = self._sources.lone_name, self._dest
@@ -151,79 +159,51 @@ class Push:
             )
         if not exists:
             with contextlib.suppress(OSError):
-                state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-                note.parent.mkdir(exist_ok=True)
-                note.touch()
+                write_json(note, None)
         return not exists
 
-    async def _copy(self, link: Link, tally: Tally, folder: str, name: str | None) -> str:
-        claimed: transfer.Claimed = await link.call(
-            {
-                "op": "claim",
-                "folder": folder,
-                "mode": self._sources.folder_mode,
-                "mark": self._mark,
-                "number": link.number,
-            }
-        )
-        entries, disk = await join(self._scan), claimed["first"]
+    async def _copy(self, number: int, session: HostSession, folder: str, name: str | None) -> str:
+        tally, link = self.tallies[number], session.link
+        await link.call(MakeFolder(folder=folder, mode=self._sources.folder_mode))
+        first = await self._sharing.claim(link, folder, number)
+        entries, disk = await join(self._scan), number if first is None else first
         if name:
             entries = [entry._replace(name=name) for entry in entries]
-        if disk == link.number:
+        if disk == number:
             tally.left = sum(entry.size for entry in entries)
         # Hosts that share a disk take turns, so all but the first find that nothing is missing.
         async with self._disks[disk], self._busy:
-            tally.problems = {name: why for name, why, _ in self._sources.problems}
-            due = entries
-            for _ in range(TRIES):
-                problems = await self._send(link, tally, folder, due)
-                tally.problems.update((name, why) for name, why, _ in problems)
-                again = {name for name, _, may_pass in problems if may_pass}
-                if not (due := [entry for entry in due if entry.name in again]):
-                    break
-            through = self._served.setdefault(disk, link.name)
+            tally.problems = {one.name: one.why for one in self._sources.problems}
+            wanted = await self._offer(link, tally, folder, entries)
+            tally.left = sum(one.size for one in wanted)
+            source = read_here(self._sources.path_of)
+            tally.problems |= await copy(wanted, source, write_to(link, folder), tally.add)
+            through = self._served.setdefault(disk, session.name)
         where = os.path.join(folder, name) if name else folder
         files = {entry.name for entry in entries if not entry.is_folder}
         below = tuple(f"{name}/" for name in tally.problems)
         same = sum(not one.startswith(below) for one in files - tally.files - tally.problems.keys())
-        if not tally.files and through != link.name:
+        if not tally.files and through != session.name:
             return f"shares {where} with {through}"
         unchanged = f"; {count(same, 'file')} unchanged" if same else ""
         return f"copied {describe_amount([tally])} to {where}{unchanged}"
 
-    async def _send(
-        self, link: Link, tally: Tally, folder: str, entries: list[Entry]
-    ) -> list[transfer.Problem]:
-        problems: list[transfer.Problem] = []
-        wanted: list[transfer.Wanted] = []
+    async def _offer(
+        self, link: Connection, tally: Tally, folder: str, entries: list[Entry]
+    ) -> list[Wanted]:
+        wanted: list[Wanted] = []
         for page in pages(entries):
             digests: dict[str, str] = {}
             while page:
-                needs: transfer.Needs = await link.call(
-                    {"op": "offer", "folder": folder, "entries": page, "digests": digests}
-                )
+                needs = await link.call(Offer(folder=folder, entries=page, digests=digests))
                 _require_offered(needs, page)
-                wanted += needs["wanted"]
-                problems += needs["problems"]
+                wanted += map(Wanted._make, needs["wanted"])
+                tally.problems.update((name, why) for name, why, _ in needs["problems"])
                 tally.files.update(needs["links"])
                 doubtful = set() if digests else set(needs["doubtful"])
                 digests = await in_thread(self._digest_all(doubtful)) if doubtful else {}
                 page = [entry for entry in page if entry.name in doubtful]
-        for name, *_ in wanted:
-            tally.problems.pop(name, None)
-        tally.left = sum(one[1] for one in wanted)
-
-        def writes() -> Iterator[transfer.Write]:
-            for batch in read_batches(wanted, self._sources.path_of):
-                yield {"op": "write", "folder": folder, **batch}
-
-        def take(write: transfer.Write, written: transfer.Written) -> None:
-            problems.extend([*write["problems"], *written["problems"]])
-            tally.add(write["pieces"])
-            link.moved = tally.sent
-
-        await link.stream(writes(), take)
-        return problems
+        return wanted
 
     def _digest_all(self, names: set[str]) -> Callable[[], dict[str, str]]:
         def digest_all() -> dict[str, str]:
@@ -235,7 +215,7 @@ class Push:
         return digest_all
 
 
-def _require_offered(needs: transfer.Needs, offered: list[Entry]) -> None:
+def _require_offered(needs: Needs, offered: list[Entry]) -> None:
     """Refuse a file that was not offered, so that a node cannot read any file of the launcher."""
     names = {entry.name for entry in offered if entry.is_file}
     if not names.issuperset([*(one[0] for one in needs["wanted"]), *needs["doubtful"]]):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sshlaunch.errors import LaunchError, Unreachable
 from sshlaunch.notice import Notice, count, fold_by_text
 from sshlaunch.spec.units import format_duration, format_size
-from sshlaunch.wire.transfer import Piece
+from sshlaunch.wire.copy import Batch
+from sshlaunch.wire.errors import LaunchError, Unreachable
 
 MOST_NAMED = 100
 
@@ -24,15 +24,15 @@ class Tally:
     problems: dict[str, str] = field(default_factory=dict)  # by file
     error: LaunchError | None = None
 
-    def add(self, pieces: Iterable[Piece]) -> None:
-        for name, _, size, _, offset, length, is_kept, _ in pieces:
-            self.left -= length
-            if is_kept:
-                self.resumed += length
+    def add(self, batch: Batch) -> None:
+        for piece in batch["pieces"]:
+            self.left -= piece.length
+            if piece.is_kept:
+                self.resumed += piece.length
             else:
-                self.sent += length
-            if offset + length == size:
-                self.files.add(name)
+                self.sent += piece.length
+            if piece.offset + piece.length == piece.size:
+                self.files.add(piece.name)
 
 
 def describe_amount(tallies: Sequence[Tally]) -> str:

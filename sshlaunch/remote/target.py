@@ -1,22 +1,25 @@
 """The folder that `pull` writes into, and the rule of what may be replaced there.
 
-A ledger in the state folder has a line for each file that a pull wrote. A file that is not in it,
+A list in the state folder has a line for each file that a pull wrote. A file that is not in it,
 or that no longer matches, is the user's own.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import stat
 from typing import Literal
 
-from sshlaunch.errors import InputError
-from sshlaunch.files.disk import write_atomically
+from sshlaunch.files.disk import (
+    append_json,
+    read_json_lines,
+    write_json,
+)
 from sshlaunch.files.reader import checksum
-from sshlaunch.files.tree import Entry, short_name
-from sshlaunch.jobs.record import state_folder
+from sshlaunch.paths import pulled_path
+from sshlaunch.wire.copy import Entry
+from sshlaunch.wire.errors import InputError
 
 Stamp = tuple[int, int, int]
 Verdict = Literal["same", "compare", "write", "conflict"]
@@ -30,11 +33,11 @@ class Target:
             why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(f"--to {folder}: {why}") from None
         self.folder = os.path.realpath(folder)
-        self.ledger_error: OSError | None = None
+        self.save_error: OSError | None = None
         self._overwrite = overwrite
-        self._file = state_folder() / "pulled" / short_name(self.folder)
+        self._file = pulled_path(self.folder)
         # By name: the local file's stamp, its CRC-32, and its mtime on the node.
-        self._ledger: dict[str, list[int]] = {}
+        self._pulled: dict[str, list[int]] = {}
         self._unsaved: list[tuple[str, tuple[int, ...]]] = []
         self._seen: dict[str, Stamp] = {}  # each file's stamp when `judge` saw it
         self._folders: dict[str, str | None] = {"": None}
@@ -42,15 +45,14 @@ class Target:
 
     def load(self) -> None:
         lines = 0
-        with contextlib.suppress(OSError), self._file.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError, TypeError):  # a crash may cut the last line
-                    rows = json.loads(line)
-                    self._ledger.update((name, row) for name, row in rows if len(row) == 5)
+        with contextlib.suppress(OSError):
+            for rows in read_json_lines(self._file):
+                with contextlib.suppress(ValueError, TypeError):
+                    self._pulled.update((name, row) for name, row in rows if len(row) == 5)
                     lines += len(rows)
-        if lines > 2 * len(self._ledger) + 1000:
+        if lines > 2 * len(self._pulled) + 1000:
             with contextlib.suppress(OSError):
-                write_atomically(str(self._file), json.dumps([*self._ledger.items()]).encode())
+                write_json(self._file, list(self._pulled.items()))
 
     def make_folder(self, name: str) -> str | None:
         """Make the folder and its parents, or return what is in the way. Follow no link."""
@@ -87,20 +89,20 @@ class Target:
             return "same", ""
         is_ours = self._is_ours(name, info)
         if entry.is_file and stat.S_ISREG(info.st_mode) and info.st_size == entry.size:
-            if is_ours and self._ledger[name][4] == entry.mtime:
+            if is_ours and self._pulled[name][4] == entry.mtime:
                 return "same", ""
             if not differs:
                 return "compare", ""
         if is_ours or self._overwrite:
             return "write", ""
-        if name in self._ledger:
+        if name in self._pulled:
             return "conflict", "changed here since it was pulled"
         return "conflict", "another file of that name is here"
 
     def is_pulled(self, name: str) -> bool:
         """Whether an earlier pull wrote what is here, and it has not changed since."""
         with contextlib.suppress(OSError):
-            return name in self._ledger and self._is_ours(name, os.lstat(f"{self.folder}/{name}"))
+            return name in self._pulled and self._is_ours(name, os.lstat(f"{self.folder}/{name}"))
         return False
 
     def is_as_judged(self, name: str) -> bool:
@@ -118,16 +120,13 @@ class Target:
     def save(self) -> None:
         if self._unsaved:
             try:
-                state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._file.parent.mkdir(exist_ok=True)
-                with self._file.open("a") as file:
-                    file.write("\n" + json.dumps(self._unsaved, check_circular=False))
+                append_json(self._file, self._unsaved)
             except OSError as error:
-                self.ledger_error = error
+                self.save_error = error
             self._unsaved = []
 
     def _is_ours(self, name: str, info: os.stat_result) -> bool:
-        row = self._ledger.get(name)
+        row = self._pulled.get(name)
         if row is None or row[0] != info.st_size:
             return False
         if tuple(row[:3]) == _stamp(info):

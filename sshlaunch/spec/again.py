@@ -12,7 +12,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.build import build_hosts, change_options
 from sshlaunch.spec.checks import enforce
 from sshlaunch.spec.codec import spec_from_json
@@ -21,6 +20,7 @@ from sshlaunch.spec.given import Given
 from sshlaunch.spec.model import Environment, Host, JobSpec
 from sshlaunch.spec.options.environment import add_own_variables, build_environment, read_variables
 from sshlaunch.spec.options.jobfile import gather_options
+from sshlaunch.wire.errors import InputError
 
 
 class Restored(NamedTuple):

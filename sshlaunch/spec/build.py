@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sshlaunch.errors import InputError, needs_the_queue
 from sshlaunch.spec.checks import CHECKS, enforce
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.hosts import selection
@@ -21,8 +20,15 @@ from sshlaunch.spec.options.command import build_command
 from sshlaunch.spec.options.environment import add_own_variables, build_environment
 from sshlaunch.spec.options.jobfile import Options, gather_options
 from sshlaunch.spec.options.lostvalues import refuse_lost_values
-from sshlaunch.spec.options.table import RUN_OPTIONS, SSH_OPTIONS, SUBMIT_OPTIONS, Option
+from sshlaunch.spec.options.table import (
+    RUN_OPTIONS,
+    SSH_OPTIONS,
+    SUBMIT_OPTIONS,
+    Option,
+    needs_the_queue,
+)
 from sshlaunch.spec.values import job_name
+from sshlaunch.wire.errors import InputError
 
 _MAX_LOCAL = 256
 _HOST_SOURCES = [option for option in RUN_OPTIONS if option.names == "hosts"]
@@ -235,7 +241,7 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
     if not isinstance(request, str) and request.rank_each and ranks not in (None, request.num):
         raise given["gpu"].error(
             f"it asks for one rank on each GPU, so {request.num} on each node,"
-            f" but {given['nproc_per_node'].place} is {ranks}",
+            f" but {given['nproc_per_node'].location} is {ranks}",
             f"drop one of them; for both, use --gpu num={request.num}:j_exclusive=yes",
         )
     if spec.stdin is not None and spec.detach:

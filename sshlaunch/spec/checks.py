@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from sshlaunch.errors import LaunchError, Refused
+from sshlaunch.wire.errors import LaunchError, Refused
 
 # Each check's name, and what --allow then does.
 CHECKS = {

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.ranges import parse_numbers
 from sshlaunch.spec.units import parse_duration
+from sshlaunch.wire.errors import InputError
 
 _Choice = TypeVar("_Choice", bound=str)
 _TRUTH = {
@@ -33,13 +33,13 @@ class Given:
     line: int | None = None
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         """`job.yaml:3: grace`, `hostfile:2` or `--grace`."""
         position = f"{self.file}:{self.line}" if self.line else self.file
         return ": ".join(part for part in (position, self.label) if part)
 
     def error(self, message: str, hint: str | None = None) -> InputError:
-        return InputError(_shorten(f"{self.place}: {message}"), hint and _shorten(hint))
+        return InputError(_shorten(f"{self.location}: {message}"), hint and _shorten(hint))
 
     def not_utf8(self) -> InputError:
         return self.error("holds bytes that are not UTF-8", "save the file as UTF-8")

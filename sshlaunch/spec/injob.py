@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.options.jobfile import Options
+from sshlaunch.wire.errors import InputError
 
 
 def without_overruled(given: Options) -> Options:

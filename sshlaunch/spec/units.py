@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from sshlaunch.errors import InputError
+from sshlaunch.wire.errors import InputError
 
 _NUMBER = r"[0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+"
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")

@@ -13,7 +13,7 @@ class Receiver(Protocol):
 
     def received(self, data: bytes) -> None: ...
 
-    def closed(self, stderr_tail: str) -> None:
+    def pipe_closed(self, stderr_tail: str) -> None:
         """The pipe has ended, for whatever reason. Called once, after the last data."""
 
 
@@ -37,8 +37,8 @@ class Dialer(Protocol):
         reason without the host's name, so that callers can fold equal ones.
         """
 
-    def holder_of(self, host: Host) -> str | None:
-        """With --warm, the folder of the holder on a host that has been opened."""
+    def warm_server_of(self, host: Host) -> str | None:
+        """With --warm, the folder of the warm server on a host that has been opened."""
 
     def has_asked_for_secret(self) -> bool:
         """Whether a login has needed a password, a passphrase or a code from the user."""

@@ -14,11 +14,11 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from sshlaunch.errors import LoginRefused
 from sshlaunch.ssh.caller import caller
 from sshlaunch.ssh.child import capture
 from sshlaunch.ssh.pipe import CommandPipe
 from sshlaunch.ssh.settings import Settings, Target, account, expand_home
+from sshlaunch.wire.errors import LoginRefused
 
 _MAX_INCLUDE_DEPTH = 16
 _TAKE_THE_WHOLE_LINE = {"proxycommand", "knownhostscommand", "localcommand", "remotecommand"}

@@ -8,7 +8,6 @@ import socket
 import sys
 from typing import TYPE_CHECKING
 
-from sshlaunch.errors import LoginRefused
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.ssh import reasons, sockets
 from sshlaunch.ssh.banners import Banners
@@ -22,6 +21,7 @@ from sshlaunch.ssh.reasons import MayNeedOpenssh, NeedsOpenssh
 from sshlaunch.ssh.resolver import Resolver
 from sshlaunch.ssh.settings import Settings, Target, account
 from sshlaunch.ssh.terminal import Terminal
+from sshlaunch.wire.errors import LoginRefused
 
 if TYPE_CHECKING:
     from sshlaunch.ssh.asyncssh.login import AsyncsshLogins
@@ -100,13 +100,21 @@ class _SshDialer(BaseDialer):
             await self._asyncssh_logins.close()
         await self._askpass.close()
 
+    @property
+    def _may_choose(self) -> bool:
+        return self._options.transport == "auto" and bool(self._resolver.ssh)
+
     def _asyncssh(self, pipe: CommandPipe) -> AsyncsshLogins:
         if self._asyncssh_logins is None:
             with pipe.deadline.paused():
                 from sshlaunch.ssh.asyncssh.login import AsyncsshLogins
 
             self._asyncssh_logins = AsyncsshLogins(
-                self._terminal, self._askpass, self._banners, self._options.host_keys
+                self._terminal,
+                self._askpass,
+                self._banners,
+                self._options.host_keys,
+                self._may_choose,
             )
         return self._asyncssh_logins
 
@@ -127,11 +135,15 @@ class _SshDialer(BaseDialer):
                 hint = "exempt the jump host from its own rule, as in `Host * !bastion`"
                 raise LoginRefused("the ProxyJump settings form a loop", hint)
             route.append(await self._resolver.resolve(pipe, jump))
-        may_choose = self._options.transport == "auto" and self._resolver.ssh
+        may_choose = self._may_choose
         for hop in route:
             for keyword in (*_SAFEGUARDS, *(_WAYS_TO_LOG_IN if may_choose else ())):
                 if _is_set(hop, keyword.lower()):
                     raise NeedsOpenssh(keyword)
+            if may_choose and hop.get("proxycommand") and not hop.jump:
+                raise NeedsOpenssh("ProxyCommand")
+            if may_choose and _has_certificate(hop):
+                raise NeedsOpenssh("a certificate")
             if may_choose and hop.enabled("checkhostip") and "checkhostip" in hop.written:
                 raise NeedsOpenssh("CheckHostIP")
             if may_choose and hop.enabled("gssapiauthentication") and await self._kerberos(pipe):
@@ -150,6 +162,11 @@ class _SshDialer(BaseDialer):
 def make_dialer(options: SshOptions, control_path: str | None = None) -> BaseDialer:
     """With `control_path`, a prefix for control sockets, the system's ssh can `open_beside`."""
     return _SshDialer(options, control_path)
+
+
+def _has_certificate(settings: Settings) -> bool:
+    beside_keys = [f"{path}-cert.pub" for path in settings.paths("identityfile")]
+    return any(map(os.path.exists, settings.paths("certificatefile") or beside_keys))
 
 
 def _is_set(settings: Settings, keyword: str) -> bool:

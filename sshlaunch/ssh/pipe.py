@@ -14,13 +14,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from sshlaunch.errors import Unreachable
 from sshlaunch.notice import Say
 from sshlaunch.spec.model import Host
 from sshlaunch.ssh import reasons
 from sshlaunch.ssh.base import Receiver
 from sshlaunch.ssh.limits import Deadline
 from sshlaunch.tasks import TaskOwner
+from sshlaunch.wire.errors import Unreachable
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class CommandPipe:
         while self._cleanups:
             self._cleanups.pop()()
         if self._receiver:
-            self._loop.call_soon(self._receiver.closed, self.stderr.decode(errors="replace"))
+            self._loop.call_soon(self._receiver.pipe_closed, self.stderr.decode(errors="replace"))
 
     def got_stdout(self, data: bytes) -> None:
         if self.ended.done():
@@ -130,7 +130,7 @@ class CommandPipe:
 
     def deliver_to(self, receiver: Receiver) -> None:
         if self.ended.done():
-            self._loop.call_soon(receiver.closed, self.stderr.decode(errors="replace"))
+            self._loop.call_soon(receiver.pipe_closed, self.stderr.decode(errors="replace"))
         else:
             self._receiver = receiver
         early, self._early = b"".join(self._early), []
@@ -174,7 +174,7 @@ class BaseDialer(ABC):
         except OSError as error:
             raise reasons.from_os_error(error) from error
 
-    def holder_of(self, host: Host) -> str | None:
+    def warm_server_of(self, host: Host) -> str | None:
         return None
 
     def has_asked_for_secret(self) -> bool:

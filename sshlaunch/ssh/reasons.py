@@ -10,7 +10,7 @@ import os
 import re
 import socket
 
-from sshlaunch.errors import LoginRefused, Unreachable
+from sshlaunch.wire.errors import LoginRefused, Unreachable
 
 TRY_SSH = "see whether `ssh HOST` works from here"
 _IS_IT_UP = "check that the host is up, and that no firewall or VPN is in the way"

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from sshlaunch.errors import LoginRefused
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.ssh import reasons
 from sshlaunch.ssh.caller import caller
@@ -18,6 +17,7 @@ from sshlaunch.ssh.config_files import Line, Values, evaluate, matches, read_con
 from sshlaunch.ssh.limits import ConcurrencyLimit
 from sshlaunch.ssh.pipe import CommandPipe
 from sshlaunch.ssh.settings import Settings, Target
+from sshlaunch.wire.errors import LoginRefused
 
 # A `%h` in these settings reaches us unexpanded, or (for ControlPath) does not matter to us.
 _SAME_DESPITE_TOKENS = {

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sshlaunch.errors import Unreachable
 from sshlaunch.ssh.caller import caller
+from sshlaunch.wire.errors import Unreachable
 
 
 class Account(NamedTuple):

@@ -1,176 +1,126 @@
 """Lets a fork take another process's place, with its descriptors, variables, limits and signals.
 
-A job's Python does this on a node, and the typed `sshlaunch run` does it on the launcher. Every
-import in this file slows both down at every launch.
+A job's Python does this on a node, and the typed `sshlaunch run` does it on the launcher.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _socket
 import fcntl
 import io
-import marshal
 import os
 import resource
 import select
+import signal
+import socket
 import sys
 
-from ..files.proc import is_stopped, stat_of
+from ..files.proc import stat_of
+from ..wire import local
+from ..wire.errors import Refused
+from ..wire.local import BlockingLink
+from ..wire.warm import ForkEnded, GoAhead, Replace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, NoReturn, Sequence
 
+    from ..wire.link import Done, Reply
+
     Kill = Callable[[int, int], None]
 
-MOST_DESCRIPTORS = 250  # the kernel passes at most 253 in one message
 LIMITS = range(16)
-STOPS = {_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
-CATCHABLE = _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}
-NOT_PASSED_ON = {_signal.SIGCHLD, _signal.SIGSEGV, _signal.SIGBUS, _signal.SIGILL, _signal.SIGFPE}
-# How long another process of ours may take to answer. A stopped process gets only FIRST_WAIT.
-FIRST_WAIT, PATIENCE = 0.5, 10.0
+STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+NOT_PASSED_ON = {signal.SIGCHLD, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
+PATIENCE = 10.0  # how long another process of ours may be silent, unless it is seen to be stopped
 
 
-def send(connection: _socket.socket, message: object, fds: Sequence[int] = ()) -> None:
-    data = marshal.dumps(message, 2)  # type: ignore[arg-type]  # every Python reads version 2
-    numbers = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
-    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)] if fds else []
-    connection.sendmsg([len(data).to_bytes(4, "big")], rights, _socket.MSG_NOSIGNAL)
-    connection.sendall(data, _socket.MSG_NOSIGNAL)
-
-
-def receive(connection: _socket.socket) -> tuple[Any, list[int]]:
-    """Return a message and its descriptors. Raises OSError once the other side has gone."""
-    room = _socket.CMSG_SPACE(4 * (MOST_DESCRIPTORS + 3))
-    header, rights, _, _ = connection.recvmsg(4, room, _socket.MSG_CMSG_CLOEXEC)
-    size, data = int.from_bytes(header, "big"), b""
-    while len(data) < size and (piece := connection.recv(size - len(data))):
-        data += piece
-    if not data or len(data) < size:
-        raise ConnectionResetError("the other side has gone")
-    return marshal.loads(data), [fd for *_, raw in rights for fd in memoryview(raw).cast("i")]
-
-
-def connect(path: str) -> _socket.socket:
-    connection = _socket.socket(_socket.AF_UNIX)
-    try:
-        connection.settimeout(PATIENCE)
-        connection.connect(path)
-        peer_of(connection)
-    except OSError:
-        connection.close()
-        raise
-    return connection
-
-
-def peer_of(connection: _socket.socket) -> int:
-    """Return the process at the other end, which must be this user's."""
-    peer = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
-    pid, uid, _ = memoryview(peer).cast("I")
-    if uid != os.getuid():
-        raise PermissionError("the other side is another user's")
-    return pid
-
-
-def wait_for_answer(connection: _socket.socket, pid: int) -> None:
-    """Raises TimeoutError if the process that should answer is frozen."""
-    readable = select.poll()
-    readable.register(connection, select.POLLIN)
-    for _ in range(int(PATIENCE / FIRST_WAIT)):
-        if readable.poll(FIRST_WAIT * 1000):
-            return
-        if is_stopped(pid):
-            break
-    raise TimeoutError("it does not answer")
-
-
-def surroundings(pid: int | str) -> list[object]:
+def surroundings(pid: int | str) -> list[str]:
     """Return the properties that a fork cannot change, and so must already share with `pid`."""
     with open(f"/proc/{pid}/status", "rb") as file:
         names = (b"Uid", b"Gid", b"Groups", b"TracerPid", b"NoNewPrivs", b"Seccomp")
-        lines = [line for line in file if line.partition(b":")[0] in names]
+        lines = [line.decode() for line in file if line.partition(b":")[0] in names]
     links = ("root", "ns/mnt", "ns/net", "ns/pid", "ns/ipc", "ns/uts")
     return [*lines, *(os.readlink(f"/proc/{pid}/{name}") for name in links)]
 
 
-def ask_for_fork(
-    connection: _socket.socket, server: int, facts: dict[str, Any], extra: Sequence[int] = ()
-) -> dict[str, Any]:
-    """Describe this process. The answer has the `pid` of a fork that is ready, or is `refused`."""
+def be_replaced(link: BlockingLink, facts: dict[str, Any], extra: Sequence[int] = ()) -> NoReturn:
+    """Have a fork take this process's place. If this raises, the fork has run nothing."""
     fds = [fd for fd in map(int, os.listdir("/proc/self/fd")) if _is_inherited(fd)]
     streams: Any = sys.stdin, sys.stdout, sys.stderr
-    if len(fds) > MOST_DESCRIPTORS or None in streams:
-        return {"refused": "it has too many open files, or lacks a standard stream"}
+    if len(fds) + len(extra) >= local.MOST_DESCRIPTORS or None in streams:
+        raise Refused("it has too many open files, or lacks a standard stream")
     umask = os.umask(0)
     os.umask(umask)
     description = {
         **facts,
         "pid": os.getpid(),
         "fds": fds,
-        "env": dict(os.environb),
+        "env": [(key + b"=" + value).decode("latin-1") for key, value in os.environb.items()],
         "umask": umask,
         "limits": [resource.getrlimit(limit) for limit in LIMITS],
         "cpus": list(os.sched_getaffinity(0)),
         "nice": os.getpriority(os.PRIO_PROCESS, 0),
-        "ignored": [number for number in CATCHABLE if _signal.getsignal(number) == _signal.SIG_IGN],
-        "blocked": list(_signal.pthread_sigmask(_signal.SIG_BLOCK, [])),
+        "ignored": [number for number in CATCHABLE if signal.getsignal(number) == signal.SIG_IGN],
+        "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
         "streams": [(one.encoding, one.errors, one.line_buffering) for one in streams],
     }
+
+    def refuse(_: ForkEnded, reply: Reply[Done]) -> None:
+        link.fail_calls(Refused("its fork has failed"))
+
+    link.dispatcher.add(ForkEnded.served_by(refuse))
     folder = os.open(".", os.O_PATH)
     try:
-        send(connection, description, [folder, *fds, *extra])
+        ready = link.call(Replace(process=description, fds=[folder, *fds, *extra]))
     finally:
         os.close(folder)
-    wait_for_answer(connection, server)
-    answer: dict[str, Any] = receive(connection)[0]
-    return answer if "pid" in answer else {"refused": answer.get("refused", "its fork has failed")}
+    _stand_in_for(link, ready["pid"])
 
 
-def stand_in_for(connection: _socket.socket, pid: int) -> NoReturn:
+def _stand_in_for(link: BlockingLink, pid: int) -> NoReturn:
     """Let the fork go ahead, pass signals on to it, and end as it does."""
 
     def pass_on(number: int, _: object) -> None:
         if os.path.exists(f"/proc/{pid}"):
-            _killer_for(os.getpid())(pid, _signal.SIGSTOP if number in STOPS else number)
+            _killer_for(os.getpid())(pid, signal.SIGSTOP if number in STOPS else number)
         if number in STOPS:  # stop with the same signal, so that the shell reports it
-            _signal.signal(number, _signal.SIG_DFL)
+            signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
-            _signal.signal(number, pass_on)
-            _killer_for(os.getpid())(pid, _signal.SIGCONT)
+            signal.signal(number, pass_on)
+            _killer_for(os.getpid())(pid, signal.SIGCONT)
 
     for number in CATCHABLE - NOT_PASSED_ON:
-        _signal.signal(number, pass_on)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     try:
-        connection.settimeout(None)
-        send(connection, "go")
+        link.patience = None
+        link.send(GoAhead())
         # Close our copies, so that a pipe ends when the fork closes it.
-        os.closerange(0, connection.fileno())
+        os.closerange(0, link.socket.fileno())
         for fd in map(int, os.listdir("/proc/self/fd")):
             if _is_inherited(fd):
                 os.close(fd)
-        status = receive(connection)[0]["status"]
+        status = link.expect(ForkEnded)[0].status
     except OSError:  # the monitor was killed, and the fork with it
-        status = _signal.SIGKILL
+        status = signal.SIGKILL
     if os.WIFSIGNALED(status):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if os.WTERMSIG(status) in CATCHABLE:
-            _signal.signal(os.WTERMSIG(status), _signal.SIG_DFL)
+            signal.signal(os.WTERMSIG(status), signal.SIG_DFL)
         os.kill(os.getpid(), os.WTERMSIG(status))
     os._exit(os.WEXITSTATUS(status))
 
 
-def fork_under_monitor(connection: _socket.socket, lifeline: int | None = None) -> None:
+def fork_under_monitor(connection: socket.socket, lifeline: int | None = None) -> None:
     """Fork, and return only in the fork. This process stays as the fork's monitor.
 
     If the stand-in ends, the monitor kills the fork. With a `lifeline`, the monitor also waits for
     orphans, and kills them all when the lifeline closes.
     """
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
-    kill = _killer_for(peer_of(connection))
+    kill = _killer_for(local.peer_of(connection))
     fork = os.fork()
     if fork == 0:
         os.setsid()
@@ -184,7 +134,7 @@ def fork_under_monitor(connection: _socket.socket, lifeline: int | None = None) 
 
 
 def take_over(
-    connection: _socket.socket, prepare: Callable[[dict[str, Any]], str | None]
+    connection: socket.socket, prepare: Callable[[dict[str, Any]], str | None]
 ) -> dict[str, Any]:
     """In a fork, become the process that asked for it, and return its description.
 
@@ -192,19 +142,22 @@ def take_over(
     the stand-in can still run it.
     """
     try:
-        description, fds = receive(connection)
+        link = BlockingLink(connection)
+        request, reply = link.expect(Replace)
+        description = request.process
         lowest = max(description["fds"]) + 1
-        moved = [_move(fd, lowest) for fd in (connection.detach(), *fds)]
-        connection = _socket.socket(fileno=moved.pop(0))
+        moved = [_move(fd, lowest) for fd in (connection.detach(), *request.fds)]
+        link.socket = socket.socket(fileno=moved.pop(0))
         try:
             _adopt(description, moved)
             refusal = prepare(description)
         except (OSError, ValueError) as error:
             refusal = f"a fork cannot have the same limits and open files ({error})"
-        send(connection, {"refused": refusal} if refusal else {"pid": os.getpid()})
-        if not refusal and receive(connection)[0] == "go":
-            connection.close()
-            return description  # type: ignore[no-any-return]
+        reply(Refused(refusal) if refusal else {"pid": os.getpid()})
+        if not refusal:
+            with link:
+                link.expect(GoAhead)
+            return description
     except OSError:
         pass  # the stand-in has given up on us
     os._exit(1)
@@ -239,15 +192,17 @@ def _adopt(description: dict[str, Any], fds: list[int]) -> None:
         os.close(fd)
     description["extra"] = fds[len(description["fds"]) :]
     os.environb.clear()
-    os.environb.update(description["env"])
+    for variable in description["env"]:
+        key, _, value = variable.encode("latin-1").partition(b"=")
+        os.environb[key] = value
     os.umask(description["umask"])
     for limit, values in zip(LIMITS, description["limits"]):
         resource.setrlimit(limit, values)
     os.sched_setaffinity(0, description["cpus"])
     os.setpriority(os.PRIO_PROCESS, 0, description["nice"])
     for number in description["ignored"]:
-        _signal.signal(number, _signal.SIG_IGN)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, description["blocked"])
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, description["blocked"])
     streams: Any = sys.__stdin__, sys.__stdout__, sys.__stderr__
     for fd, (encoding, errors, by_line) in enumerate(description["streams"]):
         # Reinitialise the streams in place: `logging` handlers refer to them, and they still cache
@@ -259,12 +214,10 @@ def _adopt(description: dict[str, Any], fds: list[int]) -> None:
         text.__init__(binary, encoding, errors, "\n", by_line, text.write_through)
 
 
-def _monitor(
-    fork: int | None, kill: Kill, connection: _socket.socket, lifeline: int | None
-) -> None:
+def _monitor(fork: int | None, kill: Kill, connection: socket.socket, lifeline: int | None) -> None:
     woken, wake = os.pipe2(os.O_NONBLOCK)
-    _signal.set_wakeup_fd(wake)
-    _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     watched = select.poll()
     watched.register(woken, select.POLLIN)
     for fd in (connection.fileno(), lifeline):
@@ -276,7 +229,7 @@ def _monitor(
         if pid == fork:
             fork = None
             try:  # noqa: SIM105
-                send(connection, {"status": status})
+                BlockingLink(connection).send(ForkEnded(status=status))
             except OSError:
                 pass
         if pid:
@@ -290,7 +243,7 @@ def _monitor(
             watched.unregister(fd)
             is_abandoned = is_abandoned or fd == lifeline
             if fork:
-                (kill if os.getpgid(fork) == fork else os.kill)(fork, _signal.SIGKILL)
+                (kill if os.getpgid(fork) == fork else os.kill)(fork, signal.SIGKILL)
 
 
 def _kill_children() -> None:
@@ -298,6 +251,6 @@ def _kill_children() -> None:
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:
             if int(stat_of(name)[4]) == os.getpid():
-                os.kill(int(name), _signal.SIGKILL)
+                os.kill(int(name), signal.SIGKILL)
         except (OSError, IndexError):
             continue

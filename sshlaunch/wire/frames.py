@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MESSAGE, OUTPUT = 1, 2
 STDOUT, STDERR, DEBUGGER = 1, 2, 3
-PROMPT_MARK = b"\0"  # in a debugger's stream, means that the debugger waits for a line
+PROMPT_MARKER = b"\0"  # in a debugger's stream, means that the debugger waits for a line
 NO_RANK = -1  # output that all of a node's processes share
 MAX_PAYLOAD = 64 << 20
 
@@ -36,10 +36,9 @@ def frame(kind: int, payload: bytes) -> bytes:
 
 def encode(message: Mapping[str, Any]) -> bytes:
     fields = {key: value for key, value in message.items() if key != "data"}
-    payload = json.dumps(fields, separators=(",", ":")).encode()
-    if "data" in message:
-        payload += b"\n" + message["data"]
-    return frame(MESSAGE, payload)
+    text, data = json.dumps(fields, separators=(",", ":")).encode(), message.get("data", b"")
+    text += b"\n" * ("data" in message)
+    return b"".join([HEADER.pack(len(text) + len(data), MESSAGE), text, data])
 
 
 def decode(payload: bytes) -> Any:
@@ -76,6 +75,12 @@ class Decoder:
         self._pieces: list[bytes] = []
         self._size = 0
         self._needed = HEADER.size
+
+    def take_rest(self) -> bytes:
+        """Remove and return the start of a frame that is not yet whole."""
+        rest = b"".join(self._pieces)
+        self._pieces, self._size, self._needed = [], 0, HEADER.size
+        return rest
 
     def feed(self, data: bytes) -> list[tuple[int, bytes]]:
         self._pieces.append(data)

@@ -1,12 +1,16 @@
-"""What reaches the agent through its Unix socket: mostly the hook's reports.
+"""What the hook inside a job's process and the node's agent say to each other."""
 
-The agent sends the hook an `op` of stack, stall, ending, watch, interrupt, hold, leave or bye.
-"""
+from __future__ import annotations
 
-from typing import Literal, TypedDict
+from .link import Done, Request, TypedDict
 
-from .messages import Join
-from .status import Error, Frame, Meeting, Trainer
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Literal
+
+    from .status import Error, Frame, Meeting, Trainer
+
+    Purpose = Literal["stack", "stall", "ending"]
 
 
 class Fork(TypedDict):
@@ -16,70 +20,95 @@ class Fork(TypedDict):
     monitor: int
 
 
-class HookGreeting(TypedDict):
-    role: Literal["hook"]
+# A connection begins with one of these three.
+
+
+class Register(Request[Done]):
     pid: int
     rank: int | None
     streams: list[int]
+    fds: list[int]  # the read end of a pipe for each of these streams
     fork: Fork | None
     loads_for: int  # for a DataLoader's worker, the pid of the process that it serves; else 0
 
 
-class DebuggerGreeting(TypedDict):
-    role: Literal["debugger"]
+class OpenDebugger(Request[Done]):
     rank: int
 
 
-class TooLate(TypedDict):
+class TooLate(Request[Done]):
     """A fork did something that must come before an import, and cannot start again."""
 
-    role: Literal["too_late"]
     what: str
 
 
-class GlanceGreeting(TypedDict):
-    """Sent only to an agent whose status has `takes_glances`. The answer is a `healing.Glance`."""
+class DebuggerText(Request[Done]):
+    """Goes both ways."""
 
-    role: Literal["glance"]
-
-
-class SessionGreeting(Join):
-    role: Literal["link"]
+    data: bytes
 
 
-class HookAnswer(TypedDict, total=False):
-    op: Literal["answer"]
-    id: int
-    frames: list[Frame]
-    error: Error | None
-    is_waiting: bool | None
-    collective: str | None
+# What a registered process reports.
 
 
-class TorchrunBegan(TypedDict):
-    op: Literal["torchrun"]
+class TorchrunBegan(Request[Done]):
     flags: str
 
 
-class TorchrunRefused(TypedDict):
+class TorchrunRefused(Request[Done]):
     """torchrun does not understand its command line."""
 
-    op: Literal["refused"]
-    message: str
+    text: str
 
 
-class Waiting(Meeting):
-    op: Literal["waiting"]
+class WorkerSpawned(Request[Done]):
+    rank: int
+    pid: int
 
 
-class Stepped(Trainer):
-    op: Literal["stepped"]
+class WorkerEnded(Request[Done]):
+    rank: int
+    code: int
 
 
-class Progressed(TypedDict):
-    """The hook sends this twice a second, after the agent has sent `watch`."""
+class Waiting(Request[Done]):
+    meeting: Meeting
 
-    op: Literal["progress"]
+
+class Met(Request[Done]):
+    """The rendezvous has ended."""
+
+
+class JoinedGroup(Request[Done]):
+    rank: int
+    size: int
+
+
+class Leaving(Request[Done]):
+    """The process begins to destroy its process group."""
+
+
+class Unwinding(Request[Done]):
+    """It does so with this error in flight."""
+
+    error: Error
+
+
+class Unblocked(Request[Done]):
+    """The process group has been destroyed."""
+
+
+class Stepped(Request[Done]):
+    trainer: Trainer
+
+
+class SteppedElsewhere(Request[Done]):
+    """The process has stepped, and exchanges its gradients outside torch's process groups."""
+
+
+class Progressed(Request[Done]):
+    """The hook sends this twice a second, after the agent has sent `Watch`."""
+
     looks: int  # the number of samples since the last report
     waits: int  # how many of these samples found a collective in progress
     collectives: int  # the total number of completed collectives
@@ -91,75 +120,64 @@ class Progressed(TypedDict):
     why_blind: str | None  # why its collectives cannot be seen
 
 
-class OtherGpus(TypedDict):
+class OtherGpus(Request[Done]):
     """The process's CUDA_VISIBLE_DEVICES differs from the value that we gave the job."""
 
-    op: Literal["gpus"]
     given: str
     visible: str | None
 
 
-class RunsCold(TypedDict):
-    op: Literal["cold"]
+class RunsCold(Request[Done]):
     reason: str
 
 
-class Note(TypedDict):
-    op: Literal["note"]
+class Note(Request[Done]):
     text: str
 
 
-class WorkerSpawned(TypedDict):
-    op: Literal["spawned"]
-    rank: int
-    pid: int
+class Raised(Request[Done]):
+    error: Error
 
 
-class WorkerEnded(TypedDict):
-    op: Literal["ended"]
-    rank: int
-    code: int
+class Interrupted(Request[Done]):
+    """The main thread has taken the interrupt."""
 
 
-class Joined(TypedDict):
-    op: Literal["world"]
-    rank: int
-    size: int
+class Exiting(Request[Done]):
+    pass
 
 
-class Raised(Error):
-    op: Literal["error"]
+# What the agent asks of it.
 
 
-class Unwinding(Error):
-    """The process begins to destroy its process group, with this error in flight."""
-
-    op: Literal["unwinding"]
-
-
-class Milestone(TypedDict):
-    """`met` says that a rendezvous ended, and `unblocked` that a teardown did. `training` says
-    that the process has stepped, and exchanges its gradients outside torch's process groups.
-    """
-
-    op: Literal["met", "left", "unblocked", "training", "interrupted", "exiting"]
+class Whereabouts(TypedDict, total=False):
+    frames: list[Frame]
+    error: Error | None
+    is_waiting: bool | None
+    collective: str | None
 
 
-Greeting = HookGreeting | DebuggerGreeting | TooLate | GlanceGreeting | SessionGreeting
-HookReport = (
-    HookAnswer
-    | TorchrunBegan
-    | TorchrunRefused
-    | WorkerSpawned
-    | WorkerEnded
-    | Waiting
-    | Joined
-    | Stepped
-    | Progressed
-    | OtherGpus
-    | RunsCold
-    | Note
-    | Raised
-    | Unwinding
-    | Milestone
-)
+class ReadStack(Request[Whereabouts]):
+    """Unless it is only for the stack, the answer also says in which collective the rank waits."""
+
+    purpose: Purpose
+
+
+class Watch(Request[Done]):
+    """Starts the reports of progress."""
+
+
+class Interrupt(Request[Done]):
+    must_send: bool
+
+
+class HoldWorkers(Request[Done]):
+    """Tells torchrun to leave its workers alone: the agent is stopping them."""
+
+
+class LeaveWorkers(Request[Done]):
+    """Tells torchrun that it may go on."""
+
+
+class EndThread(Request[Done]):
+    pass

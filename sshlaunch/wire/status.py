@@ -175,7 +175,6 @@ class Status(TypedDict, total=False):
     started: bool
     detached: bool
     pulling: str | None  # the progress of the image pull, while it runs
-    takes_glances: bool  # its agent answers `top`
     stop: Stop | None  # the first reason to stop that the node heard of
     cancelled: bool  # the user asked for a stop, perhaps after another reason came first
     code: int  # the exit code of the first command that failed

@@ -102,7 +102,7 @@ def test_a_second_user_can_log_in_and_run_our_interpreter(make_cluster):
 
 def test_everything_dies_with_the_owning_process(make_cluster):
     program = (
-        "from tests.cluster import Cluster; c = Cluster(1)\n"
+        "from tests.harness.cluster import Cluster; c = Cluster(1)\n"
         "print(c.popen('node1', ['sleep', '99']).pid, c.shared, flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

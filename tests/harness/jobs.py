@@ -44,7 +44,12 @@ def assert_each_line_once(lab, lines):
 
 
 def daemons(lab, host="head"):
-    return [one.pid for one in lab.cluster.processes(host) if "jobs.daemon" in " ".join(one.argv)]
+    return [one.pid for one in lab.cluster.processes(host) if is_daemon(one)]
+
+
+def is_daemon(process):
+    """Whether it is the coordinator of a detached job, of this or of an earlier release."""
+    return any(sign in " ".join(process.argv) for sign in ("daemon_main.py job", "jobs.daemon"))
 
 
 def kill_daemon(lab):

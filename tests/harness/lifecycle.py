@@ -29,8 +29,10 @@ def plan_of(size, attempt=0, launch="a"):
     return Plan("job", attempt, "192.0.2.1", 20000, False, nodes)
 
 
-def node(phase="running", stop=None, marks=None, handover=None, **status):
+def node(phase="running", stop=None, marks=None, has_restart_data=None, **status):
     status = {"started": True, "epoch": [0, ""], "steered": True, "phase": phase, **status}
     status["stop"] = stop and {"reason": stop, "code": 143}
     drained = phase == "finished"
-    return NodeReport("", status, marks or {}, True, 1, True, drained=drained, handover=handover)
+    return NodeReport(
+        "", status, marks or {}, True, 1, True, drained=drained, has_restart_data=has_restart_data
+    )

@@ -30,7 +30,7 @@ def node(count, name="ash", **changes):
     ]
     for index, values in changes.items():
         gpus[int(index[3:])] = replace(gpus[int(index[3:])], **values)
-    return Inventory(tuple(gpus), (), tuple(range(104)), 1000 * GIB, ledger=name)
+    return Inventory(tuple(gpus), (), tuple(range(104)), 1000 * GIB, machine_key=name)
 
 
 def with_jobs(inventory, shared=(), exclusive=()):

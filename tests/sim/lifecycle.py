@@ -2,7 +2,7 @@
 
     python -m tests.sim.lifecycle [--histories 100000] [--first SEED] [--show]
 
-The coordinators run the real `decide`, and the nodes apply the real `protocol.rules`. The rest of
+The coordinators run the real `decide`, and the nodes apply the real `wire.rules`. The rest of
 the agents, and the loop that carries actions out, are models of the real ones.
 
 Messages come late, twice or never, and connections break. Coordinators sleep and crash, agents are
@@ -20,13 +20,15 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
-from sshlaunch.errors import Refused, Unreachable
+from sshlaunch.coordinator.lifecycle import model
+from sshlaunch.coordinator.lifecycle.decide import begin, decide
 from sshlaunch.hosts.node import NodeReport
-from sshlaunch.launch.lifecycle import model
-from sshlaunch.launch.lifecycle.decide import begin, decide
 from sshlaunch.plan.build import plan_before_start
-from sshlaunch.plan.model import Replacement
+from sshlaunch.plan.model import Plan, Replacement
+from sshlaunch.wire.errors import Refused, Unreachable
+from sshlaunch.wire.job import Conclude, Steer, StopJob
 from sshlaunch.wire.rules import is_final, objection_to_start
+from sshlaunch.wire.session import Mark
 from tests.harness.lifecycle import plan_of, spec_of
 
 FAULTS_END, HISTORY_END = 30.0, 600.0
@@ -52,7 +54,7 @@ class Agent:
     def __init__(self, world, machine, folder):
         self.world, self.machine, self.folder = world, machine, folder
         self.status = {"phase": "preparing", "stop": None, "code": 0, "epoch": [0, ""]}
-        self.clients, self.has_handover, self.siblings = [], False, []
+        self.clients, self.has_restart_data, self.siblings = [], False, []
         machine.agents[folder] = self
 
     def is_steered(self):
@@ -63,7 +65,7 @@ class Agent:
         if self.status["phase"] == "preparing" and not self.is_steered():
             self.stop({"reason": "lost", "detail": "its link broke just before the start"})
         if self.status["phase"] == "finished" and not self.clients:
-            self.has_handover = False  # the process has ended; its folder stays
+            self.has_restart_data = False  # the process has ended; its folder stays
         for client in self.clients:
             client.report(
                 marks=self.machine.marks, status={**self.status, "steered": self.is_steered()}
@@ -104,7 +106,7 @@ class Agent:
         if self.status["phase"] != "finished":
             self.status["stop"] = self.status["stop"] or {"reason": "lost", "detail": "killed"}
             self.status["phase"] = "finished"
-        self.has_handover = False
+        self.has_restart_data = False
         for client in list(self.clients):
             client.close()
         if not self.status.get("started"):
@@ -119,7 +121,7 @@ class Agent:
         world.check_start(self, plan)
         machine.marks["latest"] = self.folder
         self.status.update(phase="running", started=True)
-        self.has_handover = world.spec.detach
+        self.has_restart_data = world.spec.detach
         code = world.rng.choice([0, 0, 3, 4])
         world.later(world.rng.choice([0.1, 1, 4, 12]), lambda: self.end_work(code))
         if world.spec.timeout:
@@ -138,27 +140,27 @@ class Agent:
 
     def serve(self, client, order):
         phase = self.status["phase"]
-        if order["op"] == "start" and phase == "preparing":
-            self.start(client, order["plan"])
-        elif order["op"] == "steer":
-            client.epoch = order["epoch"]
+        if isinstance(order, Plan) and phase == "preparing":  # the order to start
+            self.start(client, order)
+        elif isinstance(order, Steer):
+            client.epoch = order.epoch
             self.status["epoch"] = max(self.status["epoch"], client.epoch)
             if phase == "preparing" and client.epoch == self.status["epoch"]:
                 self.stop({"reason": "lost", "detail": "its launcher went away"})
-            client.report(handover=self.has_handover)
-        elif order["op"] == "mark":
-            self.machine.mark(order["marks"])
+            client.report(has_restart_data=self.has_restart_data)
+        elif isinstance(order, Mark):
+            self.machine.mark(order.marks)
             self.world.notify(self.machine)
-        elif order["op"] == "stop":
-            self.status["cancelled"] = self.status.get("cancelled") or order["cancel"]
-            if order["cancel"] or client.epoch == self.status["epoch"]:
-                self.stop(order["cause"])
+        elif isinstance(order, StopJob):
+            self.status["cancelled"] = self.status.get("cancelled") or order.cancel
+            if order.cancel or client.epoch == self.status["epoch"]:
+                self.stop(order.cause)
         elif (
-            order["op"] == "conclude"
+            isinstance(order, Conclude)
             and phase == "finished"
             and not is_final(self.status.get("result"))
         ):
-            self.status["result"] = order["result"]
+            self.status["result"] = order.result
         self.publish()
 
 
@@ -185,7 +187,7 @@ class Link:
             world.at(self.arrival[way], lambda: self.is_open and deliver())
 
     def send(self, order):
-        self.carry("down", lambda: self.agent.serve(self, order), order["op"] != "start")
+        self.carry("down", lambda: self.agent.serve(self, order), not isinstance(order, Plan))
 
     def report(self, **news):
         news = {key: copy.copy(value) for key, value in news.items()}
@@ -270,8 +272,8 @@ class Node:
     def order(self, order):
         if self.snapshot().reachable:
             self.link.send(order)
-        elif order["op"] == "mark":
-            self.unsent = order["marks"]
+        elif isinstance(order, Mark):
+            self.unsent = order.marks
             self.redial()
 
     def leave(self):
@@ -327,7 +329,7 @@ class Coordinator:
             self.is_due = False
             if any(node.report.status.get("started") for node in self.nodes):
                 for node in (one for one in self.unstarted if one in self.nodes):
-                    node.order({"op": "start", "plan": self.plan})
+                    node.order(self.plan)
                 self.unstarted = []
             self.take(model.Observed([node.snapshot() for node in self.nodes]))
 
@@ -354,7 +356,7 @@ class Coordinator:
                     self.unstarted = [nodes[rank] for rank in later]
                     for node in nodes:
                         if node not in self.unstarted:
-                            node.order({"op": "start", "plan": plan})
+                            node.order(plan)
                     self.watch(plan, nodes)
                 case model.Watch(plan):
                     self.watch(plan, [Node(self, planned) for planned in plan.nodes])
@@ -578,7 +580,7 @@ class World:
         known = self.rng.choice(self.coordinators)
         plan = self.rng.choice([known.plan, self.discover() or known.plan])
         if known.is_alive and known.is_asleep():
-            Coordinator(self, "bystander", plan or plan_before_start(self.spec, "job"), stop)
+            Coordinator(self, "observer", plan or plan_before_start(self.spec, "job"), stop)
         elif plan:
             Coordinator(self, "successor", plan, stop)
 
@@ -610,7 +612,7 @@ class World:
             work()
             waiting = [one for one in self.coordinators if one.is_alive]
             if self.now > FAULTS_END and all(
-                one.state.role == "bystander" and not one.is_stopping for one in waiting
+                one.state.role == "observer" and not one.is_stopping for one in waiting
             ):
                 for one in waiting:  # the coordinator that it stood in for has gone
                     one.end()

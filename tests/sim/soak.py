@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tests.harness.cluster import Cluster
 from tests.harness.cluster.processes import SSHD_NAMES, signal_all, wait_until
+from tests.harness.jobs import is_daemon
 from tests.harness.launcher import Launcher
 
 # Each line also goes to a file, just after it is printed, as the truth to compare with.
@@ -141,7 +142,7 @@ class Trial:
         return self.fill(self.node, "/var/tmp")
 
     def fault_cleaner(self):
-        self.lab.cluster.run(self.node, ["sh", "-c", "rm -f /var/tmp/*/*/socket"])
+        self.lab.cluster.run(self.node, ["sh", "-c", "rm -f /var/tmp/*/*/socket*"])
         return set()
 
     def fill(self, host, folder):
@@ -170,7 +171,7 @@ class Trial:
 
     def signal_launcher(self, number):
         """`run` and its daemon, but not the commands of other faults."""
-        ours = lambda one: "run" in one.argv or "jobs.daemon" in " ".join(one.argv)  # noqa: E731
+        ours = lambda one: "run" in one.argv or is_daemon(one)  # noqa: E731
         pids = [one.pid for one in self.lab.cluster.processes("head") if ours(one)]
         signal_all(pids, number)
         return pids

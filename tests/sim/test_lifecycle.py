@@ -2,7 +2,7 @@
 
 import pytest
 
-from sshlaunch.launch.lifecycle import decide, model
+from sshlaunch.coordinator.lifecycle import decide, model
 from tests.sim import lifecycle
 
 

@@ -70,14 +70,8 @@ def _job_room(node: Seen) -> Room | None:
     return node.details.folder if node.details and "folder" not in node.errors else None
 
 
-def _identity(node: Seen) -> tuple[object, ...] | None:
-    room = _job_room(node)
-    if not (node.facts and room):
-        return None
-    # Ignore the ctime here: it changes while a job writes to the folder, and clients cache it.
-    if room.kind in NETWORK_FILE_SYSTEMS:
-        return room.kind, node.facts.folder_identity[0]
-    return tuple(node.facts.folder_identity)
+def _identity(node: Seen) -> tuple[int] | None:
+    return (node.sharer,) if _job_room(node) and node.sharer is not None else None
 
 
 def _disk(node: Seen, cluster: Cluster) -> Cell | None:

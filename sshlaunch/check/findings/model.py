@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from sshlaunch.errors import LaunchError
 from sshlaunch.plan.inventory import Gpu
 from sshlaunch.plan.model import Facts, Interface
-from sshlaunch.wire.messages import Inspection
+from sshlaunch.wire.errors import LaunchError
+from sshlaunch.wire.prepare import Inspection
 
 
 class Room(NamedTuple):
@@ -93,6 +93,7 @@ class Seen:
     clock: Clock | None = None
     interface: Interface | None = None
     part: Part | None = None
+    sharer: int | None = None  # equal for nodes that share the job's folder
 
     @property
     def has_torch(self) -> bool:

@@ -9,15 +9,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NoReturn, Protocol
 
 from sshlaunch.cli.render.screen import leave, until_signal
-from sshlaunch.cli.runwords import read_mixed_words
-from sshlaunch.errors import InputError
 from sshlaunch.jobs.catalogue import read_catalogue
 from sshlaunch.jobs.placed import as_placed, find_placed, with_later_use
 from sshlaunch.notice import Notice, Say
 from sshlaunch.output.terminal import LiveRows, Outlet, for_terminal
 from sshlaunch.remote.tally import Tally, describe_progress
 from sshlaunch.spec.build import build_spec
-from sshlaunch.spec.options.table import PULL_OPTIONS, PUSH_OPTIONS
+from sshlaunch.spec.options.table import PUSH_OPTIONS
+from sshlaunch.wire.errors import InputError
 
 REDRAW_SECONDS = 0.2
 FIRST_LINE_SECONDS, LINE_SECONDS = 1.0, 10.0  # where there is no terminal
@@ -27,15 +26,6 @@ class Copy(Protocol):
     tallies: list[Tally]
 
     async def run(self) -> tuple[int, list[Notice]]: ...
-
-
-def copy_words(command: str, words: list[str]) -> None:
-    """Run `push` or `pull`. Return only if typer is needed: for --help, and for usage errors."""
-    read = read_mixed_words(words, PUSH_OPTIONS if command == "push" else PULL_OPTIONS)
-    if read and command == "push":
-        push(*read)
-    elif read and read[1]:
-        pull(read[0], read[1][0], read[1][1:])
 
 
 def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:

@@ -11,19 +11,19 @@ from typing import Any, NoReturn
 
 from sshlaunch.cli.commands.listing import print_sweep
 from sshlaunch.cli.render.screen import leave
+from sshlaunch.coordinator.lifecycle.decide import STOPPED
 from sshlaunch.diagnose.verdict import stopped_by_user
-from sshlaunch.errors import InputError, LaunchError, Unreachable
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.catalogue import Catalogue, read_catalogue
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import Damaged, Record
 from sshlaunch.jobs.submission import withdraw
-from sshlaunch.launch.lifecycle.decide import STOPPED
 from sshlaunch.notice import Notice, count
 from sshlaunch.output.terminal import Outlet
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import TaskOwner, in_thread
+from sshlaunch.wire.errors import InputError, LaunchError, Unreachable
 
 TROUBLE_SECONDS = 3.0
 

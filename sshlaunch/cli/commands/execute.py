@@ -10,26 +10,19 @@ from typing import NoReturn
 
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals
-from sshlaunch.cli.runwords import read_run_words
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.jobs.placed import find_placed
 from sshlaunch.notice import Notice
 from sshlaunch.output.backlog import Backlog
 from sshlaunch.output.printer import View
 from sshlaunch.remote.ending import summarise
-from sshlaunch.remote.execute import Chore
+from sshlaunch.remote.execute import Exec
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.options.table import EXEC_OPTIONS
 from sshlaunch.spec.units import format_duration
 
 ORPHAN_SECONDS = 60.0  # shorter than a job's: somebody is waiting at the terminal
-
-
-def execute_words(words: list[str]) -> None:
-    """Run `exec`. Return only if typer is needed: for --help, and for usage errors."""
-    if (options := read_run_words(words, EXEC_OPTIONS)) is not None:
-        execute(options)
 
 
 def execute(options: Mapping[str, object]) -> NoReturn:
@@ -41,8 +34,8 @@ def execute(options: Mapping[str, object]) -> NoReturn:
 
 async def _watch(spec: JobSpec) -> int:
     loop, backlog, only = asyncio.get_running_loop(), Backlog(), spec.only
-    chore = Chore(spec, backlog.add)
-    backlog.hold = chore.context.hold_output
+    command = Exec(spec, backlog.add)
+    backlog.hold = command.context.hold_output
     backlog.on_room = lambda: loop.call_soon_threadsafe(backlog.review)
     view = View(lambda chunk: only is None or chunk.label in only, spec.timestamps, spec.quiet)
     screen = Screen(replace(view, must_be_whole=True))
@@ -56,7 +49,7 @@ async def _watch(spec: JobSpec) -> int:
         screen.impatient = True
         if hurry or number == signal.SIGPIPE:
             screen.printer.stdout.closed = True
-        chore.stop(128 + signals[0], hurry=hurry)
+        command.stop(128 + signals[0], hurry=hurry)
         if number == signal.SIGINT and not screen.finishing:
             grace = f"stopping: the command has {format_duration(spec.grace)} to exit"
             screen.tell(
@@ -66,10 +59,10 @@ async def _watch(spec: JobSpec) -> int:
     on_stop_signals(stop)
     screen.on_closed = lambda: stop(signal.SIGPIPE)
     screen.show(backlog)
-    running = asyncio.create_task(chore.run())
+    running = asyncio.create_task(command.run())
     if spec.stdin is not None:
-        await chore.connected.wait()
-        Keyboard(chore, screen.printer).forward_everything()
+        await command.connected.wait()
+        Keyboard(command, screen.printer).forward_everything()
     endings = await running
     backlog.close()
     # A host that stopped when it was told to has not failed.

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sshlaunch.errors import InputError
+from sshlaunch.wire.errors import InputError
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

@@ -26,15 +26,14 @@ def gpus(
     """Show every GPU of the hosts, and who is using it."""
     import asyncio
 
-    from sshlaunch.errors import LaunchError
+    from sshlaunch.coordinator.prepare.reserve import take_census
     from sshlaunch.hosts.node import combine
-    from sshlaunch.jobs.record import new_job_id
-    from sshlaunch.launch.prepare.reserve import take_census
     from sshlaunch.spec.build import build_hosts, build_viewer_spec
+    from sshlaunch.wire.errors import LaunchError
 
     build_hosts(options)  # check the hosts first: these errors do not mention a command
     spec = build_viewer_spec(options)
-    answers = list(zip(spec.hosts, asyncio.run(take_census(spec, new_job_id())), strict=True))
+    answers = list(zip(spec.hosts, asyncio.run(take_census(spec)), strict=True))
     seen = [(host, one) for host, one in answers if not isinstance(one, LaunchError)]
     failures = [(host.host, one) for host, one in answers if isinstance(one, LaunchError)]
     if as_json:

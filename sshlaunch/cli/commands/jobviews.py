@@ -10,7 +10,6 @@ from typing import NoReturn
 
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.render.screen import Screen, leave
-from sshlaunch.errors import InputError, Unreachable
 from sshlaunch.jobs.catalogue import find_job
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import Damaged
@@ -20,6 +19,7 @@ from sshlaunch.output.printer import View
 from sshlaunch.output.terminal import Outlet, for_terminal
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import TaskOwner
+from sshlaunch.wire.errors import InputError, OtherVersion, Unreachable
 
 
 def act(
@@ -41,7 +41,7 @@ async def logs(
 ) -> int:
     try:
         await handle.catch_up()
-    except (Unreachable, Damaged) as error:
+    except (Unreachable, Damaged, OtherVersion) as error:
         Outlet(2).tell(Notice("warning", f"showing only what is stored here: {error.message}"))
         follow = follow and not isinstance(error, Damaged)
     _tell_warnings(handle)

@@ -12,7 +12,7 @@ from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.diagnose.symptoms import is_communication_error
-from sshlaunch.jobs.handle import Handle
+from sshlaunch.jobs.launching import Launched, launch_job
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice
 from sshlaunch.output.printer import Printer, View
@@ -38,16 +38,16 @@ class _Stopper:
 
     def __init__(self, spec: JobSpec, screen: Screen) -> None:
         self._spec = spec
-        self._handle: Handle | None = None
+        self._handle: Launched | None = None
         self._early: list[int] = []
         self._screen = screen
         self.stopping = False
         self.tasks = TaskOwner()
         on_stop_signals(self.stop)
 
-    async def launch(self, *, with_feed: bool = False) -> Handle:
+    async def launch(self, *, with_feed: bool = False) -> Launched:
         """A signal that comes while the record is made waits, so that the record shows the stop."""
-        self._handle = await Handle.launch(self._spec, with_feed=with_feed)
+        self._handle = await launch_job(self._spec, with_feed=with_feed)
         for number in self._early:
             self.stop(number)
         return self._handle
@@ -119,7 +119,7 @@ async def _detach(spec: JobSpec) -> int:
 
 
 async def _dry_run(spec: JobSpec) -> int:
-    from sshlaunch.launch.prepare.steps import dry_run
+    from sshlaunch.coordinator.prepare.steps import dry_run
 
     printer = Printer(View(quiet=spec.quiet))
     printer.stdout.write([for_terminal(await dry_run(spec, new_job_id(), printer.tell) + "\n")])

@@ -10,7 +10,6 @@ from typing import NoReturn
 
 from sshlaunch.cli.render.screen import leave, until_signal
 from sshlaunch.cli.unsent_input import note_unsent_input
-from sshlaunch.errors import InputError
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.catalogue import Catalogue
 from sshlaunch.jobs.placed import find_placed
@@ -26,6 +25,7 @@ from sshlaunch.spec.injob import on_hosts_of
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.options import sweep
 from sshlaunch.spec.options.sweep import Variant
+from sshlaunch.wire.errors import InputError
 
 
 def submit(options: Mapping[str, object]) -> NoReturn:
@@ -151,8 +151,8 @@ def _with_earlier_jobs(spec: JobSpec) -> JobSpec:
 
 
 def _dry_run(spec: JobSpec, variants: Sequence[Variant]) -> NoReturn:
-    from sshlaunch.launch.prepare.steps import dry_run
-    from sshlaunch.launch.prepare.waiting import Waiting
+    from sshlaunch.coordinator.prepare.steps import dry_run
+    from sshlaunch.coordinator.prepare.waiting import Waiting
     from sshlaunch.queue.precheck import as_checked
 
     plan = dry_run(as_checked(spec), new_job_id(), lambda one: _tell(spec, [one]), Waiting("check"))

@@ -14,7 +14,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from sshlaunch.cli.render.gpus import listed_gpus, memory_cell
-from sshlaunch.jobs.host_watch import HostLookout
+from sshlaunch.jobs.host_watch import HostWatch
 from sshlaunch.jobs.overview import JobView, Snapshot
 from sshlaunch.jobs.record import Stored
 from sshlaunch.notice import count, fold_by_text
@@ -84,11 +84,11 @@ class TopScreen:
         return lines
 
 
-def gpus_of(host: HostLookout) -> list[Gpu]:
+def gpus_of(host: HostWatch) -> list[Gpu]:
     return listed_gpus(host.host, host.inventory)
 
 
-def users_of(host: HostLookout, gpu: Gpu) -> list[User]:
+def users_of(host: HostWatch, gpu: Gpu) -> list[User]:
     inventory, ages = host.inventory, host.overview["ages"] if host.overview else {}
     users = [
         User(f"{job.user} {job.name or job.job}", ages.get(job.file))
@@ -170,7 +170,7 @@ def _queue(snapshot: Snapshot) -> list[Text]:
 # The three layouts for hosts. Each begins with a heading.
 
 
-def _by_gpu(hosts: Sequence[HostLookout]) -> list[Text]:
+def _by_gpu(hosts: Sequence[HostWatch]) -> list[Text]:
     rows: list[list[Cell]] = []
     for host in hosts:
         for gpu in gpus_of(host):
@@ -182,7 +182,7 @@ def _by_gpu(hosts: Sequence[HostLookout]) -> list[Text]:
     return _table(["HOST", "GPU", "LOAD", "MEMORY", "TEMP", "USED BY"], rows)
 
 
-def _by_host(hosts: Sequence[HostLookout]) -> list[Text]:
+def _by_host(hosts: Sequence[HostWatch]) -> list[Text]:
     rows: list[list[Cell]] = []
     for host in hosts:
         gpus = gpus_of(host)
@@ -193,7 +193,7 @@ def _by_host(hosts: Sequence[HostLookout]) -> list[Text]:
     return _table(["HOST", "LOAD", "MEMORY", "TEMP", "USED BY"], rows)
 
 
-def _grid(hosts: Sequence[HostLookout], width: int) -> list[Text]:
+def _grid(hosts: Sequence[HostWatch], width: int) -> list[Text]:
     cells, holders = [], dict[str, tuple[list[str], list[float]]]()
     pad = max((_name(host.host.host).cell_len for host in hosts), default=0)
     for host in hosts:
@@ -216,7 +216,7 @@ def _grid(hosts: Sequence[HostLookout], width: int) -> list[Text]:
     return [Text("HOST, LOAD OF EACH GPU, HIGHEST TEMPERATURE", "bold"), *lines] if lines else []
 
 
-def _condition(host: HostLookout) -> Text:
+def _condition(host: HostWatch) -> Text:
     """Return the state to show for a host that has no GPUs to list."""
     if host.problem:
         return Text("lost", "bold red")
@@ -225,14 +225,14 @@ def _condition(host: HostLookout) -> Text:
     return Text("unknown", "red") if host.overview["problem"] else Text("no GPUs", "dim")
 
 
-def _users(host: HostLookout, gpus: Sequence[Gpu]) -> Text:
+def _users(host: HostWatch, gpus: Sequence[Gpu]) -> Text:
     ages = {user.who: user.age for gpu in gpus for user in users_of(host, gpu)}
     faults = dict.fromkeys(gpu.fault for gpu in gpus if gpu.fault)
     words = [f"{who} for {_age(age)}" if age else who for who, age in ages.items()]
     return _text(", ".join([*faults, *words])) or Text("free", "green")
 
 
-def _heat(host: HostLookout, gpus: Sequence[Gpu]) -> Text:
+def _heat(host: HostWatch, gpus: Sequence[Gpu]) -> Text:
     known = host.overview["temperatures"] if host.overview else {}
     degrees = max((known[gpu.uuid] for gpu in gpus if gpu.uuid in known), default=None)
     if degrees is None:

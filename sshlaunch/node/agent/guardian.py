@@ -21,23 +21,31 @@ from .upkeep import listen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ...wire.messages import Join
+    from ...wire.local import Listener
     from ...wire.status import Survivor
 
 
-def start_agent(folder: JobFolder, lock: int, request: Join, hook_files: dict[str, str]) -> None:
-    """Start the agent in the background. Its socket accepts connections when this returns."""
+def start_agent(
+    folder: JobFolder, lock: int, orphan_timeout: float, hook_files: dict[str, str], is_launch: bool
+) -> None:
+    """Start the agent in the background. Its socket accepts connections when this returns.
+
+    Only a launch gets a guardian. A later agent just serves what an earlier one has stored.
+    """
     listener = listen(folder)
     log = os.open(folder.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
     if os.fork() == 0:
         try:
             _leave_session(log)
-            _guard(folder, lock, listener, request, hook_files)
+            lifeline = _fork_under_guardian(folder, lock, listener) if is_launch else None
+            processes.become_subreaper(processes.AGENT_NAME)
+            Agent(folder, lock, listener, orphan_timeout, hook_files).run(lifeline)
+            os._exit(0)
         except BaseException:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
-    listener.close()
+    listener.socket.close()
     os.close(log)
     os.close(lock)
 
@@ -52,22 +60,15 @@ def _leave_session(log: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _guard(
-    folder: JobFolder,
-    lock: int,
-    listener: socket.socket,
-    request: Join,
-    hook_files: dict[str, str],
-) -> None:
+def _fork_under_guardian(folder: JobFolder, lock: int, listener: Listener) -> socket.socket:
+    """Return only in the agent, with a socket that closes if the guardian dies."""
     processes.become_subreaper(processes.GUARDIAN_NAME)
     lifeline, held = socket.socketpair()
     agent = os.fork()
     if agent == 0:
         held.close()
-        processes.become_subreaper("sshlaunch-agent")
-        Agent(folder, lock, listener, lifeline, request, hook_files).run()
-        os._exit(0)
-    listener.close()
+        return lifeline
+    listener.socket.close()
     lifeline.close()
     signal.signal(signal.SIGTERM, lambda *_: processes.send(agent, signal.SIGTERM))
     if os.waitpid(agent, 0)[1] != 0:

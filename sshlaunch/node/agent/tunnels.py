@@ -8,15 +8,15 @@ import time
 
 from ...files.proc import machine_id
 from ...files.tcp import listening_on
-from ...wire import ABANDONED_SECONDS, BLOCK, Refusal
+from ...wire.errors import Refused
+from ...wire.forward import ABANDONED_SECONDS, BLOCK, CloseTunnel, Forward, Forwarded, Identify
 from ..loop import Loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable, Iterator
+    from typing import Iterator
 
-    from ...wire.messages import Reply
-    from ...wire.tunnels import Forward, Forwarded
+    from ...wire.link import Link, Reply, Route
 
 CONNECT_SECONDS = 10.0
 
@@ -24,20 +24,20 @@ CONNECT_SECONDS = 10.0
 class _Tunnel:
     """One forwarded connection. Its steps block, so each step runs in a thread."""
 
-    def __init__(self) -> None:
-        self.heard: Callable[[], float] = time.monotonic  # when its client last sent a message
+    def __init__(self, link: Link) -> None:
+        self.link = link  # the one that has used it last
         self._socket: socket.socket | None = None
         self._locks = {step: _thread.allocate_lock() for step in ("open", "read", "write")}
         self._latest: dict[str, tuple[int, bytes]] = {}  # each step's last number and answer
 
     def take(self, request: Forward) -> Forwarded:
-        step, number = request["step"], request["number"]
+        step, number = request.step, request.number
         with self._locks[step]:
             if step not in self._latest or self._latest[step][0] < number:
                 try:
                     self._latest[step] = number, self._carry_out(request)
                 except OSError as error:
-                    raise Refusal(error.strerror or "no answer") from None
+                    raise Refused(error.strerror or "no answer") from None
             return {"data": self._latest[step][1]}
 
     def close(self) -> None:
@@ -49,42 +49,46 @@ class _Tunnel:
 
     def _carry_out(self, request: Forward) -> bytes:
         if self._socket is None:
-            self._socket = _connect(request["number"])
-        elif request["step"] == "read":
+            self._socket = _connect(request.number)
+        elif request.step == "read":
             return self._socket.recv(BLOCK)
-        elif request["data"]:
-            self._socket.sendall(request["data"])
+        elif request.data:
+            self._socket.sendall(request.data)
         else:
             self._socket.shutdown(socket.SHUT_WR)
         return b""
 
 
-class Tunnels:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._open: dict[str, _Tunnel] = {}
-        loop.drive(self._close_the_abandoned())
+_open: dict[str, _Tunnel] = {}
 
-    def serve(self, request: Forward, reply: Reply[Forwarded], heard: Callable[[], float]) -> None:
-        step, name = request["step"], request["tunnel"]
-        if step == "identify":
-            reply({"data": machine_id().encode()})
-        elif step == "close":
-            self._open.pop(name, _Tunnel()).close()
-            reply({"data": b""})
-        elif step == "open" or name in self._open:
-            tunnel = self._open.setdefault(name, _Tunnel())
-            tunnel.heard = heard
-            self._loop.in_thread(lambda: tunnel.take(request), reply)
-        else:
-            raise Refusal("that connection has been closed")
 
-    def _close_the_abandoned(self) -> Iterator[float]:
-        while True:
-            yield ABANDONED_SECONDS / 4
-            for name, tunnel in list(self._open.items()):
-                if time.monotonic() - tunnel.heard() > ABANDONED_SECONDS:
-                    self._open.pop(name).close()
+def routes(loop: Loop, link: Link) -> list[Route]:
+    def forward(request: Forward, reply: Reply[Forwarded]) -> None:
+        if request.step == "open" and request.tunnel not in _open:
+            _open[request.tunnel] = _Tunnel(link)
+            loop.drive(_close_if_abandoned(request.tunnel))
+        if request.tunnel not in _open:
+            raise Refused("that connection has been closed")
+        tunnel = _open[request.tunnel]
+        tunnel.link = link
+        loop.in_thread(lambda: tunnel.take(request), reply)
+
+    return [
+        Identify.answered_by(lambda _: {"machine": machine_id()}),
+        Forward.served_by(forward),
+        CloseTunnel.heard_by(lambda request: _close(request.tunnel)),
+    ]
+
+
+def _close(name: str) -> None:
+    if name in _open:
+        _open.pop(name).close()
+
+
+def _close_if_abandoned(name: str) -> Iterator[float]:
+    while name in _open and time.monotonic() - _open[name].link.heard < ABANDONED_SECONDS:
+        yield ABANDONED_SECONDS / 4
+    _close(name)
 
 
 def _connect(port: int) -> socket.socket:

@@ -7,7 +7,8 @@ import socket
 import sys
 
 from ...files import disk
-from ...wire import Refusal
+from ...wire.errors import Refused
+from ...wire.local import Listener
 from .. import paths
 from ..job.spool import Spool
 from ..loop import Loop
@@ -18,17 +19,15 @@ if TYPE_CHECKING:
     from typing import Callable, Iterator
 
 
-def listen(folder: JobFolder) -> socket.socket:
-    disk.remove_tree(folder.socket)
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(folder.socket)
-    listener.listen(1024)
-    return listener
+def listen(folder: JobFolder) -> Listener:
+    if os.path.isdir(folder.socket):
+        disk.remove_tree(folder.socket)
+    return Listener(folder.socket)
 
 
 class Upkeep:
     def __init__(
-        self, loop: Loop, folder: JobFolder, spool: Spool, lock: int, listener: socket.socket
+        self, loop: Loop, folder: JobFolder, spool: Spool, lock: int, listener: Listener
     ) -> None:
         self.on_connection: Callable[[socket.socket], object] = lambda connection: None
         self.released = False  # a coordinator has stored the output
@@ -81,21 +80,21 @@ class Upkeep:
         try:
             self._folder.locate()
             self._restore_folder()
-            if disk.stamp(self._folder.socket) != self._socket_stamp:
+            if self._listener.path != self._folder.socket or not self._listener.is_in_place():
                 old = self._listener
                 self._listen_on(listen(self._folder))
                 self._loop.on_readable(old.fileno(), None)
-                old.close()
+                old.socket.close()
             self._folder.restore()
             for pause in self._spool.restore(self._folder.spool) if not self.released else ():
                 yield pause
                 if self.released:
                     break
-        except (OSError, Refusal):
+        except (OSError, Refused):
             return
 
     def close(self) -> None:
-        self._listener.close()
+        self._listener.socket.close()
         self._beacon.close()
 
     def _restore_folder(self) -> None:
@@ -110,13 +109,13 @@ class Upkeep:
         if os.fstat(self._lock).st_mode & 0o777 != 0o700:
             os.fchmod(self._lock, 0o700)
 
-    def _listen_on(self, listener: socket.socket) -> None:
+    def _listen_on(self, listener: Listener) -> None:
         def accept() -> None:
             try:
-                connection = listener.accept()[0]
+                connection = listener.socket.accept()[0]
             except OSError:
                 return
             self.on_connection(connection)
 
-        self._listener, self._socket_stamp = listener, disk.stamp(self._folder.socket)
+        self._listener = listener
         self._loop.on_readable(listener.fileno(), accept)

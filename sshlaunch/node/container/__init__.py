@@ -15,11 +15,10 @@ which removes the container, whoever owns it.
 runtimes   how the runtimes differ, and their command lines
 images     finding a runtime that works, and pulling
 mounts     what the container sees of the node
-place      the survey of a job that has an image
+container  the survey of a job that has an image
 instance   one running container, as the agent sees it
-link       the messages between the agent and init, which is `agent.container_init`
 unsaved    noticing outputs that would be lost with the container
 removal    making sure that the container is gone
 
-This package and init are sent to a node only for a job with an image.
+Init is `node.container_init`. It and this package are sent to a node only for a job with an image.
 """

@@ -8,7 +8,6 @@ container.
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import os
 import pwd
@@ -16,19 +15,22 @@ import stat
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
-from ...files import disk
-from ...wire import Refusal
+from ...files import locations
+from ...wire.channel import LocalChannel
+from ...wire.container import FindInodes, ListGpus, Reaped, Spawn, SurveyInside, Terminated, Which
+from ...wire.errors import Refused
+from ...wire.prepare import ContainerFacts, ContainerRequest, Inspect, Inspection, JobFacts, Survey
 from .. import processes, programs
 from ..settings import read_settings
-from . import images, link, mounts, removal, runtimes
+from . import images, mounts, removal, runtimes
 from .instance import SPAWN_PATIENCE, Instance, StartFailure, write_init
 from .mounts import UNKNOWN_COPY, Bind
 from .unsaved import UnsavedFiles
 
 if TYPE_CHECKING:
-    from ...wire import messages
+    from ...wire.link import R, Request
     from ...wire.status import Objection
     from ..loop import Loop
     from ..paths import JobFolder
@@ -59,15 +61,15 @@ class Container:
 
     def survey(
         self,
-        request: messages.Survey,
-        wanted: messages.ContainerRequest,
+        request: Survey,
+        wanted: ContainerRequest,
         workdir: str,
         root: str,
         has_gpus: bool,
-    ) -> messages.JobFacts:
+    ) -> JobFacts:
         """`root` is the folder to mount, which holds `workdir`."""
         if sys.platform != "linux":
-            raise Refusal("a job can run in a container only on Linux", "leave out --image")
+            raise Refused("a job can run in a container only on Linux", "leave out --image")
         self._request, self._wanted, self._start = request, wanted, workdir
         asked = wanted["mounts"]
         if wanted["lacks_copy"]:
@@ -81,7 +83,7 @@ class Container:
         image = images.find_image(wanted["image"], wanted["runtime"], env, base, wanted["is_early"])
         write_init(self._files)
         removal.note(self._folder.container, [])
-        if image.is_missing and not wanted["dry_run"]:
+        if image.is_missing and not wanted["only_looks"]:
             try:
                 image = images.pull(image, env, f"{self._files}/log", self._note_progress)
             finally:
@@ -89,7 +91,7 @@ class Container:
         self._image = image
         self._identity = {**_user(), **mounts.add_home(binds, wanted["image"], self._files)}
         python, self._init_words = mounts.own_python()
-        ours = disk.private_root()  # it has the agent's socket, the hook and MPS's pipes
+        ours = locations.private_root()  # it has the agent's socket, the hook and MPS's pipes
         shared = [Bind(path, path) for path in ("/tmp", ours)]
         everything = {one.target: one for one in (*shared, *python, *binds)}
         self._setting = runtimes.Setting(
@@ -104,57 +106,49 @@ class Container:
         )
         return self._look(is_provisional=has_gpus and wanted["may_lease"])
 
-    def enter(self, gpus: Sequence[tuple[int, str]]) -> messages.JobFacts:
+    def enter(self, gpus: Sequence[tuple[int, str]]) -> JobFacts:
         """Start the job's own container with its leased GPUs, after a provisional survey."""
         self._setting = self._setting._replace(gpus=gpus)
-        if self._wanted["dry_run"]:  # a dry run has leased no GPUs, and must not touch them
+        if self._wanted["only_looks"]:  # a dry run has leased no GPUs, and must not touch them
             about = self._describe(not self._image.is_missing, False, None)
             return {**self._facts, "container": about}
         return self._look(is_provisional=False)
 
-    def inspect(self, request: messages.Inspect) -> messages.Inspection:
-        found: messages.Inspection = self._call(request)
+    def inspect(self, request: Inspect) -> Inspection:
+        found: Inspection = self._call(request)
         return {**found, "user": self._identity["USER"]}
 
     def which(self, name: str) -> str | None:
-        reply = self._call({"op": "which", "name": name}, patience=SPAWN_PATIENCE)
-        path: str | None = reply["path"]
-        return path
+        return self._call(Which(name=name), SPAWN_PATIENCE)["path"]
 
     def spawn(self, argv: list[str], env: dict[str, str], stdio: tuple[int, int, int]) -> int:
         cpus = _own_cpus()  # the agent has pinned itself, for the job to inherit
         pinned = cpus if cpus != self._cpus else []
-        request = {"op": "spawn", "argv": argv, "env": env, "cpus": pinned}
-        return int(self._call(request, stdio, SPAWN_PATIENCE)["pid"])
+        request = Spawn(argv=argv, env=env, cpus=pinned, fds=list(stdio))
+        spawned = self._call(request, SPAWN_PATIENCE)
+        if spawned["errno"]:
+            raise OSError(spawned["errno"], os.strerror(spawned["errno"]))
+        return spawned["pid"]
 
     def watch(
         self, loop: Loop, on_exit: Callable[[int, int], object], on_loss: Callable[[str], object]
     ) -> None:
         """`on_exit` gets the pid and the code of each process that init has reaped."""
         assert self._instance
-        news, unread = self._instance.news, bytearray()
+        news = LocalChannel(loop, self._instance.news.dup())
 
-        def read() -> None:
-            data = b""
-            with contextlib.suppress(OSError):
-                data = news.recv(1 << 16)
-            unread.extend(data)
-            while len(unread) >= link.NEWS.size:
-                pid, code = link.NEWS.unpack_from(unread)
-                del unread[: link.NEWS.size]
-                if pid == link.TERMINATED:
-                    on_loss("its container was stopped from outside")
-                else:
-                    on_exit(pid, code)
-            if not data:
-                loop.on_readable(news.fileno(), None)
-                if not self._is_cancelled:
-                    self.pid = 0
-                    processes.look_below(None)
-                    processes.claim_strays(self._folder.socket)
-                    on_loss("its container was killed")
+        def closed() -> None:
+            if not self._is_cancelled:
+                self.pid = 0
+                processes.look_below(None)
+                processes.claim_strays(self._folder.socket)
+                on_loss("its container was killed")
 
-        loop.on_readable(news.fileno(), read)
+        news.on_close = closed
+        news.dispatcher.add(
+            Reaped.heard_by(lambda reaped: on_exit(reaped.pid, reaped.code)),
+            Terminated.heard_by(lambda _: on_loss("its container was stopped from outside")),
+        )
 
     def watch_files(self) -> None:
         """Call before the start, so that `remove` can tell which files the job has written."""
@@ -207,11 +201,11 @@ class Container:
             ) from None
         return f"{text}. It is kept under {folder}; add a --mount for it"
 
-    def _look(self, is_provisional: bool) -> messages.JobFacts:
+    def _look(self, is_provisional: bool) -> JobFacts:
         request, image = self._request, self._image
-        entry = request["argv"][0] if request["kind"] == "program" else "bash"
-        facts: messages.JobFacts = {
-            "python": request["python"],
+        entry = request.argv[0] if request.kind == "program" else "bash"
+        facts: JobFacts = {
+            "python": request.python,
             "torch_version": None,
             "python_version": "",
             "uses_python": False,
@@ -225,44 +219,44 @@ class Container:
             "objections": [],
             "container": None,
         }
-        is_known = not image.is_missing and not (is_provisional and request["setup"])
+        is_known = not image.is_missing and not (is_provisional and request.setup)
         seen = None
         if not image.is_missing:
             self._open()
             if self._setting.gpus and image.runtime.hides_gpus:
-                seen = self._call({"op": "list_gpus"})["gpus"]
+                seen = self._call(ListGpus())["gpus"]
         if is_known:
             facts = self._settle()
-        if is_provisional or self._wanted["dry_run"]:
+        if is_provisional or self._wanted["only_looks"]:
             self._close()  # the job may wait long for its GPUs
         facts["container"] = self._describe(is_known, is_provisional, seen)
         self._facts = facts
         return facts
 
-    def _settle(self) -> messages.JobFacts:
+    def _settle(self) -> JobFacts:
         try:
-            reply = self._call({"op": "settle", "survey": self._request, "workdir": self._start})
-        except Refusal as refusal:
+            reply = self._call(SurveyInside(survey=vars(self._request), workdir=self._start))
+        except Refused as refusal:
             if refusal.about == "missing command":
                 refusal.message += " in the container"
-                name = self._request["argv"][0]
+                name = self._request.argv[0]
                 if os.path.exists(path := os.path.join(self._start, os.path.expanduser(name))):
                     refusal.hint = f"add --mount {os.path.dirname(os.path.realpath(path))}"
                 elif programs.which(name, self._login_env, self._start):
                     refusal.hint = "use an image that has it; --image none runs on the node itself"
             raise
         self.env, self.workdir = reply["env"], reply["workdir"]
-        facts: messages.JobFacts = reply["facts"]
+        facts: JobFacts = reply["facts"]
         facts["objections"] += self._unmounted()
         return facts
 
     def _unmounted(self) -> list[Objection]:
         """Find paths that are not mounted. A job may save there, succeed, and lose it all."""
-        words = self._request["argv"]
-        if self._request["kind"] == "text":
+        words = self._request.argv
+        if self._request.kind == "text":
             words = mounts.literal_words(words[0]) + words[1:]
         paths = mounts.left_outside(words[1:], self._start, self._binds)
-        inside = self._call({"op": "identify", "paths": [*paths, *paths.values()]})["inodes"]
+        inside = self._call(FindInodes(paths=[*paths, *paths.values()]))["inodes"]
         lost = [
             path
             for path, there in paths.items()
@@ -286,14 +280,14 @@ class Container:
             return {str(index): str(number) for number, (index, _) in enumerate(gpus)}
         if missing := [str(index) for index, uuid in gpus if uuid not in seen]:
             hint = "set up NVIDIA's Container Toolkit again for this runtime on that node"
-            raise Refusal(f"the container was not given GPU {','.join(missing)}", hint)
+            raise Refused(f"the container was not given GPU {','.join(missing)}", hint)
         numbers = {str(index): str(seen[uuid]) for index, uuid in gpus}
         is_like_node = len(seen) > len(gpus) and list(numbers) == list(numbers.values())
         return {} if is_like_node else numbers
 
     def _describe(
         self, is_surveyed: bool, is_provisional: bool, seen: dict[str, int] | None
-    ) -> messages.ContainerFacts:
+    ) -> ContainerFacts:
         image, setting = self._image, self._setting
         if self._wanted["lacks_copy"]:
             binds = [*setting.binds, Bind(UNKNOWN_COPY, UNKNOWN_COPY)]
@@ -354,7 +348,7 @@ class Container:
         is_engine = self._image.runtime.name == runtimes.DOCKER.name and not setting.is_rootless
         if not (is_engine and "permission denied" in complaint.lower()):
             return False
-        binds = mounts.from_private_folders(setting.binds, disk.private_root())
+        binds = mounts.from_private_folders(setting.binds, locations.private_root())
         self._setting = setting._replace(binds=binds, folder="/")  # init enters the job's folder
         return binds != setting.binds
 
@@ -367,9 +361,9 @@ class Container:
     def _close(self) -> str | None:
         return self._instance.close() if self._instance else None
 
-    def _call(self, request: Any, fds: Sequence[int] = (), patience: float | None = None) -> Any:
+    def _call(self, request: Request[R], patience: float | None = None) -> R:
         assert self._instance
-        return self._instance.call(request, fds, patience)
+        return self._instance.call(request, patience)
 
     def _note_progress(self, text: str) -> None:
         self._refuse_if_cancelled()
@@ -377,7 +371,7 @@ class Container:
 
     def _refuse_if_cancelled(self) -> None:
         if self._is_cancelled:
-            raise Refusal("the launcher cancelled the launch", temporary=True)
+            raise Refused("the launcher cancelled the launch", temporary=True)
 
 
 def _user() -> dict[str, str]:

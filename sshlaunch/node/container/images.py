@@ -15,7 +15,7 @@ import time
 from typing import Callable, NamedTuple, Sequence
 
 from ...files import disk
-from ...wire import Refusal
+from ...wire.errors import Refused
 from .. import processes, programs
 from .mounts import UNKNOWN_COPY, file_name
 from .runtimes import APPTAINER, DOCKER, PODMAN, RUNTIMES, Runtime, fill
@@ -44,7 +44,7 @@ HINTS = (
     ),
 )
 
-Progress = Callable[[str], None]  # raises Refusal once the launch has been cancelled
+Progress = Callable[[str], None]  # raises Refused once the launch has been cancelled
 
 
 class Image(NamedTuple):
@@ -67,12 +67,12 @@ def find_image(
     able = [APPTAINER] if is_file or re.match(APPTAINERS_OWN, name) else list(RUNTIMES)
     chosen = [runtime for runtime in able if wanted in (None, runtime.name)]
     if not chosen:
-        raise Refusal(f"{wanted} cannot run {name}: only Apptainer can", "use --runtime apptainer")
+        raise Refused(f"{wanted} cannot run {name}: only Apptainer can", "use --runtime apptainer")
     if is_file:
         name = os.path.normpath(os.path.join(workdir or UNKNOWN_COPY, os.path.expanduser(name)))
         if not (is_early or os.path.exists(name) or name.startswith(UNKNOWN_COPY)):
             hint = "copy it there with `sshlaunch push`, or give its path as the node sees it"
-            raise Refusal(f"the image {name} does not exist", hint)
+            raise Refused(f"the image {name} does not exist", hint)
     found, refusals = [], []
     for runtime in chosen:
         program = programs.which(runtime.name, env, "/")
@@ -81,16 +81,16 @@ def find_image(
                 found.append(_look_up(runtime, program, name, env))
                 if not found[-1].is_missing:
                     return found[-1]
-        except Refusal as refusal:
+        except Refused as refusal:
             refusals.append(refusal)
     if found:
         return found[0]
     if refusals:
-        raise Refusal("\n  ".join(one.message for one in refusals), refusals[0].hint)
+        raise Refused("\n  ".join(one.message for one in refusals), refusals[0].hint)
     if len(chosen) == 1:
         hint = f"install it there, in a folder on the PATH of ssh sessions: {env.get('PATH')}"
-        raise Refusal(f"the image needs {chosen[0].name}, which was not found", hint)
-    raise Refusal("found no container runtime: no docker, podman or apptainer", NO_RUNTIME_HINT)
+        raise Refused(f"the image needs {chosen[0].name}, which was not found", hint)
+    raise Refused("found no container runtime: no docker, podman or apptainer", NO_RUNTIME_HINT)
 
 
 def pull(image: Image, env: dict[str, str], log: str, progress: Progress) -> Image:
@@ -101,7 +101,7 @@ def pull(image: Image, env: dict[str, str], log: str, progress: Progress) -> Ima
         _pull_file(image, env, log, progress)
     pulled = _look_up(runtime, image.program, image.name if runtime.inspect else image.source, env)
     if pulled.is_missing:
-        raise Refusal(
+        raise Refused(
             f"{runtime.name} pulled {image.source}, but cannot find it afterwards",
             "run the job again; something may have removed the image",
         )
@@ -131,7 +131,7 @@ def ask(argv: Sequence[str], env: dict[str, str]) -> tuple[int, str, str]:
     except subprocess.TimeoutExpired:
         processes.send(-process.pid, signal.SIGKILL)
         hint = f"see whether `{name} info` hangs there"
-        raise Refusal(f"{name} did not answer within {PATIENCE:g}s", hint, temporary=True) from None
+        raise Refused(f"{name} did not answer within {PATIENCE:g}s", hint, temporary=True) from None
     return process.returncode, output.decode(errors="replace"), errors.decode(errors="replace")
 
 
@@ -149,7 +149,7 @@ def start(
             start_new_session=True,
         )
     except OSError as error:
-        raise Refusal(f"cannot run {argv[0]}: {error.strerror}") from None
+        raise Refused(f"cannot run {argv[0]}: {error.strerror}") from None
 
 
 def start_logged(argv: Sequence[str], env: dict[str, str], log: str) -> subprocess.Popen[bytes]:
@@ -164,11 +164,11 @@ def read_log(log: str) -> str:
     return ""
 
 
-def complaint(what: str, said: str, hint: str) -> Refusal:
-    """Build a Refusal with the runtime's last lines. `hint` is used if no known error matches."""
+def complaint(what: str, said: str, hint: str) -> Refused:
+    """Build a Refused with the runtime's last lines. `hint` is used if no known error matches."""
     last = _lines(re.split(r"(?m)^(?:Options for|Usage:)", said)[0])[-3:]
     known = (one for pattern, one in HINTS if any(re.search(pattern, line) for line in last))
-    return Refusal("\n  ".join([what, *last]), next(known, hint))
+    return Refused("\n  ".join([what, *last]), next(known, hint))
 
 
 def describe_progress(said: str) -> str:
@@ -192,7 +192,7 @@ def _look_up(runtime: Runtime, program: str, name: str, env: dict[str, str]) -> 
     if not runtime.inspect:
         return _look_for_file(program, name, env)
     if program.startswith("/snap/") or re.search("^/snap/|/snap$", os.path.realpath(program)):
-        raise Refusal(
+        raise Refused(
             f"{program} is Docker from a snap, which sees neither the node's /usr nor its /tmp",
             "install Docker from its own or the system's packages, or use Podman or Apptainer",
         )
@@ -233,7 +233,7 @@ def _look_for_file(program: str, name: str, env: dict[str, str]) -> Image:
     try:
         return image._replace(kind="file", identity=_build_of(path))
     except OSError as error:
-        raise Refusal(f"the image {path} cannot be read: {error.strerror}") from None
+        raise Refused(f"the image {path} cannot be read: {error.strerror}") from None
 
 
 def _build_of(sif: str) -> str:
@@ -250,10 +250,10 @@ def _note_origin(image: Image, draft: str, env: dict[str, str]) -> None:
     cache = glob.escape(f"{_apptainers_folder(env)}/cache/oci-tmp")
     version = f"{ask([image.program, '--version'], env)[1].strip()} {os.uname().machine}"
     origin, build = "", _build_of(draft)
-    for twin in glob.glob(f"{cache}/{'[0-9a-f]' * 64}"):
+    for other in glob.glob(f"{cache}/{'[0-9a-f]' * 64}"):
         with contextlib.suppress(OSError):
-            if _build_of(twin) == build:
-                origin = f"{os.path.basename(twin)} {version}"
+            if _build_of(other) == build:
+                origin = f"{os.path.basename(other)} {version}"
     disk.write_atomically(f"{image.name}.origin", origin.encode())
 
 
@@ -276,7 +276,7 @@ def _pull_file(image: Image, env: dict[str, str], log: str, progress: Progress) 
                 os.replace(draft, image.name)
     except OSError as error:
         hint = "set APPTAINER_CACHEDIR there to a folder that has room"
-        raise Refusal(f"cannot store {image.name}: {error.strerror}", hint) from None
+        raise Refused(f"cannot store {image.name}: {error.strerror}", hint) from None
     finally:
         disk.remove_tree(draft)
 

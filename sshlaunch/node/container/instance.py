@@ -11,12 +11,18 @@ import struct
 import threading
 import time
 import zlib
-from typing import Any, Callable, Mapping, Sequence
+from typing import Callable, Sequence
 
 from ...files import disk
-from ...wire import Refusal
+from ...wire.container import Greet
+from ...wire.errors import Refused
+from ...wire.local import BlockingLink
 from .. import processes
-from . import images, link, removal
+from . import images, removal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...wire.link import R, Request
 
 START_PATIENCE = 1800.0  # a runtime may first copy or unpack a huge image
 SPAWN_PATIENCE = 30.0
@@ -58,7 +64,7 @@ class Instance:
         """`folder` has init's code, `record` is the guardian's file, `env` is for the runtime."""
         self.pid = 0  # the pid of init
         self.news = socket.socket(socket.AF_UNIX)
-        self._calls = socket.socket(socket.AF_UNIX)
+        self._calls = BlockingLink(socket.socket(socket.AF_UNIX))
         self._folder = folder
         self._log = f"{folder}/log"
         self._record = record
@@ -82,7 +88,7 @@ class Instance:
             calls = self._accept(listener, client.poll)
             news = self._accept(listener, client.poll)
         with self._lock:
-            self._calls, self.news = calls, news
+            self._calls, self.news = BlockingLink(calls), news
             if self._is_closed:
                 self._hang_up()
             self._refuse_if_closed()
@@ -90,16 +96,16 @@ class Instance:
             self.pid, uid, _ = struct.unpack("iII", credentials)
         if uid != os.getuid():
             hint = "leave out any --runtime-arg that sets the user"
-            raise Refusal(f"the container runs as uid {uid}, so we could not stop the job", hint)
+            raise Refused(f"the container runs as uid {uid}, so we could not stop the job", hint)
 
     def greet(self, env: dict[str, str]) -> None:
         """Send init its environment. Refuse a container with its own pid or network namespace."""
         with open("/proc/self/status") as file:
             umask = int(file.read().partition("Umask:")[2].partition("\n")[0].strip() or "22", 8)
-        theirs = self.call({"op": "greet", "env": env, "umask": umask})
+        theirs = self.call(Greet(env=env, umask=umask))["namespaces"]
         for kind, what in (("pid", "process ids"), ("net", "network")):
             if theirs[kind] != os.readlink(f"/proc/self/ns/{kind}"):
-                raise Refusal(
+                raise Refused(
                     f"the container does not share the {what} of the ssh session",
                     "this happens with rootless Docker, or with an engine on another machine;"
                     " use Podman or Apptainer instead",
@@ -108,24 +114,16 @@ class Instance:
             self._refuse_if_closed()
             processes.look_below(self.pid)
 
-    def call(
-        self, request: Mapping[str, Any], fds: Sequence[int] = (), patience: float | None = None
-    ) -> Any:
+    def call(self, request: Request[R], patience: float | None = None) -> R:
         try:
-            self._calls.settimeout(patience)
-            link.send(self._calls, request, fds)
-            reply, _ = link.receive(self._calls)
+            self._calls.patience = patience
+            return self._calls.call(request)
         except OSError:
             hint = "see whether something else stops containers there"
             said = images.read_log(self._log)
             raise images.complaint(
                 "the container has ended, or does not answer", said, hint
             ) from None
-        if "errno" in reply and request["op"] == "spawn":
-            raise OSError(reply["errno"], os.strerror(reply["errno"]))
-        if "error" in reply:
-            raise Refusal(reply["error"], reply["hint"], about=reply.get("about", ""))
-        return reply
 
     def close(self) -> str | None:
         """Remove the container. Return a warning if it may still exist."""
@@ -136,13 +134,13 @@ class Instance:
             return removal.remove(self._record, self._env)
 
     def _hang_up(self) -> None:
-        for connection in (self.news, self._calls):
+        for connection in (self.news, self._calls.socket):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
-            raise Refusal("the launcher cancelled the launch", temporary=True)
+            raise Refused("the launcher cancelled the launch", temporary=True)
 
     def _accept(self, listener: socket.socket, poll: Callable[[], int | None]) -> socket.socket:
         deadline = time.monotonic() + START_PATIENCE

@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shlex
 import stat
 import sys
 import zlib
 from typing import NamedTuple, Sequence
 
-from ...files import disk
-from ...wire import Refusal
+from ...files import disk, shell
+from ...files.locations import HOMES
+from ...wire.errors import Refused
 
 OURS = "/.sshlaunch"  # the node's Python is mounted below this folder, under its original paths
 UNKNOWN_COPY = "/THE-COPY-THAT-SYNC-MAKES"  # for a dry run
-HOMES = ".local/share/sshlaunch/homes"
 
 
 class Bind(NamedTuple):
@@ -48,13 +47,13 @@ def asked_for(
         source = source_of(named, workdir)
         bind = Bind(source, os.path.normpath(target or source), read_only)
         if not os.path.exists(source):  # Docker's -v would create it, empty and owned by root
-            raise Refusal(f"--mount: {source} does not exist", "make it there, or correct the path")
+            raise Refused(f"--mount: {source} does not exist", "make it there, or correct the path")
         if bind.target == "/":
-            raise Refusal("--mount: / would hide the image", "mount it elsewhere, as in /:/host")
+            raise Refused("--mount: / would hide the image", "mount it elsewhere, as in /:/host")
         covers_job = is_inside(workdir, bind.target) and is_inside(bind.target, root)
         if covers_job and bind.source != bind.target:
             hint = "mount it at another path in the container, as in SRC:/data"
-            raise Refusal(f"--mount: {source} would hide the job's folder, {workdir}", hint)
+            raise Refused(f"--mount: {source} would hide the job's folder, {workdir}", hint)
         binds[bind.target] = bind
     return list(binds.values())
 
@@ -66,7 +65,7 @@ def add_home(binds: list[Bind], image: str, spare: str) -> dict[str, str]:
     that is mounted from the real home also appears in the new home, so that ~/data still works.
     """
     real = os.path.normpath(os.path.expanduser("~"))
-    home = os.path.join(real, HOMES, file_name(image))
+    home = os.path.join(real + HOMES.lstrip("~"), file_name(image))
     try:
         os.makedirs(home, 0o700, exist_ok=True)
     except OSError:
@@ -99,7 +98,7 @@ def from_private_folders(binds: Sequence[Bind], local: str) -> list[Bind]:
             lifted.setdefault(bind.target, bind)
         elif is_inside(bind.target, OURS):
             lifted[OURS + private] = Bind(private, OURS + private, read_only=True)
-        elif f"/{HOMES}/" in bind.target and bind.source != bind.target:
+        elif HOMES.lstrip("~") + "/" in bind.target and bind.source != bind.target:
             _link_in_place(bind)
         elif bind.source == bind.target and not bind.read_only:
             # The path may lead there through a link, as /home does on many clusters.
@@ -133,8 +132,8 @@ def _link_in_place(bind: Bind) -> None:
         os.symlink(bind.source, bind.target)
 
 
-def _unreachable(bind: Bind, private: str) -> Refusal:
-    return Refusal(
+def _unreachable(bind: Bind, private: str) -> Refused:
+    return Refused(
         f"Docker cannot mount {bind.source}, since its engine may not enter {private}",
         f"mount it by its real path, with no DEST and no :ro, or run `chmod o+x {private}`",
     )
@@ -176,13 +175,9 @@ def own_python() -> tuple[list[Bind], list[str]]:
 
 
 def literal_words(text: str) -> list[str]:
-    """Return the words of shell text that need no expansion, or [] if it cannot be parsed."""
-    lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    try:
-        return [word for word in lexer if not re.search(r"[$`*?{\[]", word)]
-    except ValueError:
-        return []
+    """Return the words of shell text that need no expansion."""
+    words = (shell.unquote(token) for kind, token in shell.tokens(text) if kind == shell.WORD)
+    return [word for word in words if not re.search(r"[$`*?{\[]", word)]
 
 
 def left_outside(words: Sequence[str], workdir: str, binds: Sequence[Bind]) -> dict[str, str]:

@@ -16,7 +16,7 @@ import time
 from typing import Sequence
 
 from ...files import disk
-from ...wire import Refusal
+from ...wire.errors import Refused
 from .. import processes
 from .images import ask
 
@@ -46,7 +46,7 @@ def remove(record: str, env: dict[str, str]) -> str | None:
     if details["remove"]:
         try:
             status, _, errors = ask(details["remove"], env)
-        except Refusal as refusal:
+        except Refused as refusal:
             status, errors = 1, refusal.message
         if status and not re.search(GONE, errors):
             cause = "".join(errors.strip().splitlines()[-1:])

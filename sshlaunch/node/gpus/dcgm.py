@@ -6,15 +6,16 @@ import contextlib
 import json
 import re
 
-from ...wire import Refusal
+from ...wire.errors import Refused
+from ...wire.gpus import KeeperWarned, Measured
 from .tools import number, one_line, run_tool
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterator
 
-    from ...wire.messages import GpuName
-    from .keeper import Duty
+    from ...wire.gpus import GpuName
+    from .keeper import Keeping
 
 NO_ENGINE = 235
 HINT = "see whether dcgmi works there, or drop --dcgm"
@@ -32,7 +33,7 @@ class Engine:
     def call(self, command: str, *words: str) -> str:
         status, text = self._run(command, *words)
         if status:
-            raise Refusal(f"dcgmi {command} failed: {one_line(text)}", HINT)
+            raise Refused(f"dcgmi {command} failed: {one_line(text)}", HINT)
         return text
 
     def find(self, gpus: list[GpuName]) -> dict[str, GpuName]:
@@ -42,7 +43,7 @@ class Engine:
         ids = {uuid: one for one, uuid in found} or {g["uuid"]: str(g["index"]) for g in gpus}
         for gpu in gpus:
             if gpu["uuid"] not in ids:
-                raise Refusal(
+                raise Refused(
                     f"the DCGM host engine at {self._address} does not know GPU {gpu['index']}",
                     "give --dcgm a bare port, so that each node asks its own engine",
                 )
@@ -56,7 +57,7 @@ class Engine:
         try:
             if status or not made:
                 hint = "`dcgmi group -l` lists its groups, and `dcgmi group -d ID` deletes one"
-                raise Refusal(f"dcgmi group failed: {one_line(text)}", hint)
+                raise Refused(f"dcgmi group failed: {one_line(text)}", hint)
             yield made[1]
         finally:
             if made:
@@ -75,9 +76,9 @@ class Engine:
     def _delete(self, group: str) -> None:
         try:
             self.call("group", "-d", group)
-        except Refusal as refusal:
+        except Refused as refusal:
             text = f"cannot delete DCGM group {group}: {refusal.message}"
-            raise Refusal(text, refusal.hint) from None
+            raise Refused(text, refusal.hint) from None
 
     def _health(self, ids: list[str]) -> list[str]:
         with self.group(ids) as group:
@@ -87,14 +88,14 @@ class Engine:
             body = json.loads(text)["body"]
             verdict = body.pop("Overall Health")["value"]
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise Refusal(f"cannot read dcgmi's health report: {one_line(text)}", HINT) from None
+            raise Refused(f"cannot read dcgmi's health report: {one_line(text)}", HINT) from None
         return [verdict, one_line(" ".join(_incidents(body))) or "no reason given"]
 
     def _run(self, command: str, *words: str) -> tuple[int, str]:
         argv = [self._tool, command, "--host", self._address, *words]
         status, text = run_tool(argv, self._env, HINT)
         if status == NO_ENGINE:
-            raise Refusal(
+            raise Refused(
                 f"no DCGM host engine answers at {self._address}",
                 "start nv-hostengine there (the nvidia-dcgm service), or drop --dcgm",
             )
@@ -131,22 +132,26 @@ class Meter:
         ]
 
 
-def measure_job(engine: Engine, gpus: list[GpuName], duty: Duty, answer: dict[str, Any]) -> None:
+def measure_job(
+    engine: Engine, gpus: list[GpuName], keeping: Keeping, answer: dict[str, Any]
+) -> None:
     """Measure until the job ends. Once the job runs, an engine error is only a warning."""
     by_id = engine.find(gpus)
     with engine.group(list(by_id)) as group:
         meter = Meter(engine, by_id, group)
         meter.start_lap()
-        duty.send(answer=answer)
+        keeping.answer(answer)
         ended = False
         while not ended:
-            ended = duty.job_ends_within(LAP_SECONDS)
+            ended = keeping.job_ends_within(LAP_SECONDS)
             for step in [meter.end_lap] if ended else [meter.end_lap, meter.start_lap]:
                 try:
                     step()
-                except Refusal as refusal:
-                    duty.send(error=f"its GPU figures are incomplete: {refusal.message}")
-            duty.send(usage=meter.usage())
+                except Refused as refusal:
+                    keeping.tell(
+                        KeeperWarned(text=f"its GPU figures are incomplete: {refusal.message}")
+                    )
+            keeping.tell(Measured(usage=meter.usage()))
 
 
 def parse_stats(text: str) -> dict[str, dict[str, Any]]:

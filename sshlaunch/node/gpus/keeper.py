@@ -9,46 +9,58 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import json
 import os
+import select
 import signal
 import socket
 import time
 
-from ...wire import Refusal
+from ...wire import errors
+from ...wire.channel import LocalChannel
+from ...wire.errors import Refused
+from ...wire.gpus import BeginKeeping, EndKeeping, KeeperWarned
+from ...wire.link import Busy
+from ...wire.local import BlockingLink
 from .. import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator, Sequence
 
+    from ...wire.link import Reply, Request
     from ..loop import Loop
 
 ENDING_PATIENCE = 60.0
 
 
-class Duty:
+class Keeping:
     """The keeper's end of the link."""
 
-    def __init__(self, link: socket.socket, ancestors: tuple[int, int]) -> None:
+    def __init__(self, link: BlockingLink, ancestors: tuple[int, int]) -> None:
         self.afterwards: Callable[[], object] = lambda: None  # the agent does not wait for this
         self._link = link
         self._ancestors = ancestors
+        self._reply: Reply[Any] | None = link.expect(BeginKeeping)[1]
 
-    def send(self, **message: Any) -> None:
-        """Send a message. `answer` replies to the request; a later `error` is a warning."""
+    def answer(self, outcome: object) -> None:
+        """Answer the launcher's request. An error that comes after the answer is a warning."""
+        reply, self._reply = self._reply, None
+        if reply:
+            with contextlib.suppress(OSError):
+                reply(outcome)
+        elif isinstance(outcome, Exception):
+            self.tell(KeeperWarned(text=errors.describe(outcome)["message"]))
+
+    def tell(self, report: Request[Any]) -> None:
         with contextlib.suppress(OSError):
-            self._link.sendall(json.dumps(message).encode() + b"\n")
+            self._link.send(report)
 
     def job_ends_within(self, seconds: float | None) -> bool:
-        self._link.settimeout(seconds)
-        try:
-            if self._link.recv(1):
-                return True
-        except socket.timeout:
+        if not (self._link.has_unread or select.select([self._link.socket], [], [], seconds)[0]):
             return False
-        except OSError:
-            pass  # the agent exited without reading our messages
+        with contextlib.suppress(OSError):
+            self._link.expect(EndKeeping)
+            return True
         # The agent was killed. Its guardian adopts us, and exits once the job is gone.
         while os.getppid() in self._ancestors:
             time.sleep(0.02)
@@ -59,67 +71,34 @@ class Keeper:
     """The agent's end. `task` runs in the fork, which keeps `held` open until the task ends."""
 
     def __init__(
-        self,
-        loop: Loop,
-        task: Callable[[Duty], object],
-        held: Sequence[int],
-        reply: Callable[[Any], object],
-        hear: Callable[[dict[str, Any]], object],
+        self, loop: Loop, task: Callable[[Keeping], object], held: Sequence[int], reply: Reply[Any]
     ) -> None:
-        self.ended = False
-        self._loop = loop
-        self._reply: Callable[[Any], object] | None = reply
-        self._hear = hear
-        self._unread = b""
-        self._link, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
         parent = processes.look_up(os.getppid())
         guardian = parent.pid if parent and parent.name == processes.GUARDIAN_NAME else os.getpid()
         ancestors = os.getpid(), guardian
         if os.fork() == 0:
             try:
                 _break_away([theirs.fileno(), *held])
-                theirs.sendall(b"\n")
-                _keep(task, Duty(theirs, ancestors), held)
+                _keep(task, BlockingLink(theirs), ancestors, held)
             finally:
                 os._exit(0)
         theirs.close()
         # Wait until the keeper has taken the process name that protects it from being killed.
-        self._link.recv(1)
-        loop.on_readable(self._link.fileno(), self._read)
+        ours.recv(1, socket.MSG_PEEK)
+        killed = Refused("its helper process sshlaunch-keep was killed")
+        self.channel = LocalChannel(loop, ours)
+        self.channel.ask(BeginKeeping(), lambda outcome: reply(killed if self.ended else outcome))
+
+    @property
+    def ended(self) -> bool:
+        return self.channel.closed
 
     def dismiss(self) -> Iterator[float]:
-        with contextlib.suppress(OSError):
-            self._link.send(b"\n")
+        self.channel.send(EndKeeping())
         deadline = time.monotonic() + ENDING_PATIENCE
         while not self.ended and time.monotonic() < deadline:
             yield 0.005
-
-    def _read(self) -> None:
-        try:
-            block = self._link.recv(1 << 16)
-        except OSError:
-            block = b""
-        *lines, self._unread = (self._unread + block).split(b"\n")
-        messages = [json.loads(line) for line in lines]
-        for message in messages:
-            if "answer" in message:
-                self._answer(message["answer"])
-            elif "error" in message and self._reply:
-                self._answer(
-                    Refusal(message["error"], message["hint"], message.get("temporary", False))
-                )
-            else:
-                self._hear(message)
-        if not block or any("ended" in message for message in messages):
-            self.ended = True
-            self._loop.on_readable(self._link.fileno(), None)
-            self._link.close()
-            self._answer(Refusal("its helper process sshlaunch-keep was killed"))
-
-    def _answer(self, outcome: Any) -> None:
-        reply, self._reply = self._reply, None
-        if reply:
-            reply(outcome)
 
 
 def _break_away(kept: list[int]) -> None:
@@ -137,14 +116,19 @@ def _break_away(kept: list[int]) -> None:
                 os.close(fd)
 
 
-def _keep(task: Callable[[Duty], object], duty: Duty, held: Sequence[int]) -> None:
-    try:
-        task(duty)
-    except Refusal as refusal:
-        duty.send(error=refusal.message, hint=refusal.hint, temporary=refusal.temporary)
-    except Exception as error:
-        duty.send(error=f"{type(error).__name__}: {error}", hint=None)
-    for fd in held:
-        os.close(fd)
-    duty.send(ended=True)
-    duty.afterwards()
+def _keep(
+    task: Callable[[Keeping], object],
+    link: BlockingLink,
+    ancestors: tuple[int, int],
+    held: Sequence[int],
+) -> None:
+    with link:
+        link.send(Busy())
+        keeping = Keeping(link, ancestors)
+        try:
+            task(keeping)
+        except Exception as error:
+            keeping.answer(error)
+        for fd in held:
+            os.close(fd)
+    keeping.afterwards()

@@ -18,16 +18,17 @@ import stat
 import time
 
 from ...files import disk
-from ...wire import Refusal
+from ...files.locations import LEASES
+from ...wire.errors import Refused
 from .tools import one_line, user_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterator
 
-    from ...wire.queue import LeaseRecord
+    from ...wire.gpus import LeaseRecord
 
-FOLDER = "/var/tmp/sshlaunch-gpus"
+FOLDER = LEASES
 GATE_PATIENCE = 10.0
 RECORD_LIMIT = 1 << 16
 SETTLED = b"\nsettled"  # until a record ends with this, its job may still release everything
@@ -89,7 +90,7 @@ def read_leases(folder: int, uuids: list[str]) -> dict[str, Any]:
     for record in records:  # a cleaner of /var/tmp may remove an old file while it is locked
         for uuid in set(record["gpus"]).intersection(locks):
             locks[uuid] = "exclusive" if record["exclusive"] else locks[uuid] or "shared"
-    return {"jobs": records, "locks": locks, "ledger": _identity(folder)}
+    return {"jobs": records, "locks": locks, "machine_key": _identity(folder)}
 
 
 def stamp() -> int:
@@ -129,7 +130,7 @@ def behind_gate(patience: float | None = None) -> Iterator[int]:
         deadline = time.monotonic() + (GATE_PATIENCE if patience is None else patience)
         while not try_lock(folder, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
-                raise Refusal(
+                raise Refused(
                     f"{FOLDER} stays locked", "find the process with lslocks", temporary=True
                 )
             time.sleep(0.005)
@@ -138,7 +139,7 @@ def behind_gate(patience: float | None = None) -> Iterator[int]:
         path = os.path.join(FOLDER, error.filename or "").rstrip("/")
         reason = "it is a symbolic link" if os.path.islink(path) else error.strerror
         hint = f"{FOLDER} must be a folder of plain files, with mode 1777; --gpu none needs none"
-        raise Refusal(f"cannot keep leases in {path}: {reason}", hint) from None
+        raise Refused(f"cannot keep leases in {path}: {reason}", hint) from None
     finally:
         if folder is not None:
             os.close(folder)
@@ -218,7 +219,7 @@ def checked(written: dict[str, Any], name: str, info: os.stat_result) -> dict[st
     return {
         **{key: one_line(written[key].strip(), 64) for key in ("job", "name", "mps")},
         **{key: size(written[key]) for key in ("gmem", "memory")},
-        "ticket": size(written.get("ticket", 0)),  # sshlaunch's first release writes no ticket
+        "ticket": size(written.get("ticket", 0)),  # a lease of an early release has none
         "file": name,
         "user": user_name(info.st_uid),
         "mine": info.st_uid == os.getuid(),

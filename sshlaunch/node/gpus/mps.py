@@ -11,8 +11,8 @@ import fcntl
 import os
 import time
 
-from ...files import disk
-from ...wire import Refusal
+from ...files import disk, locations
+from ...wire.errors import Refused
 from .. import processes
 from .leases import try_lock
 from .tools import number, one_line, run_tool
@@ -27,7 +27,7 @@ PATIENCE = 3.0
 
 
 def pipe_folder(name: str) -> str:
-    return f"{disk.private_root()}/mps-{name}/pipe"
+    return f"{locations.private_root()}/mps-{name}/pipe"
 
 
 class Daemon:
@@ -64,7 +64,7 @@ class Daemon:
             try:
                 if not try_lock(folder, fcntl.LOCK_EX):
                     return False
-                with contextlib.suppress(Refusal):  # the keeper kills a daemon that hangs
+                with contextlib.suppress(Refused):  # the keeper kills a daemon that hangs
                     run_tool([self._tool], self._env, HINT, "quit\n")
                 disk.remove_tree(self._folder)
                 return True
@@ -89,7 +89,7 @@ class Daemon:
             with contextlib.suppress(OSError), open(f"{self._folder}/{name}", "rb") as file:
                 said += file.read().decode(errors="replace").strip().splitlines()
         what = f"failed with status {status}" if status else "does not answer"
-        raise Refusal(f"its MPS daemon {what}" + (f": {one_line(said[-1])}" if said else ""), HINT)
+        raise Refused(f"its MPS daemon {what}" + (f": {one_line(said[-1])}" if said else ""), HINT)
 
 
 def leave_all(daemons: list[Daemon]) -> bool:
@@ -116,7 +116,7 @@ def outlast(daemons: list[Daemon]) -> None:
 @contextlib.contextmanager
 def _gate() -> Iterator[None]:
     """Take a lock, so that only one of this user's jobs at a time starts or stops a daemon."""
-    fd = os.open(disk.private_root(), os.O_RDONLY)
+    fd = os.open(locations.private_root(), os.O_RDONLY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield

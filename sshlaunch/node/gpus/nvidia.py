@@ -6,7 +6,7 @@ import glob
 import os
 import re
 
-from ...wire import Refusal
+from ...wire.errors import Refused
 from .tools import number, one_line, run_tool
 
 TYPE_CHECKING = False
@@ -31,7 +31,7 @@ UUID = r"GPU-[\w-]+|[0-9a-fA-F][0-9a-fA-F-]{7,}"  # a Jetson's UUID has no prefi
 
 
 def read_gpus(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
-    """List the GPUs. A broken driver raises Refusal: it must not look like a node without GPUs."""
+    """List the GPUs. A broken driver raises Refused: it must not look like a node without GPUs."""
     status, text = run_tool([tool_path, f"--query-gpu={FIELDS},{MIG_FIELD}", CSV], env, HINT)
     if status == INVALID_ARGUMENT:  # the driver is too old to know MIG
         status, text = run_tool([tool_path, f"--query-gpu={FIELDS}", CSV], env, HINT)
@@ -42,7 +42,7 @@ def read_gpus(tool_path: str, env: dict[str, str]) -> list[dict[str, Any]]:
     _check(status, text)
     gpus = parse_gpus(text)
     if not gpus or "Unable to determine the device handle" in text:
-        raise Refusal(f"nvidia-smi did not list every GPU: {_complaint(text)}", HINT)
+        raise Refused(f"nvidia-smi did not list every GPU: {_complaint(text)}", HINT)
     return gpus
 
 
@@ -73,7 +73,7 @@ def parse_gpus(text: str) -> list[dict[str, Any]]:
         if cells[1] in ("N/A", "[N/A]") and "nvgpu" in cells[2]:
             cells[1] = f"GPU-{cells[0]}"  # a Jetson's GPU is built in, so its index never changes
         if not re.fullmatch(UUID, cells[1]):  # the UUID becomes a file name
-            raise Refusal(f"nvidia-smi cannot identify GPU {cells[0]}: {one_line(cells[1])}", HINT)
+            raise Refused(f"nvidia-smi cannot identify GPU {cells[0]}: {one_line(cells[1])}", HINT)
         load = number(cells[6])
         gpus.append(
             {
@@ -174,7 +174,7 @@ def _program(command: str) -> str:
 
 def _check(status: int, text: str) -> None:
     if status not in (0, CORRUPT_INFOROM):
-        raise Refusal(f"nvidia-smi failed with status {status}: {_complaint(text)}", HINT)
+        raise Refused(f"nvidia-smi failed with status {status}: {_complaint(text)}", HINT)
 
 
 def _complaint(text: str) -> str:

@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ...wire.queue import Place
+    from ...wire.gpus import Place
 
 EXPIRY_SECONDS = 30.0
 FILE_LIMIT = 1 << 20

@@ -8,7 +8,7 @@ import re
 import signal
 import subprocess
 
-from ...wire import Refusal
+from ...wire.errors import Refused
 from .. import processes
 
 PATIENCE = 20.0  # eight GPUs without persistence mode take many seconds to wake
@@ -33,13 +33,13 @@ def run_tool(
             start_new_session=True,
         )
     except OSError as error:
-        raise Refusal(f"cannot run {argv[0]}: {error.strerror}", hint) from None
+        raise Refused(f"cannot run {argv[0]}: {error.strerror}", hint) from None
     try:
         said = tool.communicate(stdin.encode(), PATIENCE)[0] or b""
     except subprocess.TimeoutExpired:
         # Do not wait for the exit: a process that is stuck in the driver may never end.
         processes.send(-tool.pid, signal.SIGKILL)
-        raise Refusal(f"{name} did not answer within {PATIENCE:g}s", hint, temporary=True) from None
+        raise Refused(f"{name} did not answer within {PATIENCE:g}s", hint, temporary=True) from None
     return tool.returncode, said.decode(errors="replace")
 
 

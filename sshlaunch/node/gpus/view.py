@@ -6,7 +6,7 @@ import os
 import sys
 
 from ...files import proc
-from ...wire.gpus import visible_uuids
+from ...wire.gpus import Resources, visible_uuids
 from .. import processes
 from . import leases, nvidia, occupants, places
 from .tools import user_name
@@ -15,21 +15,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from ...wire import queue
 
 HOST_PID_NAMESPACE = 0xEFFFFFFC  # the fixed inode number that the kernel gives it
 
 
-def look(
-    tool: str | None, env: dict[str, str], with_cpus: bool, with_memory: bool
-) -> queue.Resources:
+def look(tool: str | None, env: dict[str, str], with_cpus: bool, with_memory: bool) -> Resources:
     """`tool` is the path of nvidia-smi, or None to skip the GPUs."""
     stamp = leases.stamp()  # read first, so that a change during this call is noticed later
     gpus = nvidia.read_gpus(tool, env) if tool else []
     if tool and gpus:
         _add_occupants(gpus, tool, env)
     near = nvidia.read_near_cpus(tool, env) if tool and gpus and with_cpus else {}
-    held: dict[str, Any] = {"jobs": [], "locks": {}, "ledger": ""}
+    held: dict[str, Any] = {"jobs": [], "locks": {}, "machine_key": ""}
     waiting = []
     if gpus or with_cpus or with_memory:
         with leases.behind_gate() as folder:
@@ -52,7 +49,7 @@ def look(
         "jobs": jobs,
         "places": waiting,
         "stamp": stamp,
-        "ledger": held["ledger"],
+        "machine_key": held["machine_key"],
         "found_no_devices": bool(tool and not gpus),
         "cpus": _usable_cpus() if with_cpus else [],
         "memory": sizes.get("MemTotal", 0),

@@ -4,62 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import time
 
-from ...wire import Refusal, frames
+from ...wire import local
+from ...wire.errors import LaunchError, Refused
+from ...wire.host import NodeOverview, Summarise, Summary
+from ...wire.local import BlockingLink
 from .. import paths
 from ..gpus import leases, nvidia, view
 from ..gpus.tools import number, run_tool
+from ..prepare.survey import Workspace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ...wire.healing import Glance, NodeOverview
-    from ...wire.queue import Resources
-    from ..prepare.survey import Workplace
+    from ...wire.gpus import Resources
 
-GLANCE_SECONDS = 2.0
+SUMMARY_SECONDS = 2.0
 
 
-def read_overview(place: Workplace) -> NodeOverview:
+def read_overview() -> NodeOverview:
+    workspace = Workspace()
     overview: NodeOverview = {
         "resources": None,
         "problem": None,
         "temperatures": {},
         "ages": {},
         "jobs": [],
-        "glances": {},
+        "summaries": {},
     }
-    tool = place.find_tool("nvidia-smi")
+    tool = workspace.find_tool("nvidia-smi")
     try:
         # Ask for memory too, so that the leases and the queue are read even without GPUs.
-        overview["resources"] = resources = view.look(tool, place.env, False, True)
+        overview["resources"] = resources = view.look(tool, workspace.env, False, True)
         overview["ages"] = _read_ages(resources)
         if tool and resources["gpus"]:
-            overview["temperatures"] = _read_temperatures(tool, place.env)
-    except Refusal as refusal:
+            overview["temperatures"] = _read_temperatures(tool, workspace.env)
+    except Refused as refusal:
         overview["problem"] = refusal.message
     for folder in map(paths.JobFolder, sorted(paths.live_folders())):
         if listing := folder.listing():
             overview["jobs"].append(listing)
             status = listing["status"]
-            if status and status.get("takes_glances") and status["phase"] != "finished":
-                with contextlib.suppress(OSError, frames.ProtocolError):
-                    overview["glances"][folder.name] = _glance(folder)
+            if status and status["phase"] != "finished":
+                with contextlib.suppress(OSError, LaunchError):
+                    overview["summaries"][folder.name] = _summary(folder)
     return overview
 
 
-def _glance(folder: paths.JobFolder) -> Glance:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(GLANCE_SECONDS)
-        connection.connect(folder.socket)
-        connection.sendall(frames.encode({"role": "glance"}))
-        decoder = frames.Decoder()
-        while block := connection.recv(1 << 16):
-            for _, payload in decoder.feed(block):
-                glance: Glance = frames.decode(payload)
-                return glance
-    raise ConnectionResetError
+def _summary(folder: paths.JobFolder) -> Summary:
+    with BlockingLink(local.connect(folder.socket), SUMMARY_SECONDS) as agent:
+        return agent.call(Summarise())
 
 
 def _read_temperatures(tool: str, env: dict[str, str]) -> dict[str, float]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 
+from ...wire.channel import Channel
 from ...wire.frames import DEBUGGER
-from ..channel import Channel
+from ...wire.hook import DebuggerText
+from ...wire.job import Input
 from ..loop import Loop
 from .capture import Capture
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
-
-    from ...wire import messages
 
 
 class Console:
@@ -43,19 +43,21 @@ class Console:
             self._capture.emit(rank, DEBUGGER, b"")
 
         self._debuggers[rank] = channel
-        channel.on_message = lambda message: self._capture.emit(rank, DEBUGGER, message["data"])
+        channel.dispatcher.add(
+            DebuggerText.heard_by(lambda text: self._capture.emit(rank, DEBUGGER, text.data))
+        )
         channel.on_close = ended
 
-    def write(self, request: messages.Input, done: Callable[[], object]) -> None:
+    def write(self, request: Input, done: Callable[[], object]) -> None:
         """Deliver input. Empty data means EOF. A request repeated after a reconnect is dropped."""
-        repeated, self._last_input = request["token"] == self._last_input, request["token"]
+        repeated, self._last_input = request.token == self._last_input, request.token
         if repeated:
             done()
-        elif request["debugger"] is None:
-            self._feed_stdin(request["data"], done)
+        elif request.debugger is None:
+            self._feed_stdin(request.data, done)
         else:
-            if request["debugger"] in self._debuggers:
-                self._debuggers[request["debugger"]].send({"data": request["data"]})
+            if request.debugger in self._debuggers:
+                self._debuggers[request.debugger].send(DebuggerText(data=request.data))
             done()
 
     def _feed_stdin(self, data: bytes, done: Callable[[], object]) -> None:

@@ -79,10 +79,10 @@ class HangWatch:
         return None
 
     def _why_blind(self) -> list[str]:
-        if self._work.lookout is None:
+        if self._work.unhooked is None:
             return ["the job runs without the hook"]
         reports = self._work.ranks.progress.latest.values()
-        return [*self._work.lookout.why_blind(), *filter(None, (r["why_blind"] for r in reports))]
+        return [*self._work.unhooked.why_blind(), *filter(None, (r.why_blind for r in reports))]
 
     def _is_last_rank(self) -> bool:
         """Whether one rank goes on alone, as with an upload, so that no collective can be due."""
@@ -92,7 +92,7 @@ class HangWatch:
             return False
         report = ranks.progress.latest.get(working[0].pid)
         # gloo raises an error when a peer has gone. NCCL would wait for it.
-        return bool(report and report["has_peers"] and not report["is_nccl_busy"])
+        return bool(report and report.has_peers and not report.is_nccl_busy)
 
     def _reach(self, stage: str) -> bool:
         """Enter this stage, and return whether the other nodes need to be told."""
@@ -105,8 +105,8 @@ class HangWatch:
             if status.pop("stall", None) is not None:
                 self._changed()
         elif is_new:
-            op = "ending" if stage == "hung" else "stall"
-            self._loop.drive(self._work.ranks.collect_stacks(self._note, op))
+            collect = self._work.ranks.collect_stacks
+            self._loop.drive(collect(self._note, "ending" if stage == "hung" else "stall"))
             if stage == "hung":
                 self._loop.later(NOTES_SECONDS, lambda: self._work.stop({"reason": "hang"}))
         return is_new or stage == "moved"

@@ -5,14 +5,15 @@ from __future__ import annotations
 import signal
 import time
 
+from ...wire.channel import LocalChannel
+from ...wire.hook import EndThread, ReadStack
 from .. import processes
-from ..channel import LocalChannel
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Generator, Iterator
 
-    from ...wire import hook
+    from ...wire.hook import Purpose, Whereabouts
     from ...wire.status import Error, Stack
 
 
@@ -27,21 +28,25 @@ class Interpreter:
         self.unwinding: Error | None = None  # the error with which it destroys its process group
         self.is_interrupted = False
         self.loaders: list[Interpreter] = []  # the workers of its DataLoaders
-        self.asked = 0
-        self.answer: hook.HookAnswer = {"id": 0}
+        self.latest: Whereabouts = {}  # the answer to the last question; empty until it has come
+        self._asked = self._answered = 0
 
     @property
     def owes_answer(self) -> bool:
-        return self.answer["id"] < self.asked and not (self.channel.closed or self.exiting)
+        return self._answered < self._asked and not (self.channel.closed or self.exiting)
 
-    @property
-    def latest(self) -> hook.HookAnswer:
-        """The answer to the last question, which is empty if none has come."""
-        return self.answer if self.answer["id"] == self.asked else {}
+    def ask(self, purpose: Purpose) -> None:
+        def answered(answer: Whereabouts | Exception) -> None:
+            self._answered += 1
+            if self._answered == self._asked and not isinstance(answer, Exception):
+                self.latest = answer
+
+        self._asked, self.latest = self._asked + 1, {}
+        self.channel.ask(ReadStack(purpose=purpose), answered)
 
     def let_exit(self) -> None:
         self.exiting = True
-        self.channel.send({"op": "bye"})
+        self.channel.send(EndThread())
 
     def read_dump(self) -> str:
         try:
@@ -51,17 +56,16 @@ class Interpreter:
             return ""
 
 
-def ask(asked: list[Interpreter], op: str, patience: float) -> Iterator[float]:
+def ask(asked: list[Interpreter], purpose: Purpose, patience: float) -> Iterator[float]:
     for interpreter in asked:
-        interpreter.asked += 1
-        interpreter.channel.send({"op": op, "id": interpreter.asked})
+        interpreter.ask(purpose)
     deadline = time.monotonic() + patience
     while any(one.owes_answer for one in asked) and time.monotonic() < deadline:
         yield 0.002
 
 
-def read_stacks(asked: list[Interpreter], op: str) -> Generator[float, None, list[Stack]]:
-    yield from ask(asked, op, patience=1.0)
+def read_stacks(asked: list[Interpreter], purpose: Purpose) -> Generator[float, None, list[Stack]]:
+    yield from ask(asked, purpose, patience=1.0)
     # No answer means that native code holds the GIL. faulthandler works without the GIL.
     dumped = {one: len(one.read_dump()) for one in asked if one.owes_answer}
     for interpreter in dumped:

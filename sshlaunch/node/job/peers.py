@@ -25,7 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
-    from ...wire.messages import PeerLink
+    from ...wire.job import PeerLink
     from ...wire.status import Status, Stop
 
 NEWS = ("moved", "stalled", "hung")

@@ -34,24 +34,24 @@ class ProgressWatch:
         """Whether progress is expected: some process here has begun to train."""
         lately = time.monotonic() - TEARDOWN_SECONDS
         return any(
-            report["has_begun"] and self._exit_at.get(pid, lately) <= lately
+            report.has_begun and self._exit_at.get(pid, lately) <= lately
             for pid, report in self.latest.items()
         )
 
     def steps(self) -> int:
-        return sum(report["steps"] for report in self.latest.values())
+        return sum(report.steps for report in self.latest.values())
 
     def note_exit(self, pid: int) -> None:
         self._exit_at[pid] = time.monotonic()
 
     def take(self, pid: int, rank: int | None, report: Progressed) -> None:
         now, history = time.monotonic(), self._history.setdefault(pid, [])
-        self.has_moved = self.has_moved or report["has_moved"]
-        if report["has_moved"] and now > self._beat_at + BEAT_SECONDS:
+        self.has_moved = self.has_moved or report.has_moved
+        if report.has_moved and now > self._beat_at + BEAT_SECONDS:
             self.beats, self._beat_at = self.beats + 1, now
             self._changed()
         self.latest[pid], self._ranks[pid] = report, rank
-        if report["has_moved"]:
+        if report.has_moved:
             self._moved_at[pid] = now
         history.append((now, report))
         while len(history) > 2 and history[1][0] < now - WINDOWS[-1]:
@@ -84,8 +84,8 @@ def divide(history: list[tuple[float, Progressed]], now: float, seconds: float) 
     for (_, before), (when, report) in zip(history, history[1:]):
         if when > start:
             span = spans[min(int((when - start) / length), PARTS - 1)]
-            span["looks"] += report["looks"]
-            span["waits"] += report["waits"]
-            span["collectives"] += report["collectives"] - before["collectives"]
-            span["steps"] += report["steps"] - before["steps"]
+            span["looks"] += report.looks
+            span["waits"] += report.waits
+            span["collectives"] += report.collectives - before.collectives
+            span["steps"] += report.steps - before.steps
     return spans

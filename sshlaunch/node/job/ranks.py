@@ -6,8 +6,9 @@ import signal
 import time
 
 from ...files.disk import remove_tree
+from ...wire import hook
+from ...wire.channel import LocalChannel
 from .. import processes
-from ..channel import LocalChannel
 from ..loop import Loop
 from .capture import Capture
 from .interpreters import Interpreter, ask, read_loaders, read_stacks
@@ -19,8 +20,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
-    from ...wire import hook
-    from ...wire.status import Error, Rank, Stack
+    from ...wire.link import Done, Request, Route
+    from ...wire.status import Error, Meeting, Rank, Stack, Trainer
 
 KEPT_FRAMES = 40
 OUTLIVED_SECONDS = 1.0
@@ -56,26 +57,26 @@ class Ranks:
         self._capture = capture
         self._scratch = scratch
         self._failed = failed
-        capture.on_alarm = lambda rank: loop.drive(self._note_place(rank))
+        capture.on_alarm = lambda rank: loop.drive(self._note_stack(rank))
 
-    def add(self, channel: LocalChannel, greeting: hook.HookGreeting) -> None:
-        if greeting["fork"]:
-            processes.add_fork(greeting["pid"], **greeting["fork"])
-        pid = greeting["fork"]["stand_in"] if greeting["fork"] else greeting["pid"]
-        dump_file = f"{self._scratch}/stack.{greeting['pid']}"
+    def add(self, channel: LocalChannel, greeting: hook.Register) -> None:
+        if greeting.fork:
+            processes.add_fork(greeting.pid, **greeting.fork)
+        pid = greeting.fork["stand_in"] if greeting.fork else greeting.pid
+        dump_file = f"{self._scratch}/stack.{greeting.pid}"
         interpreter = Interpreter(channel, processes.known_pid(pid), dump_file)
-        if greeting["loads_for"]:
-            self._add_loader(interpreter, processes.known_pid(greeting["loads_for"]))
+        if greeting.loads_for:
+            self._add_loader(interpreter, processes.known_pid(greeting.loads_for))
             return
         self.interpreters.append(interpreter)
         self.hooked.add(interpreter.pid)
         self.world.add(interpreter.pid)
-        channel.on_message = lambda message: self._handle(interpreter, message)
+        channel.dispatcher.add(*self._routes(interpreter))
         channel.on_close = lambda: self._forget(interpreter)
-        if greeting["rank"] is not None:
-            for fd, stream in zip(channel.descriptors, greeting["streams"]):
-                self._capture.add(fd, greeting["rank"], stream)
-            self._adopt(interpreter, greeting["rank"])
+        if greeting.rank is not None:
+            for fd, stream in zip(greeting.fds, greeting.streams):
+                self._capture.add(fd, greeting.rank, stream)
+            self._adopt(interpreter, greeting.rank)
 
     def at_work(self) -> list[Interpreter]:
         """Return the ranks that have neither ended nor begun to leave their process group."""
@@ -104,10 +105,10 @@ class Ranks:
             if (rank in numbers or record["pid"] == pid) and "code" not in record:
                 record["signalled"] = True
 
-    def tell_torchruns(self, op: str) -> None:
+    def tell_torchruns(self, order: Request[Done]) -> None:
         for interpreter in list(self.interpreters):
             if interpreter.is_torchrun:
-                interpreter.channel.send({"op": op})
+                interpreter.channel.send(order)
 
     def interrupt(self, pid: int) -> Interpreter | None:
         """Send SIGINT. Return the hooked interpreter, if any, which will confirm the signal."""
@@ -116,7 +117,7 @@ class Ranks:
         if not is_awake:
             processes.send(pid, signal.SIGINT)
         if interpreter:
-            interpreter.channel.send({"op": "interrupt", "must_send": is_awake})
+            interpreter.channel.send(hook.Interrupt(must_send=is_awake))
         return interpreter
 
     def note_exceptions_in_flight(self) -> Iterator[float]:
@@ -133,12 +134,11 @@ class Ranks:
                 record.setdefault("error", error)
 
     def collect_stacks(
-        self, done: Callable[[list[Stack]], object], op: str = "stack"
+        self, done: Callable[[list[Stack]], object], purpose: hook.Purpose = "stack"
     ) -> Iterator[float]:
-        """With an `op` of stall or ending, each rank also says in which collective it waits."""
         asked = [interpreter for interpreter in self.interpreters if interpreter.rank is not None]
         asked = asked or list(self.interpreters)
-        stacks = yield from read_stacks(asked, op)
+        stacks = yield from read_stacks(asked, purpose)
         seen = {interpreter.rank for interpreter in asked}
         for rank, record in self.records.items():
             if rank not in seen:
@@ -147,7 +147,7 @@ class Ranks:
                 )
         done(stacks)
 
-    def _note_place(self, rank: int) -> Iterator[float]:
+    def _note_stack(self, rank: int) -> Iterator[float]:
         """Save the rank's stack after a message from NCCL's watchdog, which soon aborts it."""
         asked = [interpreter for interpreter in self.interpreters if interpreter.rank == rank]
         yield from ask(asked, "stack", patience=1.0)
@@ -160,17 +160,12 @@ class Ranks:
         group = next((one.loaders for one in self.interpreters if one.pid == owner), [])
         group.append(loader)
 
-        def handle(message: hook.HookReport) -> None:
-            if message["op"] == "answer":
-                loader.answer = message
-            elif message["op"] == "exiting":
-                loader.let_exit()
-
         def forget() -> None:
             group.remove(loader)
             remove_tree(loader.dump_file)
 
-        loader.channel.on_message, loader.channel.on_close = handle, forget
+        loader.channel.on_close = forget
+        loader.channel.dispatcher.add(hook.Exiting.heard_by(lambda _: loader.let_exit()))
 
     def _forget(self, interpreter: Interpreter) -> None:
         def drop_outlived_error() -> None:
@@ -193,51 +188,72 @@ class Ranks:
             record.pop("error", None)
             record.pop("left", None)
 
-    def _handle(self, interpreter: Interpreter, message: hook.HookReport) -> None:
-        if message["op"] in ("waiting", "world") and not interpreter.is_torchrun:
-            self._adopt_member(interpreter, message.get("rank"))
-        self.world.take(interpreter.pid, message, interpreter.rank is not None)
-        if message["op"] == "answer":
-            interpreter.answer = message
-        elif message["op"] == "progress":
-            self.progress.take(interpreter.pid, interpreter.rank, message)
-        elif message["op"] in ("world", "stepped", "training"):
-            interpreter.channel.send({"op": "watch"})
-        elif message["op"] == "torchrun":
-            interpreter.is_torchrun, interpreter.rank = True, None
-            self._begin_next_step()
-        elif message["op"] == "refused":
-            text = f"torchrun: error: {message['message']}"
-            self._fail_torchrun({"type": "", "message": text, "traceback": ""}, code=2)
-            self._loop.later(EXIT_SECONDS, self._failed)
-        elif message["op"] == "spawned":
-            self.spawned(message["rank"], message["pid"])
-        elif message["op"] == "ended":
-            self.ended(message["rank"], message["code"])
-        elif message["op"] == "gpus":
-            self.on_gpus(message["given"], message["visible"])
-        elif message["op"] == "cold" and not self.has_run_cold:
-            self.has_run_cold = True
-            self.note(f"runs cold: {message['reason']}")
-        elif message["op"] == "note":
-            self.note(message["text"])
-        elif message["op"] == "exiting":
-            interpreter.let_exit()
-            self.progress.note_exit(interpreter.pid)
-        elif message["op"] == "interrupted":
-            interpreter.is_interrupted = True
-        elif message["op"] == "unblocked":
-            interpreter.unwinding = None
-        elif message["op"] == "unwinding":
-            message.update({"at": time.monotonic(), "pid": interpreter.pid})
-            self._note_unwinding(interpreter, message)
-        elif message["op"] == "error":
-            message.update({"at": time.monotonic(), "pid": interpreter.pid})
-            self._note_error(interpreter, message)
-        elif message["op"] == "left" and (record := self._record_of(interpreter)):
+    def _routes(self, one: Interpreter) -> list[Route]:
+        return [
+            hook.TorchrunBegan.heard_by(lambda it: self._note_torchrun(one, it.flags)),
+            hook.TorchrunRefused.heard_by(self._note_refusal),
+            hook.WorkerSpawned.heard_by(lambda it: self.spawned(it.rank, it.pid)),
+            hook.WorkerEnded.heard_by(lambda it: self.ended(it.rank, it.code)),
+            hook.Waiting.heard_by(lambda it: self._note_waiting(one, it.meeting)),
+            hook.Met.heard_by(lambda _: self.world.note_met(one.pid)),
+            hook.JoinedGroup.heard_by(lambda it: self._note_joined(one, it)),
+            hook.Leaving.heard_by(lambda _: self._note_leaving(one)),
+            hook.Unwinding.heard_by(lambda it: self._note_unwinding(one, _dated(it.error, one))),
+            hook.Unblocked.heard_by(lambda _: setattr(one, "unwinding", None)),
+            hook.Stepped.heard_by(lambda it: self._note_stepped(one, it.trainer)),
+            hook.SteppedElsewhere.heard_by(lambda _: one.channel.send(hook.Watch())),
+            hook.Progressed.heard_by(lambda it: self._note_progress(one, it)),
+            hook.OtherGpus.heard_by(lambda it: self.on_gpus(it.given, it.visible)),
+            hook.RunsCold.heard_by(self._note_cold),
+            hook.Note.heard_by(lambda it: self.note(it.text)),
+            hook.Raised.heard_by(lambda it: self._note_error(one, _dated(it.error, one))),
+            hook.Interrupted.heard_by(lambda _: setattr(one, "is_interrupted", True)),
+            hook.Exiting.heard_by(lambda _: self._note_exiting(one)),
+        ]
+
+    def _note_torchrun(self, interpreter: Interpreter, flags: str) -> None:
+        self.world.note_torchrun(interpreter.pid, flags)
+        interpreter.is_torchrun, interpreter.rank = True, None
+        self._begin_next_step()
+
+    def _note_refusal(self, report: hook.TorchrunRefused) -> None:
+        text = f"torchrun: error: {report.text}"
+        self._fail_torchrun({"type": "", "message": text, "traceback": ""}, code=2)
+        self._loop.later(EXIT_SECONDS, self._failed)
+
+    def _note_waiting(self, interpreter: Interpreter, meeting: Meeting) -> None:
+        self._adopt_member(interpreter, meeting.get("rank"))
+        self.world.note_waiting(interpreter.pid, meeting)
+
+    def _note_joined(self, interpreter: Interpreter, report: hook.JoinedGroup) -> None:
+        self._adopt_member(interpreter, report.rank)
+        self.world.note_joined(interpreter.pid, report.rank, report.size)
+        interpreter.channel.send(hook.Watch())
+
+    def _note_leaving(self, interpreter: Interpreter) -> None:
+        if record := self._record_of(interpreter):
             record.setdefault("left", time.monotonic())
 
+    def _note_stepped(self, interpreter: Interpreter, trainer: Trainer) -> None:
+        self.world.note_stepped(interpreter.pid, trainer, interpreter.rank is not None)
+        interpreter.channel.send(hook.Watch())
+
+    def _note_progress(self, interpreter: Interpreter, report: hook.Progressed) -> None:
+        self.world.note_steps(interpreter.pid, report.steps)
+        self.progress.take(interpreter.pid, interpreter.rank, report)
+
+    def _note_cold(self, report: hook.RunsCold) -> None:
+        if not self.has_run_cold:
+            self.has_run_cold = True
+            self.note(f"runs cold: {report.reason}")
+
+    def _note_exiting(self, interpreter: Interpreter) -> None:
+        interpreter.let_exit()
+        self.progress.note_exit(interpreter.pid)
+
     def _adopt_member(self, interpreter: Interpreter, rank: object) -> None:
+        if interpreter.is_torchrun:
+            return
         if interpreter.rank is None and isinstance(rank, int):
             self._adopt(interpreter, rank)  # as under torch.multiprocessing.spawn
         if record := self._record_of(interpreter):
@@ -289,6 +305,10 @@ class Ranks:
         for rank in ended - {interpreter.rank for interpreter in self.interpreters}:
             del self.records[rank]
             self._capture.forget(rank)
+
+
+def _dated(error: Error, interpreter: Interpreter) -> Error:
+    return {**error, "at": time.monotonic(), "pid": interpreter.pid}
 
 
 def _raiser(record: Rank) -> int:

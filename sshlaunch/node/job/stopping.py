@@ -20,6 +20,7 @@ from __future__ import annotations
 import signal
 import time
 
+from ...wire.hook import HoldWorkers, LeaveWorkers
 from .. import processes
 from ..processes import Process, ancestors
 from .interpreters import Interpreter
@@ -59,7 +60,7 @@ class Stopper:
     def steps(self, grace: float) -> Iterator[float]:
         if not processes.descendants():
             return
-        self._ranks.tell_torchruns("hold")
+        self._ranks.tell_torchruns(HoldWorkers())
         yield from self._ranks.note_exceptions_in_flight()
         self.deadline = min(self.deadline, time.monotonic() + grace)
         ended_by_itself = not self._roots
@@ -123,7 +124,7 @@ class Stopper:
     def _stop_the_rest(self, limit: float) -> Iterator[float]:
         # If torchrun is signalled or allowed to go on, its own traceback hides the real error.
         torchruns = self._torchruns()
-        self._ranks.tell_torchruns("leave")
+        self._ranks.tell_torchruns(LeaveWorkers())
         rest = processes.descendants()
         readers = self._readers(rest)
         for pid in rest:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 
 
-class Lookout:
+class UnhookedScan:
     def __init__(
         self,
         ranks: Ranks,

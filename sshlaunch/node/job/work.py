@@ -8,6 +8,7 @@ import signal
 import time
 
 from ...wire.frames import NO_RANK, STDERR, STDOUT
+from ...wire.job import Process, Start, Warm
 from .. import processes, spawn
 from ..loop import Loop
 from ..paths import JobFolder, new_status
@@ -19,16 +20,15 @@ from .oom import OomWatch
 from .ranks import Ranks
 from .spool import Spool
 from .stopping import Stopper
-from .unhooked import Lookout
+from .unhooked import UnhookedScan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
-    from ...wire import messages
     from ...wire.status import Objection, Status, Stop
     from ..container.container import Container
-    from ..prepare.survey import Workplace
+    from ..prepare.survey import Workspace
     from .leftovers import Leftovers
 
 RECENT_SECONDS = 3.0  # an older exception is not why the command has failed
@@ -45,7 +45,7 @@ class Work:
         self.console = Console(loop, self.capture)
         self.ranks = Ranks(loop, self.capture, folder.scratch, changed, self._fail)
         self.ranks.note = self.note
-        self.lookout: Lookout | None = None  # unless the job runs without the hook
+        self.unhooked: UnhookedScan | None = None  # unless the job runs without the hook
         self.on_tick: list[Callable[[], object]] = [self.ranks.world.look_for_latecomers]
         self.on_start: list[Callable[[], object]] = []
         # Called when all of the job has ended. A slow callback returns a generator of pauses.
@@ -58,7 +58,7 @@ class Work:
         self._roots: dict[int, int] = {}  # pid -> rank
         self._neighbours: list[tuple[int, str, int]] = []
         self._stopper: Stopper | None = None
-        self._place: Workplace | None = None
+        self._workspace: Workspace | None = None
         self._allowed: list[str] = []
         self._has_unsent_input = False
         self._leftovers: Leftovers | None = None  # once the command has succeeded
@@ -100,16 +100,16 @@ class Work:
             self.status["is_lingering"] = is_lingering
             self._changed()
 
-    def belong_to(self, place: Workplace) -> None:
-        """Report the progress of the workplace's image pull, and remove its container later."""
+    def belong_to(self, workspace: Workspace) -> None:
+        """Report the progress of the workspace's image pull, and remove its container later."""
 
         def show(text: str | None) -> None:
             if self.status.get("pulling") != text:
                 self.status["pulling"] = text
                 self._changed()
 
-        self._place = place
-        place.on_pull = lambda text: self._loop.post(lambda: show(text))
+        self._workspace = workspace
+        workspace.on_pull = lambda text: self._loop.post(lambda: show(text))
 
     def stop_on(self, find: Callable[[], Objection | None]) -> None:
         """Run `find` in a thread, and stop the job if it objects. The last status waits for it."""
@@ -123,46 +123,46 @@ class Work:
         self._searches += 1
         self._loop.in_thread(find, found)
 
-    def start(self, order: messages.Start, place: Workplace, hook_files: dict[str, str]) -> None:
-        self._grace, self._neighbours = order["grace"], order["neighbours"]
-        self._allowed, self._has_unsent_input = order["allow"], order["has_unsent_input"]
-        self._is_last = "," not in order["env"]["SSHLAUNCH_NODES"]
-        self.spool.attempt, self.spool.node = order["attempt"], order["node"]
-        self.spool.cap = order["spool_cap"] or self.spool.cap
-        self.capture.label_by_rank = order["per_rank"]
+    def start(self, order: Start, workspace: Workspace, hook_files: dict[str, str]) -> None:
+        self._grace, self._neighbours = order.grace, list(order.neighbours)
+        self._allowed, self._has_unsent_input = order.allow, order.has_unsent_input
+        self._is_last = order.nnodes == 1
+        self.spool.attempt, self.spool.node = order.attempt, order.node
+        self.spool.cap = order.spool_cap or self.spool.cap
+        self.capture.label_by_rank = order.per_rank
         self.status["phase"] = "running"
         self._folder.write_status(self.snapshot())
         self._loop.on_signal(signal.SIGCHLD, self._reap)
-        container = place.container
-        own_env, workdir = (container or place).env, (container or place).workdir
-        env = {**order["defaults"], **own_env, **order["env"]}
+        container = workspace.container
+        own_env, workdir = (container or workspace).env, (container or workspace).workdir
+        env = {**order.defaults, **own_env, **order.env}
         if container:
             env["_SSHLAUNCH_SOCKET"] = self._folder.socket  # this marks the job's processes
             self.ranks.oom = OomWatch(container.pid)
             container.watch(self._loop, lambda *exit: self._note_exits([exit]), self._lose)
             if self.applies("unsaved-files"):
                 container.watch_files()
-        for name in order["unset"]:
+        for name in order.unset:
             env.pop(name, None)
-        if order["hook"]:
+        if order.hook:
             try:
                 spawn.install_hook(self._folder, hook_files, env)
-                if order["warm"]:
-                    self._use_holder(order["warm"], env, workdir)
-                if not order["torchrun"]:
-                    shells.keep_hook(self._folder, order["argv"], workdir, env, container)
-                self.lookout = Lookout(self.ranks, env, self.warn)
-                self._loop.drive(self.lookout.scan())
+                if order.warm:
+                    self._use_warm_server(order.warm, env, workdir)
+                if not order.torchrun:
+                    shells.keep_hook(self._folder, order.argv, workdir, env, container)
+                self.unhooked = UnhookedScan(self.ranks, env, self.warn)
+                self._loop.drive(self.unhooked.scan())
             except OSError as error:
                 self.warn(f"runs without the hook, which cannot be written: {error.strerror}")
-        if order["torchrun"] and not self._folder.missing():  # not on a full disk
+        if order.torchrun and not self._folder.missing():  # not on a full disk
             env.setdefault("PET_LOG_DIR", self._folder.scratch)  # or a log folder stays in /tmp
         for prepare in self.on_start:
             prepare()
-        for process in order["processes"]:
-            self._start_process(order["argv"], {**env, **process["env"]}, process, workdir)
-        if order["timeout"] is not None:
-            self._loop.later(order["timeout"], lambda: self.stop({"reason": "timeout"}))
+        for process in order.processes:
+            self._start_process(order.argv, {**env, **process["env"]}, process, workdir)
+        if order.timeout is not None:
+            self._loop.later(order.timeout, lambda: self.stop({"reason": "timeout"}))
         self._loop.post(self._reap)
         self._changed()
 
@@ -177,16 +177,16 @@ class Work:
         if hurry and self._stopper:
             self._stopper.hurry()
 
-    def _use_holder(self, warm: messages.Warm, env: dict[str, str], workdir: str) -> None:
-        from .warm import import_ahead, point_to_holder
+    def _use_warm_server(self, warm: Warm, env: dict[str, str], workdir: str) -> None:
+        from .warm import import_ahead, point_to_server
 
-        point_to_holder(self._folder, warm)
+        point_to_server(self._folder, warm)
         self.on_finish.append(
             lambda: None if processes.has_forks() else import_ahead(warm, env, workdir)
         )
 
     def _start_process(
-        self, argv: list[str], env: dict[str, str], process: messages.Process, workdir: str
+        self, argv: list[str], env: dict[str, str], process: Process, workdir: str
     ) -> None:
         rank = process["rank"]
         mode = os.O_WRONLY if self._has_unsent_input else os.O_RDONLY  # so that a read fails
@@ -212,7 +212,7 @@ class Work:
                 os.close(fd)
 
     def _container(self) -> Container | None:
-        return self._place.container if self._place else None
+        return self._workspace.container if self._workspace else None
 
     def _lose(self, detail: str) -> None:
         self.stop({"reason": "lost", "detail": detail})

@@ -11,7 +11,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
-    from ...wire.hook import HookReport
     from ...wire.status import Meeting, Trainer, World
 
 MOST_KEPT = 256
@@ -69,45 +68,54 @@ class WorldWatch:
         if pid == self._torchrun:
             self._flags = ""
 
-    def take(self, pid: int, report: HookReport, is_rank: bool) -> None:
-        if report["op"] == "torchrun":
-            self._torchrun, self._flags = pid, report["flags"]
-        elif report["op"] == "waiting":
-            report.update({"flags": self._flags, "since": time.monotonic()})
-            self._waiting[pid] = report
-            # A rendezvous for one node can only be that of the machine which hosts it.
-            is_second = report["backend"] == "c10d" and not report["is_here"]
-            if (report["rank"] or is_second) >= report["sizes"][1]:
-                self._impossible = report
-        elif report["op"] == "met":
-            self._waiting.pop(pid, None)
-        elif report["op"] == "world":
-            self._members.add(pid)
-            asked = self._waiting.get(pid, {})
-            earlier = self._joined.get((report["rank"], report["size"]), {})
-            self._joined[report["rank"], report["size"]] = {
-                "since": time.monotonic(),
-                "has_trained": earlier.get("has_trained", False),
-                "rank": report["rank"],
-                "size": report["size"],
-                "is_grouped": True,
-                "flags": self._flags,
-                "program": asked.get("program", ""),
-                "library": asked.get("library", ""),
-            }
-        elif report["op"] == "stepped":
-            if self._alive.isdisjoint(self._trainers):
-                self._trainers = {}  # a later step of the script has begun
-            report.update({"flags": self._flags, "is_rank": is_rank, "since": time.monotonic()})
-            self._trainers[pid] = report
-            if report["is_grouped"] and (
-                group := self._joined.get((report["rank"], report["size"]))
-            ):
-                group["has_trained"] = True
-        elif report["op"] == "progress" and self._has_lasted(pid, report["steps"]):
+    def note_torchrun(self, pid: int, flags: str) -> None:
+        self._torchrun, self._flags = pid, flags
+        self._moved()
+
+    def note_waiting(self, pid: int, meeting: Meeting) -> None:
+        meeting.update({"flags": self._flags, "since": time.monotonic()})
+        self._waiting[pid] = meeting
+        # A rendezvous for one node can only be that of the machine which hosts it.
+        is_second = meeting["backend"] == "c10d" and not meeting["is_here"]
+        if (meeting["rank"] or is_second) >= meeting["sizes"][1]:
+            self._impossible = meeting
+        self._moved()
+
+    def note_met(self, pid: int) -> None:
+        self._waiting.pop(pid, None)
+        self._moved()
+
+    def note_joined(self, pid: int, rank: int, size: int) -> None:
+        self._members.add(pid)
+        asked, earlier = self._waiting.get(pid, {}), self._joined.get((rank, size), {})
+        self._joined[rank, size] = {
+            "since": time.monotonic(),
+            "has_trained": earlier.get("has_trained", False),
+            "rank": rank,
+            "size": size,
+            "is_grouped": True,
+            "flags": self._flags,
+            "program": asked.get("program", ""),
+            "library": asked.get("library", ""),
+        }
+        self._moved()
+
+    def note_stepped(self, pid: int, trainer: Trainer, is_rank: bool) -> None:
+        if self._alive.isdisjoint(self._trainers):
+            self._trainers = {}  # a later step of the script has begun
+        trainer.update({"flags": self._flags, "is_rank": is_rank, "since": time.monotonic()})
+        self._trainers[pid] = trainer
+        group = self._joined.get((trainer["rank"], trainer["size"]))
+        if trainer["is_grouped"] and group:
+            group["has_trained"] = True
+        self._moved()
+
+    def note_steps(self, pid: int, steps: int) -> None:
+        if self._has_lasted(pid, steps):
             self._trainers[pid]["is_lasting"] = True
-        else:
-            return
+            self._moved()
+
+    def _moved(self) -> None:
         self._is_stuck = False
         self._changed()
 

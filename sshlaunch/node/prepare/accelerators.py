@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 
-from ...wire import Refusal
+from ...wire.errors import Refused
 from ..settings import read_settings
 
 PATIENCE = 120.0
@@ -42,9 +42,9 @@ def count_devices(vendor: str, python: str, env: dict[str, str], workdir: str) -
         )
     except subprocess.TimeoutExpired:
         text = f"torch did not count its {vendor} devices in {PATIENCE:g}s"
-        raise Refusal(text, hint, about="devices") from None
+        raise Refused(text, hint, about="devices") from None
     numbers = re.findall(rb"(?m)^[0-9]+$", done.stdout)
     if done.returncode or not numbers:
         why = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise Refusal(f"torch cannot count its {vendor} devices: {why}", hint, about="devices")
+        raise Refused(f"torch cannot count its {vendor} devices: {why}", hint, about="devices")
     return int(numbers[-1])

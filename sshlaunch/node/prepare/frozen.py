@@ -10,8 +10,8 @@ import contextlib
 import fcntl
 import os
 
-from ...files.copies import Ledger, lock
-from ...wire import Refusal
+from ...files.copies import CopyRecord, lock
+from ...wire.errors import Refused
 from ...wire.rules import is_final
 from .. import paths
 from ..paths import JobFolder
@@ -29,21 +29,21 @@ class FrozenCopy:
     def __init__(self, copy: str, may_restart: bool) -> None:
         self._use = lock(copy, ".use", fcntl.LOCK_SH)
         self._may_restart = may_restart
-        self.ledger = Ledger(copy)
+        self.record = CopyRecord(copy)
 
     def compare_with_earlier_attempts(self, folder: JobFolder) -> None:
         """Refuse a copy that has changed, and store its fingerprint for later attempts."""
         if not self._may_restart:
             return
-        copy, now = os.fsencode(self.ledger.copy), self.ledger.fingerprint().encode()
+        copy, now = os.fsencode(self.record.copy), self.record.fingerprint().encode()
         for other in paths.job_folders():
             if other.job != folder.job or not os.path.exists(other.manifest):
                 continue
             with contextlib.suppress(OSError), open(f"{other.path}/{FINGERPRINT}", "rb") as file:
-                earlier, _, place = file.read().partition(b" ")
-                if place == copy and earlier != now:
-                    raise Refusal(
-                        f"a later launch has changed the code in {self.ledger.copy}, so a restart"
+                earlier, _, location = file.read().partition(b" ")
+                if location == copy and earlier != now:
+                    raise Refused(
+                        f"a later launch has changed the code in {self.record.copy}, so a restart"
                         " would not be the same job",
                         "launch the job again to continue with the code that you have now",
                     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from ...files.copies import Ledger
+from ...files.copies import CopyRecord
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,13 +24,13 @@ def last_words(status: Status) -> list[str]:
     return [*texts, *(error["message"] for error in errors if error)]
 
 
-def find_ignored(ledger: Ledger, workdir: str, texts: list[str]) -> dict[str, str]:
+def find_ignored(record: CopyRecord, workdir: str, texts: list[str]) -> dict[str, str]:
     """Map each word in `texts` that names an ignored path, missing from the copy, to that path."""
     found = {}
-    ignored, copy = set(ledger.ignored), os.path.realpath(ledger.copy)
+    ignored, copy = set(record.ignored), os.path.realpath(record.copy)
     lines = {line for text in texts for line in text[-LAST_CHARACTERS:].splitlines()}
     for line in lines if ignored else ():
-        for word, name in (*_paths_in(line, workdir, copy), *_modules_in(line, ledger.ignored)):
+        for word, name in (*_paths_in(line, workdir, copy), *_modules_in(line, record.ignored)):
             while name and name not in ignored:
                 name = os.path.dirname(name)
             if name and not os.path.lexists(os.path.join(copy, name)):

@@ -9,41 +9,41 @@ import re
 import resource
 import subprocess
 
-from ...files import disk
+from ...files import locations
+from ...wire.prepare import FirstProcess, Inspect, Inspection
 from .. import programs
 from ..settings import logind_hazards, read_settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ...wire import messages
-    from .survey import Workplace
+    from .survey import Workspace
 
 PATH_LISTS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH")
 NETWORK_SETTINGS = ("NCCL_", "GLOO_", "UCX_", "FI_")
 SYSTEM_FOLDERS = "/sbin:/usr/sbin:/usr/local/sbin"
 
 
-def inspect(request: messages.Inspect, place: Workplace) -> messages.Inspection:
-    if place.container:
+def inspect(request: Inspect, workspace: Workspace) -> Inspection:
+    if workspace.container:
         of_node = {"logind": logind_hazards(), "process_1": {"container": False}}
-        return {**place.container.inspect(request), **of_node}  # type: ignore[typeddict-item]
+        return {**workspace.container.inspect(request), **of_node}  # type: ignore[typeddict-item]
     try:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         user = f"uid {os.getuid()}"
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]  # already raised for the job
-    python = request["python"]
-    paths = {"shm": "/dev/shm", "folder": place.workdir, "spool": disk.private_root()}
+    python = request.python
+    paths = {"shm": "/dev/shm", "folder": workspace.workdir, "spool": locations.private_root()}
     return {
         "user": user,
-        "versions": read_python(python, place.env, place.workdir) if python else {},
+        "versions": read_python(python, workspace.env, workspace.workdir) if python else {},
         "mtus": {path.split("/")[-2]: _read(path) for path in glob.glob("/sys/class/net/*/mtu")},
         "rdma_ports": read_rdma_ports("/sys/class/infiniband"),
         "rdma_usable": any(os.access(one, os.W_OK) for one in glob.glob("/dev/infiniband/uverbs*")),
         "memlock": None if memlock == resource.RLIM_INFINITY else memlock,
         "rooms": {name: _room(path) for name, path in paths.items()},
         "logind": logind_hazards(),
-        "process_1": read_container("/proc/1", place.env),
+        "process_1": read_container("/proc/1", workspace.env),
     }
 
 
@@ -76,7 +76,7 @@ def read_rdma_ports(root: str) -> list[dict[str, str]]:
     ]
 
 
-def read_container(first: str, env: dict[str, str]) -> messages.Container:
+def read_container(first: str, env: dict[str, str]) -> FirstProcess:
     """An image's ENV lines reach process 1, but sshd gives its sessions a fresh environment."""
     marked = os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
     if not marked and _read(f"{first}/comm") in ("systemd", "init", ""):

@@ -7,11 +7,12 @@ import socket
 import struct
 import sys
 
+from ...wire.prepare import Address
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
 
-    from ...wire import messages
 
 NETLINK_HEADER = struct.Struct("=IHHII")
 ADDRESS_HEADER = struct.Struct("=BBBBI")
@@ -29,7 +30,7 @@ CHILDREN = ("vlan", "macvlan", "macvtap", "ipvlan", "macsec", "ipoib")
 MADE_UP_SPEEDS = (10, 10_000)  # what veth, tun and tap report, and the links built on them
 
 
-def list_interfaces() -> list[messages.Address]:
+def list_interfaces() -> list[Address]:
     """One entry per address. An interface's addresses are in the order in which gloo sees them.
 
     An address with a label, such as eth0:1, has that as its name. `speed` is in Mb/s, or 0 where
@@ -41,7 +42,7 @@ def list_interfaces() -> list[messages.Address]:
         ]
     names = dict(socket.if_nameindex())
     kinds = {names[index]: kind for index, kind in _kinds() if index in names}
-    found: list[messages.Address] = []
+    found: list[Address] = []
     for index, label, address, prefix in _addresses():
         if index in names and not address.startswith("fe80:"):
             name = names[index]
@@ -56,7 +57,7 @@ def list_interfaces() -> list[messages.Address]:
                 }
             )
 
-    def is_overlay(one: messages.Address) -> bool:
+    def is_overlay(one: Address) -> bool:
         return one["is_virtual"] and kinds.get(one["name"].partition(":")[0]) != "veth"
 
     return sorted(found, key=is_overlay)

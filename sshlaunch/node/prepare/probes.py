@@ -12,14 +12,15 @@ import socket
 import sys
 import time
 
-from ...wire import Refusal
+from ...wire.errors import Refused
+from ...wire.prepare import Probe, Probed
 from ..loop import Loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
 
-    from ...wire import messages
+    from ...wire.link import Reply
 
 # Below the kernel's ephemeral range, so that no outgoing connection takes it before torch does.
 MASTER_PORTS = range(20000, 29400)
@@ -82,7 +83,7 @@ class Prober:
                 return self._listen_on(port)
             except OSError as error:
                 problem = "is taken" if error.errno == errno.EADDRINUSE else f"fails: {error}"
-        raise Refusal(f"port {port} {problem}", "leave out --master-port, and a free one is chosen")
+        raise Refused(f"port {port} {problem}", "leave out --master-port, and a free one is chosen")
 
     def close(self, is_master: bool) -> None:
         if self._port_claim and not is_master:
@@ -92,7 +93,7 @@ class Prober:
             listener.close()
         self._listeners = []
 
-    def probe(self, request: messages.Probe, reply: messages.Reply[messages.Probed]) -> None:
+    def probe(self, request: Probe, reply: Reply[Probed]) -> None:
         _Round(self._loop, request, reply)
 
     def _claim(self, port: int) -> None:
@@ -127,18 +128,16 @@ class Prober:
 class _Round:
     """Connects to all targets at once. After one success, the rest get about `linger` seconds."""
 
-    def __init__(
-        self, loop: Loop, request: messages.Probe, reply: messages.Reply[messages.Probed]
-    ) -> None:
+    def __init__(self, loop: Loop, request: Probe, reply: Reply[Probed]) -> None:
         self._loop = loop
         self._request = request
-        self._reply: messages.Reply[messages.Probed] | None = reply
-        self._results = [{"problem": "no answer"} for _ in request["targets"]]
+        self._reply: Reply[Probed] | None = reply
+        self._results = [{"problem": "no answer"} for _ in request.targets]
         self._open: dict[int, socket.socket] = {}
         self._started = time.monotonic()
-        for number, target in enumerate(request["targets"]):
+        for number, target in enumerate(request.targets):
             self._dial(number, *target)
-        loop.later(request["timeout"] if self._open else 0, self._finish)
+        loop.later(request.timeout if self._open else 0, self._finish)
 
     def _dial(self, number: int, address: str, port: int, nonce: str) -> None:
         try:
@@ -166,9 +165,9 @@ class _Round:
                 )
         if not self._open:
             self._finish()
-        elif "source" in self._results[number] and self._request["linger"]:
+        elif "source" in self._results[number] and self._request.linger:
             took = time.monotonic() - self._started
-            self._loop.later(self._request["linger"] + took, self._finish)
+            self._loop.later(self._request.linger + took, self._finish)
 
     def _finish(self) -> None:
         for connection in self._open.values():

@@ -6,6 +6,7 @@ import os
 import re
 
 from ...files.project import read_start, words_in
+from ...wire.prepare import Survey
 from .. import programs, rejections
 from .scripts import ACTIVATORS, STARTUP_FILES, Scripts
 
@@ -13,7 +14,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
 
-    from ...wire import messages
     from ...wire.status import Objection
     from .setup import Shell
 
@@ -30,7 +30,7 @@ OWN_PYTHON = (
 
 
 def review(
-    request: messages.Survey,
+    request: Survey,
     scripts: Scripts,
     code: bytes,
     env: dict[str, str],
@@ -41,14 +41,14 @@ def review(
     for name in scripts.windows_line_ends:
         refusal = rejections.windows_line_ends(name)
         yield "line-ends", refusal.message, refusal.hint or ""
-    if request["skips_setup"]:  # without the setup, this is not the job's environment
+    if request.skips_setup:  # without the setup, this is not the job's environment
         return
-    if request["torchrun"] or scripts.runs_torch:
-        may_change = set() if request["torchrun"] else words_in(code, env)
+    if request.torchrun or scripts.runs_torch:
+        may_change = set() if request.torchrun else words_in(code, env)
         rejections.refuse_torch_values({k: env[k] for k in env.keys() - may_change}, workdir)
     if shell:
         yield from _left_in_setup(shell, code, scripts)
-    if not (scripts.reads_profile or request["lenient"]):
+    if not (scripts.reads_profile or request.lenient):
         yield from _failing_activations(scripts, env, workdir)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 
+from ...files import shell
 from ...files.project import MOST_BYTES
 
 MAX_FILES = 20
@@ -18,11 +19,6 @@ STARTUP_FILES = (".bashrc", ".bash_profile", ".profile", ".zshrc", "bashrc", "pr
 ACTIVATORS = ("activate", "conda.sh")
 
 # Patterns are compiled on first use, since most launches need few of them.
-_SHELL_TOKEN = (
-    r"(?s)\\\n|#[^\n]*|(?P<end>&&|\|\||[;&|()\n`])|<<<|<<-?[ \t]*(?P<here>[^\s;&|()<>]+)"
-    r"|[0-9]*[<>]&[0-9-]+|&(?=>)"
-    r"""|(?P<word>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\$\(\([^()]*\)\)|\\[^\n]|[^ \t\n;&|()<`'"\\])+)"""
-)
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "!", "{", "exec", "time")
 _TESTS = ("[", "[[", "test", "command", "type", "which", "hash")
 _RUNNER = r"(ba|da|z|k)?sh|python[\d.]*|torchrun|accelerate|deepspeed|fabric|uv|\$\{?PYTHON\w*\}?"
@@ -68,28 +64,21 @@ class Scripts:
 
     def add_shell(self, name: str, text: str) -> None:
         words: list[str] = []
-        documents: list[str] = []  # the words that end the here-documents of this line
-        tokens, position, depth = re.compile(_SHELL_TOKEN), 0, 0
-        is_all_optional, is_guarded, text = self._is_optional, False, text + "\n"
-        while token := tokens.search(text, position):
-            position = token.end()
-            if token["word"]:
-                words.append(token["word"])
-            elif token["here"]:
-                documents.append(token["here"])
-            elif token["end"]:
+        is_all_optional, is_guarded, depth = self._is_optional, False, 0
+        for kind, token in shell.tokens(text + "\n"):
+            if kind == shell.WORD or (kind == shell.REDIRECT and token.endswith(">")):
+                words.append(token)
+            elif kind == shell.END:
                 depth += words.count("{") - words.count("}")
                 depth += len({"if", "case"}.intersection(words[:2]))
                 depth -= len({"fi", "esac"}.intersection(words[:1]))
-                may_fail = token["end"] == "||"
+                may_fail = token == "||"
                 self._is_optional = is_all_optional or is_guarded or may_fail or depth > 0
                 self._add_shell_command(name, words)
-                if words or token["end"] != "\n":  # a line may end in && or ||
+                if words or token != "\n":  # a line may end in && or ||
                     is_test = is_guarded or not set(words[:2]).isdisjoint(_TESTS)
-                    is_guarded = may_fail or (is_test and token["end"] == "&&")
+                    is_guarded = may_fail or (is_test and token == "&&")
                 words = []
-                while token["end"] == "\n" and documents:
-                    position = _skip_document(text, position, documents.pop(0))
         self._is_optional = is_all_optional
 
     def add_command(self, name: str, words: list[str]) -> None:
@@ -134,9 +123,3 @@ class Scripts:
             del words[0]
         if words:
             self.add_command(name, [re.sub(r"^\$\{?HOME\}?/", "~/", word) for word in words])
-
-
-def _skip_document(text: str, start: int, last: str) -> int:
-    bare = re.sub(r"['\"\\]", "", last)
-    end = re.compile(rf"(?m)^\t*{re.escape(bare)}\r?$").search(text, start)
-    return end.end() if end else start

@@ -7,7 +7,7 @@ import re
 import subprocess
 import tempfile
 
-from ...wire import Refusal
+from ...wire.errors import Refused
 from .. import programs, rejections
 from .limits import Limits
 from .scripts import Scripts
@@ -97,7 +97,7 @@ def run_setup(
     script.add_shell("--setup", text)
     for name in script.windows_line_ends:
         refusal = rejections.windows_line_ends(name if name != "--setup" else "its text")
-        raise Refusal(f"--setup cannot run: {refusal.message}", refusal.hint)
+        raise Refused(f"--setup cannot run: {refusal.message}", refusal.hint)
     for extra in ({}, {"BASH_FUNC_exec%%": IGNORE_EXEC % os.getpid()}):
         code, report, output = _run_bash(text, {**env, **extra}, variables, workdir, is_login)
         if report[0] == "begun":
@@ -155,10 +155,10 @@ def _scratch() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _failure(what: str, output: str, hint: str) -> Refusal:
+def _failure(what: str, output: str, hint: str) -> Refused:
     output = re.sub(r"(?m)^setup: (eval: )?line \d+: ", "", output)  # these count SCRIPT's lines
     lines = [line for line in output.splitlines() if line.strip()][-10:]
-    return Refusal("\n  ".join([what, *lines]), hint)
+    return Refused("\n  ".join([what, *lines]), hint)
 
 
 def masked_tail(fd: int, variables: dict[str, str]) -> str:
@@ -171,9 +171,9 @@ def masked_tail(fd: int, variables: dict[str, str]) -> str:
     # Read extra bytes: a value may begin before the tail, and indentation may make it longer.
     reach = 2 * TAIL_BYTES + 2 * max(map(len, map(os.fsencode, values.values())), default=0)
     output = os.pread(fd, reach, max(0, os.fstat(fd).st_size - reach))
-    places = [(*span, name) for name, value in values.items() for span in _spans(value, output)]
+    found = [(*span, name) for name, value in values.items() for span in _spans(value, output)]
     shown, done, previous = b"", max(0, len(output) - TAIL_BYTES), None
-    for start, end, name in sorted(places, key=lambda place: (place[0], -place[1])):
+    for start, end, name in sorted(found, key=lambda one: (one[0], -one[1])):
         if end > done:
             if start >= done or name != previous:
                 shown += output[done:start] + os.fsencode(f"${name}")

@@ -6,8 +6,17 @@ import os
 import socket
 
 from ...files import project
-from ...files.proc import folder_identity, machine_id
-from ...wire import Refusal, ignored_hint
+from ...files.proc import machine_id
+from ...wire.errors import Refused, ignored_hint
+from ...wire.prepare import (
+    CodeRequest,
+    ContainerRequest,
+    EnterContainer,
+    JobFacts,
+    PathNeeds,
+    Survey,
+    SurveyFacts,
+)
 from .. import programs, rejections, workdir
 from ..paths import JobFolder
 from ..settings import logind_hazards, read_settings
@@ -19,7 +28,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
-    from ...wire import messages
     from ...wire.status import Objection
     from ..container.container import Container
     from .frozen import FrozenCopy
@@ -29,7 +37,7 @@ INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 WSL_TOOLS = "/usr/lib/wsl/lib"  # WSL keeps nvidia-smi here, outside an ssh session's PATH
 
 
-class Workplace:
+class Workspace:
     """The job's folder and environment. The values of its variables never leave the node."""
 
     def __init__(self, folder: JobFolder | None = None, env: dict[str, str] | None = None) -> None:
@@ -55,31 +63,31 @@ class Workplace:
             return {}
         from .ignored import find_ignored
 
-        return find_ignored(self.copy.ledger, self.workdir, texts)
+        return find_ignored(self.copy.record, self.workdir, texts)
 
     def survey(
-        self, request: messages.Survey, probe_port: int, nonce: str, held_port: int | None = None
-    ) -> messages.SurveyFacts:
+        self, request: Survey, probe_port: int, nonce: str, held_port: int | None = None
+    ) -> SurveyFacts:
         try:
-            self.workdir = start = workdir.find_workdir(request["workdirs"], request["to_make"])
-        except Refusal as refusal:
-            if request["container"] and refusal.about == "missing folder":
+            self.workdir = start = workdir.find_workdir(request.workdirs, request.to_make)
+        except Refused as refusal:
+            if request.container and refusal.about == "missing folder":
                 refusal.hint = f"{refusal.hint}; for a folder of the image, use --setup 'cd DIR'"
             raise
         self._login_env = self._login_env or self.env
-        self._freeze_copy(request["may_restart"])
-        machine, taken_ports = machine_id(), _taken(request["ports"])  # the setup may take one too
-        if machine != request["launcher_machine"]:
-            request = {**request, "if_launcher_machine": {}}
+        self._freeze_copy(request.may_restart)
+        machine, taken_ports = machine_id(), _taken(request.ports)  # the setup may take one too
+        if machine != request.launcher_machine:
+            request.if_launcher_machine = {}
         try:
-            wanted = request["container"]
+            wanted = request.container
             job = self._settle_in_container(request, wanted) if wanted else self.settle(request)
-        except Refusal as refusal:
+        except Refused as refusal:
             if refusal.about == "setup":
                 for name in self.find_ignored([refusal.message]).values():
                     refusal.hint = ignored_hint(name)
             raise
-        self._links = request["links"]
+        self._links = request.links
         job["objections"] = [*job["objections"], *self._dead_links(self._links)]
         return {
             **job,
@@ -92,30 +100,29 @@ class Workplace:
             "held_port": held_port,
             "nonce": nonce,
             "machine": machine,
-            "folder_identity": folder_identity(start),
             "interfaces": list_interfaces(),
-            "master_addresses": _resolve(request["master_addr"], "master_addr"),
-            "own_addresses": _resolve(request["addr"], "addr"),
-            "logind": logind_hazards() if request["logind"] else [],
+            "master_addresses": _resolve(request.master_addr, "master_addr"),
+            "own_addresses": _resolve(request.addr, "addr"),
+            "logind": logind_hazards() if request.logind else [],
         }
 
-    def settle(self, request: messages.Survey) -> messages.JobFacts:
+    def settle(self, request: Survey) -> JobFacts:
         """Starting in `workdir`, run the setup, and find the Python and the command."""
         start = self.workdir
         self.env, self.shell = dict(self._login_env), None  # a survey may be repeated
-        variables, lacking = self._usable(request["forwarded"], request["paths"])
-        variables.update({**request["if_launcher_machine"], **request["explicit"]})
-        rejections.refuse_oversize(request["argv"], {**self.env, **variables})
+        variables, lacking = self._usable(request.forwarded, request.paths)
+        variables.update({**request.if_launcher_machine, **request.explicit})
+        rejections.refuse_oversize(request.argv, {**self.env, **variables})
         self._set_up(request, variables)
         # With SHLVL=0, a `bash -c` under sshd would read .bashrc again and undo this environment.
         self.env.update(PWD=self.workdir, SHLVL="1")
         self.site_path = self.env.get("PATH", os.defpath)
         python, torch, dead_link = self._settle_python(request)
-        kind, argv = request["kind"], request["argv"]
+        kind, argv = request.kind, request.argv
         try:
             launcher = self._find_command(kind, argv[0])
-        except Refusal:
-            if not request["lenient"]:  # a dry run skips the steps that provide the command
+        except Refused:
+            if not request.lenient:  # a dry run skips the steps that provide the command
                 raise
             launcher = [argv[0] if kind == "program" else "bash"]
         scripts = read_scripts(kind, argv, self.workdir)
@@ -127,13 +134,13 @@ class Workplace:
         if dead_link and uses_python:
             fix = "install that Python there, name the one to use with --python"
             objections.append(("other-python", f"{dead_link}, so the job would use {python}", fix))
-        checksums = _checksums(request["code"], list(used), start)
-        if kind in ("script", "bash") and not request["lenient"]:
+        checksums = _checksums(request.code, list(used), start)
+        if kind in ("script", "bash") and not request.lenient:
             entry = os.path.normpath(os.path.join(self.workdir, argv[0]))
             name = os.path.relpath(entry, start)
             checksums[entry if name.startswith("../") else name] = project.checksum(entry)
         vendor, devices = torch and accelerators.vendor_of(torch), 0
-        if python and vendor and request["counts_devices"] and not request["skips_setup"]:
+        if python and vendor and request.counts_devices and not request.skips_setup:
             devices = accelerators.count_devices(vendor, python, self.env, self.workdir)
         return {
             "objections": objections,
@@ -146,29 +153,27 @@ class Workplace:
             "lacking": lacking,
             "launcher": launcher,
             "checksums": checksums,
-            "mentioned": sorted(project.words_in(code, set(request["unsent"]) - set(self.env))),
+            "mentioned": sorted(project.words_in(code, set(request.unsent) - set(self.env))),
             "preset_interfaces": self._preset_interfaces(),
             "container": None,
         }
 
-    def enter_container(self, request: messages.EnterContainer) -> messages.JobFacts:
+    def enter_container(self, request: EnterContainer) -> JobFacts:
         if self.container is None:
-            raise Refusal("the job has no container")
-        facts = self.container.enter(request["gpus"])
+            raise Refused("the job has no container")
+        facts = self.container.enter(request.gpus)
         facts["objections"] += self._dead_links(self._links)
         return facts
 
-    def _settle_in_container(
-        self, request: messages.Survey, wanted: messages.ContainerRequest
-    ) -> messages.JobFacts:
+    def _settle_in_container(self, request: Survey, wanted: ContainerRequest) -> JobFacts:
         from ..container.container import Container
 
         assert self._folder
-        given = {**request["if_launcher_machine"], **request["explicit"]}
+        given = {**request.if_launcher_machine, **request.explicit}
         # CUDA_VISIBLE_DEVICES limits which of the node's GPUs may be leased.
         self.env = {**self._login_env, **{k: v for k, v in given.items() if k.startswith("CUDA_")}}
         self.container = self.container or Container(self._folder, self._login_env, self.on_pull)
-        root = self.copy.ledger.copy if self.copy else self.workdir
+        root = self.copy.record.copy if self.copy else self.workdir
         has_gpus = self.find_tool("nvidia-smi") is not None
         return self.container.survey(request, wanted, self.workdir, root, has_gpus)
 
@@ -177,7 +182,7 @@ class Workplace:
         if self.copy:
             self.copy.release()
         self.copy = None
-        if programs.SYNC_MARK in f"{self.workdir} {os.path.realpath(self.workdir)}":
+        if programs.SYNC_MARKER in f"{self.workdir} {os.path.realpath(self.workdir)}":
             from ...files.copies import copy_around
             from .frozen import FrozenCopy
 
@@ -188,7 +193,7 @@ class Workplace:
 
     def _dead_links(self, names: list[str]) -> list[Objection]:
         """Find broken symbolic links. Call this after the setup, which may create targets."""
-        paths = {name: f"{self.copy.ledger.copy}/{name}" for name in names if self.copy}
+        paths = {name: f"{self.copy.record.copy}/{name}" for name in names if self.copy}
         dead = [
             f"{name} -> {os.readlink(path)}"
             for name, path in paths.items()
@@ -199,11 +204,11 @@ class Workplace:
         fix = "make the target there too, name the link in .sshlaunchignore"
         return [("dead-link", text, fix)] if dead else []
 
-    def _set_up(self, request: messages.Survey, variables: dict[str, str]) -> None:
+    def _set_up(self, request: Survey, variables: dict[str, str]) -> None:
         """Set the environment and the folder."""
         # NVIDIA's images turn on their compatibility driver in BASH_ENV, which only a bash reads.
         needs_bash = self._is_in_container and self.env.get("BASH_ENV")
-        text = request["setup"] or (needs_bash and programs.which("bash", self.env, "/") and ":")
+        text = request.setup or (needs_bash and programs.which("bash", self.env, "/") and ":")
         if not text:
             self.env.update(variables)
             return
@@ -213,18 +218,18 @@ class Workplace:
         is_login = not self._is_in_container
         try:
             self.shell = run_setup(text, self.env, variables, self.workdir, is_login)
-        except Refusal as refusal:
+        except Refused as refusal:
             refusal.about = "setup"
             raise
         self.env, folder = self.shell.env, self.shell.folder
-        for word in _script_names(request["kind"], request["argv"]):
+        for word in _script_names(request.kind, request.argv):
             is_here = os.path.isfile(os.path.join(self.workdir, word))
             if is_here and not os.path.exists(os.path.join(folder, word)):
                 return  # the setup's cd was only for the setup itself
         self.workdir = folder
 
     def _usable(
-        self, forwarded: dict[str, str], paths: dict[str, list[messages.PathNeeds]]
+        self, forwarded: dict[str, str], paths: dict[str, list[PathNeeds]]
     ) -> tuple[dict[str, str], dict[str, list[int]]]:
         """Drop the entries of forwarded path variables that do not exist on this node."""
         usable = dict(forwarded)
@@ -244,13 +249,13 @@ class Workplace:
                 del usable[name]
         return usable, lacking
 
-    def _settle_python(self, request: messages.Survey) -> tuple[str | None, str | None, str | None]:
+    def _settle_python(self, request: Survey) -> tuple[str | None, str | None, str | None]:
         """Return the Python, its torch's folder, and why a better Python could not be used."""
-        named = request["python"] or (self.shell and self.shell.chosen_python())
-        candidates = [named] if named else [*request["pythons"], *programs.FALLBACK_PYTHONS]
+        named = request.python or (self.shell and self.shell.chosen_python())
+        candidates = [named] if named else [*request.pythons, *programs.FALLBACK_PYTHONS]
         candidates = [os.path.expanduser(one) for one in candidates]
         python, torch = programs.choose_python(candidates, self.env, self.workdir)
-        if self.shell and not request["python"]:
+        if self.shell and not request.python:
             active = [f"{prefix}/bin/python" for prefix in programs.active_prefixes(self.env)]
             candidates = [*active[:1], *candidates]
         dead = programs.dead_link(candidates, python)
@@ -260,7 +265,7 @@ class Workplace:
             hint = "give --python the path of a python program on the node"
             if os.path.isfile(inside := os.path.join(self.workdir, candidates[0], "bin/python")):
                 text, hint = f"{named} is a folder, not a Python", f"use --python {inside}"
-            raise Refusal(text, hint, about="python")
+            raise Refused(text, hint, about="python")
         if python:
             self.env["PATH"] = os.path.dirname(python) + ":" + self.env.get("PATH", os.defpath)
         return python, torch, why if python else None
@@ -271,7 +276,7 @@ class Workplace:
         if kind in ("script", "bash"):
             path = programs.find_entry(entry, self.workdir)
             if not os.access(path, os.R_OK):
-                raise Refusal(f"you have no permission to read {path}", f"run chmod +r {entry}")
+                raise Refused(f"you have no permission to read {path}", f"run chmod +r {entry}")
             head = project.read_start(path, 4) or b""
             rejections.refuse_encoding(entry, head, is_python=kind == "script")
         if kind == "program":
@@ -314,9 +319,7 @@ def _script_names(kind: str, argv: list[str]) -> list[str]:
     return [one for one in words if one.endswith((".py", ".sh", ".bash")) or one.startswith("./")]
 
 
-def _checksums(
-    request: messages.CodeRequest | None, used: list[str], folder: str
-) -> dict[str, int | None]:
+def _checksums(request: CodeRequest | None, used: list[str], folder: str) -> dict[str, int | None]:
     if request is None:
         return {}
     tracked = request["tracked"]
@@ -342,5 +345,5 @@ def _resolve(name: str | None, about: str) -> list[str]:
         found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         hint = "give the address instead of the name"
-        raise Refusal(f"cannot resolve {name}", hint, about=about) from None
+        raise Refused(f"cannot resolve {name}", hint, about=about) from None
     return [str(entry[4][0]) for entry in found]

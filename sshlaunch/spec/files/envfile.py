@@ -45,14 +45,14 @@ def read_env_file(source: Given) -> tuple[dict[str, str], dict[str, Objection]]:
         if blank := _BLANK_LINE.match(text, position):
             end = blank.end()
         else:
-            place = Given(None, file=path, line=line)
-            name, written, value, end = _assignment(text, position, place)
-            variables[name] = place.part(value, name).raw()
+            source = Given(None, file=path, line=line)
+            name, written, value, end = _assignment(text, position, source)
+            variables[name] = source.part(value, name).raw()
             objections.pop(name, None)
             if difference := _shell_difference(written):
                 objections[name] = Objection(
                     "unexpanded",
-                    f"{place.place}: a shell would {difference} in {name}, but sshlaunch does not",
+                    f"{source.location}: a shell would {difference} in {name}, but sshlaunch does not",
                     "write the final value in single quotes, let a shell read the file with"
                     " --setup 'set -a; source FILE'",
                 )
@@ -70,17 +70,17 @@ def _shell_difference(written: str) -> str | None:
     return next((what for pattern, what in rules.items() if re.search(pattern, written)), None)
 
 
-def _assignment(text: str, position: int, place: Given) -> tuple[str, str, str, int]:
+def _assignment(text: str, position: int, source: Given) -> tuple[str, str, str, int]:
     """Return a name, its value as written and as read, and where the next line starts."""
     start = _START.match(text, position)
     if not start:
-        raise place.error(
+        raise source.error(
             "expected NAME=VALUE", "an env file only sets variables; commands belong in --setup"
         )
     name = start[1]
     if not start[2]:
         if name not in os.environ:
-            raise place.error(
+            raise source.error(
                 "this line has no =, and names no variable that is set here", "write NAME=VALUE"
             )
         return name, "", os.environ[name], start.end()
@@ -91,13 +91,13 @@ def _assignment(text: str, position: int, place: Given) -> tuple[str, str, str, 
         end = text.find("\n", start.end()) + 1 or len(text)
         written = value = re.split(r"\s#", text[start.end() : end], maxsplit=1)[0].strip()
         if value.startswith(("'", '"', "\u2018", "\u201c")):
-            raise place.error(
+            raise source.error(
                 f"the quotes in the value of {name} do not enclose it",
                 "put one pair of straight quotes around the whole value",
             )
     if not written.startswith("'") and re.search(rf"(?<!\\)\$\{{?{name}\b", written):
         # Taken literally, PATH=/opt/bin:$PATH would leave the job without a usable PATH.
-        raise place.error(
+        raise source.error(
             f"{name} refers to itself, but an env file expands nothing",
             f"extend it on the nodes with --setup 'export {name}=...:${name}'",
         )

@@ -6,8 +6,8 @@ import json
 import os
 import re
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.given import Given, suggest
+from sshlaunch.wire.errors import InputError
 
 MAX_FILE_BYTES = 4_000_000
 

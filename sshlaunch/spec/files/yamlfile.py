@@ -14,9 +14,9 @@ from collections.abc import Iterator
 
 import yaml
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.files.textfile import INVISIBLE, ODD_SPACES
 from sshlaunch.spec.given import Given
+from sshlaunch.wire.errors import InputError
 
 _MAX_DEPTH = 20
 _MAX_VALUES = 500_000  # with aliases expanded; long text counts as several

@@ -9,13 +9,13 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.files.textfile import read_text
 from sshlaunch.spec.given import Given, suggest
 from sshlaunch.spec.hosts.entry import Entry, parse_line, parse_settings
 from sshlaunch.spec.model import Host
 from sshlaunch.spec.ranges import count_names, expand_names
 from sshlaunch.spec.values import MAX_HOSTS
+from sshlaunch.wire.errors import InputError
 
 _CONTENT_LINE = re.compile(r"(?m)^[^\S\n]*([^\s#].*)")
 # None of these can begin a host line: `ash:8` and `ash: 8` end in a number, `[::1]` has colons.
@@ -34,10 +34,10 @@ def read_hostfile(source: Given) -> tuple[Host, ...]:
     is_yaml = bool(lines and _YAML_START.match(lines[0]))
     if is_yaml:  # `[gpu]` begins an inventory, but alone it is a YAML list of one host
         is_alone = lines[1:] in ([], ["---"], ["..."])
-        inventory_mark = None if is_alone else _INI_SECTION.match(lines[0])
+        inventory_sign = None if is_alone else _INI_SECTION.match(lines[0])
     else:
-        inventory_mark = _INI_SECTION.search(text) or _ANSIBLE_KEY.search(text)
-    if inventory_mark:
+        inventory_sign = _INI_SECTION.search(text) or _ANSIBLE_KEY.search(text)
+    if inventory_sign:
         from sshlaunch.spec.hosts.ansible import read_inventory
 
         return read_inventory(text, path)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.model import Command
 from sshlaunch.spec.options.shellwords import split_words
+from sshlaunch.wire.errors import InputError
 
 _PYTHON = re.compile(r"python([23](\.[0-9]+t?)?)?")
 # Switches, then perhaps one option with a value: -u, -OO, -um, -Wignore, -Xdev.

@@ -47,10 +47,10 @@ def read_mounts(given: Given) -> tuple[Mount, ...]:
     mounts: dict[str, Mount] = {}
     for item in given.items():
         mount = _read_mount(item)
-        place = mount.target or mount.source
-        if mounts.setdefault(place, mount) != mount:
+        location = mount.target or mount.source
+        if mounts.setdefault(location, mount) != mount:
             raise item.error(
-                f"two mounts lead to {place}", "mount each at a path of its own, as in /mnt/a:/a"
+                f"two mounts lead to {location}", "mount each at a path of its own, as in /mnt/a:/a"
             )
     return tuple(mounts.values())
 

@@ -10,9 +10,9 @@ import os
 import re
 from collections.abc import Sequence
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.model import Command
 from sshlaunch.spec.options.shellwords import simple_commands
+from sshlaunch.wire.errors import InputError
 
 _WIRING = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port", "rdzv_endpoint")
 _SWITCHES = ("m", "module", "standalone", "no_python", "run_path", "use_env", "virtual_local_rank")

@@ -13,7 +13,7 @@ MOST_ENTRIES = 20_000  # of the folder's tree, nearest first
 MOST_BYTES = 64 << 20
 _CODE_ENDINGS = (".py", ".sh", ".bash", ".zsh", ".mk", "Makefile", "makefile", "justfile")
 _NOT_THE_PROJECT = {"node_modules", "site-packages", "__pycache__", "wandb"}
-_ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
+_ENVIRONMENT_FILES = {"pyvenv.cfg", "conda-meta"}
 
 
 def mentioned(names: Collection[str], texts: Collection[str], folder: str) -> set[str]:
@@ -39,7 +39,7 @@ def _project_files(top: str) -> Iterator[str]:
             # One folder of data must not use up all the room.
             entries = [entry for _, entry in zip(range(MOST_ENTRIES // 10), listing, strict=False)]
             room -= len(entries)
-            if folder != top and any(entry.name in _ENVIRONMENT_MARKS for entry in entries):
+            if folder != top and any(entry.name in _ENVIRONMENT_FILES for entry in entries):
                 continue
             for entry in entries:
                 if entry.name.startswith(".") or entry.name in _NOT_THE_PROJECT:

@@ -1,32 +1,23 @@
-"""Just enough of the shell's grammar to see the words of a command. Nothing is run or expanded."""
+"""The words of a command that the user has written as one string."""
 
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Iterator
 
+from sshlaunch.files import shell
 from sshlaunch.spec.given import Given
-
-_SINGLE_QUOTED = r"'[^']*'"
-_DOUBLE_QUOTED = r'"(?:[^"\\]|\\.)*"'
-_TOKEN = re.compile(
-    r"\\\n|#[^\n]*|(?P<operator>(?:[0-9](?=[<>]))?[;&|()<>\n]+)"
-    rf"|(?P<word>(?:{_SINGLE_QUOTED}|{_DOUBLE_QUOTED}|\\[^\n]|[^\s;&|()<>'\"\\])+)"
-    r"|(?P<stray>['\"\\])",
-    re.DOTALL,
-)
 
 
 def simple_commands(text: str) -> Iterator[list[str]]:
     """Yield the words of each command in shell text, as far as it can be understood."""
     words: list[str] = []
-    for token in _TOKEN.finditer(text):
-        if token["stray"] or "<<" in (token["operator"] or ""):
+    for kind, token in shell.tokens(text):
+        if kind == shell.STRAY:
             return
-        if token["word"]:
-            words.append(_unquote(token["word"]))
-        elif token["operator"]:
+        if kind == shell.WORD:
+            words.append(shell.unquote(token))
+        else:
             yield words
             words = []
     yield words
@@ -35,14 +26,14 @@ def simple_commands(text: str) -> Iterator[list[str]]:
 def split_words(given: Given) -> list[str]:
     """Split a command that is written as one string. Refuse syntax that needs a shell."""
     words: list[str] = []
-    for token in _TOKEN.finditer(given.text()):
-        if token["stray"]:
+    for kind, token in shell.tokens(given.text()):
+        if kind == shell.STRAY:
             raise given.error("a quote is not closed", "close it, or write the words as a list")
-        found = token["operator"]
-        if token["word"]:
-            if words[-1:] != ["-c"]:  # a shell does read the text of `sh -c "echo $RANK"`
-                found = _expansion(token["word"])
-            words.append(_unquote(token["word"]))
+        found: str | None = token
+        if kind == shell.WORD:
+            # A shell does read the text of `sh -c "echo $RANK"`.
+            found = None if words[-1:] == ["-c"] else _expansion(token)
+            words.append(shell.unquote(token))
         if found:
             raise given.error(
                 f"{found!r} needs a shell, and a command runs without one",
@@ -52,11 +43,8 @@ def split_words(given: Given) -> list[str]:
 
 
 def _expansion(word: str) -> str | None:
-    for piece in re.findall(rf"{_SINGLE_QUOTED}|{_DOUBLE_QUOTED}|\\.|[^'\"\\]+", word, re.DOTALL):
+    pieces = rf"(?s){shell.SINGLE_QUOTED}|{shell.DOUBLE_QUOTED}|\\.|[^'\"\\]+"
+    for piece in re.findall(pieces, word):
         if piece[0] != "'" and (found := re.search(r"[$`]", re.sub(r"\\.", "", piece))):
             return found[0]
     return None
-
-
-def _unquote(word: str) -> str:
-    return "".join(shlex.split(word)) if re.search(r"""['"\\]""", word) else word

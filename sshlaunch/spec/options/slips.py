@@ -77,7 +77,7 @@ def about_job_file(command: Command, given: Mapping[str, Given]) -> Iterator[Obj
         if key in given and given[key].file and any(map(_IN_ARGUMENT.search, texts)):
             yield Objection(
                 "unexpanded",
-                f"{given[key].place}: a path has a ~ or a $, which is not expanded",
+                f"{given[key].location}: a path has a ~ or a $, which is not expanded",
                 "write the whole path" + ", put the command under `shell`" * (key == "command"),
             )
 

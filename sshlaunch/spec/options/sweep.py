@@ -14,11 +14,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.model import Command, InputWarning, JobSpec
 from sshlaunch.spec.options.command import build_command
 from sshlaunch.spec.values import job_name
+from sshlaunch.wire.errors import InputError
 
 MAX_JOBS = 10_000
 VARIABLE_START = "_SWEEP_"

@@ -13,6 +13,7 @@ from sshlaunch.spec import values
 from sshlaunch.spec.checks import CHECKS
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.values import MAX_HOSTS, MAX_RANK, MAX_SLOTS, Reader, choice, integer
+from sshlaunch.wire.errors import InputError
 
 
 class Option(NamedTuple):
@@ -382,3 +383,7 @@ PULL_OPTIONS = (
     _option("--overwrite", "Also replace files that were made or changed here."),
     *(*HOST_OPTIONS, *SSH_OPTIONS, *_of_run("quiet")),
 )
+
+
+def needs_the_queue(option: str) -> InputError:
+    return InputError(f"{option} needs the queue", "use `sshlaunch submit` for this job")

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import asyncssh
 
-from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
 from sshlaunch.ssh.asyncssh.session import NOTHING_IMPLICIT, connect_over, start_command
 from sshlaunch.ssh.caller import caller
@@ -22,6 +21,7 @@ from sshlaunch.ssh.local import EXIT_PATIENCE, start_like_sshd
 from sshlaunch.ssh.pipe import BaseDialer, CommandPipe
 from sshlaunch.ssh.sockets import connect_to
 from sshlaunch.tasks import TaskOwner, join
+from sshlaunch.wire.errors import Unreachable
 
 _LOOPBACK = "127.0.0.1"
 _CIPHERS = ["aes128-gcm@openssh.com"]

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import asyncssh
 
-from sshlaunch.errors import LoginRefused
 from sshlaunch.ssh import reasons
 from sshlaunch.ssh.config_files import matches
 from sshlaunch.ssh.pipe import CommandPipe
 from sshlaunch.ssh.settings import Settings
 from sshlaunch.ssh.terminal import Terminal
+from sshlaunch.wire.errors import LoginRefused
 
 _POLICIES = {"true": "strict", "yes": "strict", "false": "no", "off": "no"}
 
@@ -45,6 +45,11 @@ class HostKeyCheck:
         self._rejected: asyncssh.SSHKey | LoginRefused | None = None
         self._started_over = False
         self.changed = False  # the key has changed; only `StrictHostKeyChecking no` goes on
+
+    @property
+    def has_plain_key(self) -> bool:
+        """Whether known_hosts lists a key for the host, and no authority for its certificate."""
+        return bool(self._keys("")) and not self._use_certificates
 
     def order(self, algorithms: Sequence[str]) -> list[str]:
         """Ask first for the kinds of key that we could recognise."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import asyncssh
 
-from sshlaunch.errors import LoginRefused
 from sshlaunch.ssh.pipe import LOGIN_ERRORS, CommandPipe
 from sshlaunch.tasks import TaskOwner, join
+from sshlaunch.wire.errors import LoginRefused
 
 LogIn = Callable[[CommandPipe], Coroutine[Any, Any, asyncssh.SSHClientConnection]]
 

@@ -117,15 +117,15 @@ class Keyring:
         first: list[Offer] = []
         last: list[Offer] = []
         for file in files:
-            place = first if file.path == settings.target.identity else last
+            group = first if file.path == settings.target.identity else last
             if file.public and file.public.public_data in in_agent:
                 first.append(in_agent.pop(file.public.public_data))
             elif file.foreign:
                 raise NeedsOpenssh(f"the key {file.path}")
             elif file.private:
-                place += asyncssh.load_keypairs([file.private])
+                group += asyncssh.load_keypairs([file.private])
             elif file.encrypted:
-                place.append(_LockedPair(file, file.public, unlock) if file.public else file)
+                group.append(_LockedPair(file, file.public, unlock) if file.public else file)
         if settings.enabled("identitiesonly"):
             in_agent = {}
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import asyncssh
 
-from sshlaunch.errors import Unreachable
 from sshlaunch.ssh import reasons, sockets
 from sshlaunch.ssh.asyncssh.algorithms import allowed
 from sshlaunch.ssh.asyncssh.client import Client
@@ -27,6 +26,7 @@ from sshlaunch.ssh.pipe import CommandPipe
 from sshlaunch.ssh.reasons import MayNeedOpenssh, NeedsOpenssh
 from sshlaunch.ssh.settings import Settings
 from sshlaunch.ssh.terminal import Terminal
+from sshlaunch.wire.errors import Unreachable
 
 Addresses = Sequence[sockets.Address]
 
@@ -44,8 +44,15 @@ class _ProxyOutput(Collector):
 
 class AsyncsshLogins:
     def __init__(
-        self, terminal: Terminal, askpass: Askpass, banners: Banners, host_keys: str | None
+        self,
+        terminal: Terminal,
+        askpass: Askpass,
+        banners: Banners,
+        host_keys: str | None,
+        has_ssh: bool,
     ) -> None:
+        """With `has_ssh`, a host whose key is not plainly known is left to the system's ssh."""
+        self._has_ssh = has_ssh
         self._banners = banners
         self._terminal = terminal
         self._askpass = askpass
@@ -60,6 +67,9 @@ class AsyncsshLogins:
         self, pipe: CommandPipe, route: Sequence[Settings], addresses: Addresses, command: str
     ) -> None:
         """`route` is the host, then its jump host, then the jump host's own, and so on."""
+        for hop in route if self._has_ssh else ():
+            if not HostKeyCheck(self._known_hosts, hop, self._host_keys).has_plain_key:
+                raise NeedsOpenssh("this host's key")
         connection = await self._log_in(pipe, route, addresses)
         values = route[0].values
         wanted = [name for name in values.get("sendenv", []) if not name.startswith("-")]
@@ -109,6 +119,8 @@ class AsyncsshLogins:
                         return await self._through_proxy(pipe, settings, client, options)
                     return await _directly(settings, addresses, pipe.deadline.seconds, options)
             except asyncssh.HostKeyNotVerifiable as error:
+                if self._has_ssh:
+                    raise NeedsOpenssh("this host's key") from error
                 await check.reconsider(pipe, self._terminal, error.reason)
                 return None
             except asyncssh.PermissionDenied as error:

@@ -10,9 +10,9 @@ from typing import Any
 
 import asyncssh
 
-from sshlaunch.errors import Unreachable
 from sshlaunch.ssh import reasons
 from sshlaunch.ssh.pipe import CommandPipe
+from sshlaunch.wire.errors import Unreachable
 
 # OpenSSH's own window. With a larger one, sshd spends ten times the CPU on resizing its buffers.
 _WINDOW_BYTES = 2 << 20

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
 import os
 import re
 import shlex
@@ -17,16 +16,18 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from sshlaunch.errors import LoginRefused, Unreachable
+from sshlaunch.service import channel_on
 from sshlaunch.ssh import reasons
 from sshlaunch.ssh.caller import caller
 from sshlaunch.ssh.pipe import CommandPipe
 from sshlaunch.ssh.settings import Settings, account
 from sshlaunch.ssh.terminal import Terminal, password_question
 from sshlaunch.tasks import TaskOwner
+from sshlaunch.wire.control import Answer, AskUser
+from sshlaunch.wire.errors import LoginRefused, Unreachable
 
 _CLIENT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "askpass_client.py")
 _PLAIN_SSH = r"(\S*/)?ssh (?!(.* )?-\w*[qEyF]|.*(?i:loglevel))"
@@ -56,7 +57,7 @@ class Asker:
             said = reasons.complaint(stderr)
             unknown = Unreachable(said, reasons.TRY_SSH) if said else reasons.hung_up()
             error = reasons.from_text(stderr) or unknown
-        return self.place(error, stderr)
+        return self.blame(error, stderr)
 
     def raise_if_proxy_was_turned_away(self, stderr: str, busy: bool) -> None:
         """Raise TurnedAway, if that is why a proxy ended before the host sent its version.
@@ -78,7 +79,7 @@ class Asker:
         if would_say and not reasons.complaint(stderr) and not re.search(_CLOSED, stderr):
             raise reasons.TurnedAway
 
-    def place(self, error: Unreachable, text: str) -> Unreachable:
+    def blame(self, error: Unreachable, text: str) -> Unreachable:
         """Name the jump host in the error, if ssh's `text` is about that host."""
         settings, name = self.settings, reasons.host_named_in(text)
         own = (settings.hostname, settings.get("hostkeyalias"))
@@ -144,19 +145,18 @@ class Askpass:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            client = listener.accept()[0]
-            client.setblocking(False)
-            task = self._tasks.start(self._serve(client), OSError)  # ssh may end at any time
-            task.add_done_callback(lambda _: client.close())
+            link = channel_on(listener.accept()[0])
 
-    async def _serve(self, client: socket.socket) -> None:
-        loop, request = asyncio.get_running_loop(), b""
-        while not request.endswith(b"\n") and (more := await loop.sock_recv(client, 1 << 16)):
-            request += more
-        try:
-            ticket, kind, prompt = json.loads(request)
-            asker = self._askers[ticket]
-        except (ValueError, KeyError):  # the client was killed, or its login is over
+            def serve(question: AskUser, reply: Callable[[Answer], object]) -> None:
+                self._tasks.start(self._serve(question, reply)).add_done_callback(
+                    lambda _: link.close()
+                )
+
+            link.dispatcher.add(AskUser.served_by(serve))
+
+    async def _serve(self, question: AskUser, reply: Callable[[Answer], object]) -> None:
+        asker, kind, prompt = self._askers.get(question.ticket), question.kind, question.prompt
+        if asker is None:  # its login is over
             return
         task = asyncio.current_task()
         assert task is not None
@@ -171,10 +171,10 @@ class Askpass:
         except LoginRefused as refusal:
             # Do not reply: after any reply, even a failure, ssh would send an empty password.
             if not asker.refusal.done():
-                asker.refusal.set_result(asker.place(refusal, prompt))
+                asker.refusal.set_result(asker.blame(refusal, prompt))
             await asyncio.wait([asker.pipe.ended])
             return
-        await loop.sock_sendall(client, f"{answer}\n".encode())
+        reply({"answer": answer})
 
     async def _answer(self, asker: Asker, kind: str, prompt: str) -> str:
         pipe, tried = asker.pipe, asker.tried.setdefault(prompt, set())

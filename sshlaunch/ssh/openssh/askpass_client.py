@@ -1,23 +1,25 @@
 """The program that ssh runs to ask a question. It hands the question to the launcher."""
 
-import json
 import os
-import socket
 import sys
 
 
 def main() -> None:
-    question = [
-        os.environ["SSHLAUNCH_ASKPASS_TICKET"],
-        os.environ.get("SSH_ASKPASS_PROMPT", ""),
-        sys.argv[1],
-    ]
-    with socket.socket(socket.AF_UNIX) as launcher:
-        launcher.connect(os.path.join(os.path.dirname(os.environ["SSH_ASKPASS"]), "socket"))
-        launcher.sendall(json.dumps(question).encode() + b"\n")
-        answer = launcher.makefile("rb").readline()
-    sys.stdout.buffer.write(answer)
-    sys.exit(0 if answer else 1)
+    sys.path.insert(0, os.path.abspath(f"{__file__}/../../../.."))  # for this very sshlaunch
+    from sshlaunch.wire import local
+    from sshlaunch.wire.control import AskUser
+
+    question = AskUser(
+        ticket=os.environ["SSHLAUNCH_ASKPASS_TICKET"],
+        kind=os.environ.get("SSH_ASKPASS_PROMPT", ""),
+        prompt=sys.argv[1],
+    )
+    try:
+        launcher = local.connect(f"{os.path.dirname(os.environ['SSH_ASKPASS'])}/socket")
+        answer = local.BlockingLink(launcher).call(question)["answer"]
+    except OSError:
+        sys.exit(1)
+    sys.stdout.buffer.write(f"{answer}\n".encode())
 
 
 if __name__ == "__main__":

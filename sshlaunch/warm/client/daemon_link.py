@@ -3,63 +3,85 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
 import socket
-import subprocess
-import sys
-from collections.abc import Sequence
-from typing import Any
+import time
+from typing import TypeVar
 
-from sshlaunch.paths import PACKAGE, daemon_environment, daemon_path
-from sshlaunch.warm import forking
+from sshlaunch import service
+from sshlaunch.files.disk import is_locked, lock_or_close
+from sshlaunch.files.proc import stat_of
+from sshlaunch.paths import daemon_path, daemon_socket
+from sshlaunch.warm.forking import PATIENCE
+from sshlaunch.wire.errors import OtherVersion
+from sshlaunch.wire.link import Busy, Request
+from sshlaunch.wire.local import BlockingLink, Frozen, peer_of
+from sshlaunch.wire.warm import Kept, ListKept, Retire, Retired
 
-# The daemon must import this same copy of sshlaunch, and nothing from the user's folder.
-_START = (
-    "import sys; sys.path[0] = sys.argv[1]; from sshlaunch.warm.daemon.main import main; main()"
+R = TypeVar("R")
+
+EXIT_SECONDS = 5.0
+DAEMON = service.Service(
+    lambda: daemon_socket("socket"), lambda: is_locked(daemon_path("lock")), PATIENCE
 )
-START_SECONDS = 60.0
 
 
-def ask_daemon(
-    request: dict[str, Any], fds: Sequence[int] = ()
-) -> tuple[socket.socket, dict[str, Any]] | None:
-    """Return the connection and the answer, or None without a daemon. Kill a frozen daemon."""
+def ask_daemon(request: Request[R], *, may_start: bool = False) -> tuple[BlockingLink, R] | None:
+    """Return the link and the answer, or None if no daemon has answered.
+
+    The daemon controls no job, so one that is frozen or of another version is ended. Its warm
+    processes end with it, and running jobs log in again by themselves.
+    """
     try:
-        connection = socket.socket(fileno=forking.connect(daemon_path("socket")).detach())
+        link = _connect(may_start)
     except OSError:
         return None
     try:
-        connection.settimeout(forking.PATIENCE)
-        forking.send(connection, request, fds)
-        answer = None
-        while answer is None:  # None means that the daemon is still working
-            forking.wait_for_answer(connection, forking.peer_of(connection))
-            answer = forking.receive(connection)[0]
-        return connection, answer
+        return link, link.call(request)
     except OSError as error:
-        if isinstance(error, TimeoutError):
-            kill_daemon(connection)
-        connection.close()
+        if isinstance(error, Frozen):
+            kill_daemon(link.socket)
+        link.socket.close()
         return None
 
 
+def list_kept() -> Kept | None:
+    if found := ask_daemon(ListKept()):
+        with found[0]:
+            return found[1]
+    return None
+
+
+def retire() -> Retired | None:
+    """End all that is kept. Unless a job still needs the daemon, wait until it has exited."""
+    if (found := ask_daemon(Retire())) is None:
+        return None
+    link, retired = found
+    deadline = time.monotonic() + EXIT_SECONDS
+    with link, contextlib.suppress(OSError):
+        while not retired["jobs"] and stat_of(peer_of(link.socket))[3] != "Z":
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.01)
+    return retired
+
+
 def kill_daemon(connection: socket.socket) -> None:
-    """Kill the daemon. This ends the warm processes on the nodes, and running jobs reconnect."""
     with contextlib.suppress(OSError):
-        os.kill(forking.peer_of(connection), signal.SIGKILL)
+        os.kill(peer_of(connection), signal.SIGKILL)
 
 
-def start_daemon() -> None:
-    """Returns once a daemon listens, which may be one that another launch has started."""
-    with open(daemon_path("log"), "wb") as log:
-        subprocess.run(
-            [sys.executable, "-c", _START, os.path.dirname(PACKAGE)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=log,
-            env=daemon_environment(),
-            cwd="/",
-            start_new_session=True,
-            timeout=START_SECONDS,
-        )
+def _connect(may_start: bool) -> BlockingLink:
+    try:
+        return DAEMON.connect()
+    except OtherVersion as error:
+        os.kill(error.pid, signal.SIGTERM)
+    except OSError:
+        pass
+    lock = os.open(daemon_path("lock"), os.O_RDWR | os.O_CREAT, 0o600) if may_start else None
+    if lock is not None and lock_or_close(lock, fcntl.LOCK_EX | fcntl.LOCK_NB) is not None:
+        with BlockingLink(service.start("warm", lock, daemon_path("log")), 6 * PATIENCE) as first:
+            first.call(Busy())  # it answers once it listens
+    return DAEMON.connect()

@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
+import signal
 import sys
 
 from sshlaunch.files import proc
-from sshlaunch.paths import PACKAGE, daemon_path
+from sshlaunch.paths import PACKAGE, daemon_socket
 from sshlaunch.warm import forking
-from sshlaunch.wire import Refusal
+from sshlaunch.wire import local
+from sshlaunch.wire.errors import LaunchError
+from sshlaunch.wire.local import BlockingLink
 
 
-def hand_over() -> None:
+def run_in_fork() -> None:
     """Returns only if this process has to run the command itself."""
     try:
-        connection = forking.connect(daemon_path("run"))
-    except (OSError, Refusal):
+        link = BlockingLink(local.connect(daemon_socket("run")), forking.PATIENCE)
+    except (OSError, LaunchError):
         return
     tty = proc.open_terminal()
     terminal = [] if tty is None else [tty]
-    server = forking.peer_of(connection)
     kind = [PACKAGE, sys.executable, sys.getfilesystemencoding(), *forking.surroundings("self")]
     try:
-        answer = forking.ask_for_fork(
-            connection, server, {"argv": sys.argv, "kind": kind}, terminal
-        )
-        if "pid" in answer:
-            forking.stand_in_for(connection, answer["pid"])
-    except TimeoutError:
-        os.kill(server, _signal.SIGKILL)  # the daemon is stuck, and would delay every launch
-    except OSError:
+        forking.be_replaced(link, {"argv": sys.argv, "kind": kind}, terminal)
+    except local.Frozen:  # the daemon would delay every launch
+        os.kill(local.peer_of(link.socket), signal.SIGKILL)
+    except (OSError, LaunchError):
         return
     finally:
-        connection.close()
+        link.socket.close()
         for fd in terminal:
             os.close(fd)

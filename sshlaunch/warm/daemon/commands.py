@@ -14,35 +14,54 @@ from typing import Any, NoReturn
 
 from sshlaunch.api import make_spec
 from sshlaunch.cli import run_command
-from sshlaunch.cli.runwords import read_run_words
+from sshlaunch.cli.app import parser_for
+from sshlaunch.cli.runwords import leading_keys
 from sshlaunch.diagnose.symptoms import is_communication_error, is_timeout
-from sshlaunch.errors import LaunchError
 from sshlaunch.hosts import bootstrap
-from sshlaunch.paths import PACKAGE, code_stamp
+from sshlaunch.paths import PACKAGE, code_stamp, daemon_socket
+from sshlaunch.service import TICK_SECONDS
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.hosts.entry import parse_line
 from sshlaunch.ssh import caller
 from sshlaunch.warm import forking
+from sshlaunch.wire import local
+from sshlaunch.wire.errors import LaunchError
+from sshlaunch.wire.local import Listener
 
 # Launches with these options do not run in a fork. A detached job's coordinator needs its own
 # controlling terminal, and a job file may set any option.
 NOT_HERE = {"detach", "job"}
 
 
-def serve(listener: socket.socket, lifeline: socket.socket, stamp: int) -> NoReturn:
+def serve(lifeline: socket.socket, stamp: int) -> NoReturn:
+    listener = Listener(daemon_socket("run"))
     _import_ahead()
     bootstrap.bundle_for(bootstrap.OWN_MAGIC)
     _compile_patterns()
+    parser_for("run")
     code_stamp.cache_clear()  # so that each fork checks the source files again, once
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while lifeline not in select.select([listener, lifeline], [], [])[0]:
-        with listener.accept()[0] as connection:
+    while True:
+        ready = select.select([listener.socket, lifeline], [], [], TICK_SECONDS)[0]
+        if lifeline in ready:
+            os._exit(0)
+        if not ready:
+            listener = _mended(listener)
+            continue
+        with listener.socket.accept()[0] as connection:
             if os.fork() == 0:
-                listener.close()
+                listener.socket.close()
                 lifeline.close()
                 _run(connection, stamp)
-    os._exit(0)
+
+
+def _mended(listener: Listener) -> Listener:
+    if not os.path.lexists(listener.path):
+        with contextlib.suppress(OSError, LaunchError):
+            listener, old = Listener(daemon_socket("run")), listener
+            old.socket.close()
+    return listener
 
 
 def _run(connection: socket.socket, stamp: int) -> NoReturn:
@@ -56,15 +75,15 @@ def _run(connection: socket.socket, stamp: int) -> NoReturn:
         if typed["kind"] != ours or code_stamp() != stamp:
             return "another installation"
         try:
-            options = read_run_words(typed["argv"][2:]) or {}
+            options = leading_keys(typed["argv"][2:])
         except LaunchError:
-            options = {}
-        is_warm = options.get("warm") or (options and os.environ.get("SSHLAUNCH_WARM") == "1")
+            options = set()
+        is_warm = "warm" in options or (options and os.environ.get("SSHLAUNCH_WARM") == "1")
         return None if is_warm and NOT_HERE.isdisjoint(options) else "another kind of launch"
 
     status: object = 1
     try:
-        forking.peer_of(connection)
+        local.peer_of(connection)
         forking.fork_under_monitor(connection)
         typed = forking.take_over(connection, objection)
         terminal = next(iter(typed["extra"]), None)
@@ -84,8 +103,8 @@ def _run(connection: socket.socket, stamp: int) -> NoReturn:
 def _import_ahead() -> None:
     """Load what a launch would import late."""
     import sshlaunch.cli.commands.run
-    import sshlaunch.launch.prepare.reserve
-    import sshlaunch.launch.prepare.sync
+    import sshlaunch.coordinator.prepare.reserve
+    import sshlaunch.coordinator.prepare.sync
     import sshlaunch.ssh.asyncssh.embedded
     import sshlaunch.ssh.dialer
     import sshlaunch.warm.client.dialer  # noqa: F401

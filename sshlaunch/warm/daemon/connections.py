@@ -1,4 +1,4 @@
-"""The connections that are kept, each with its node's holder."""
+"""The connections that are kept, each with its node's warm server."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from sshlaunch.errors import LaunchError
 from sshlaunch.hosts.connection import Connection
 from sshlaunch.paths import daemon_path
 from sshlaunch.spec.model import Host, JobSpec, SshOptions
@@ -22,6 +21,11 @@ from sshlaunch.ssh.local import LocalDialer
 from sshlaunch.ssh.pipe import BaseDialer, CommandPipe
 from sshlaunch.ssh.resolver import Resolver
 from sshlaunch.tasks import TaskOwner
+from sshlaunch.wire.errors import LaunchError
+from sshlaunch.wire.link import Request
+from sshlaunch.wire.warm import CheckLogin, EndParents, ListParents, StartServer
+
+R = TypeVar("R")
 
 ANSWER_SECONDS = 3.0  # a connection that takes longer is given up, and a new one made
 SILENCE_SECONDS = 60.0  # after this, each side assumes that the other is gone
@@ -59,7 +63,7 @@ class Launch:
 
 
 class Kept:
-    """One login. Its first session is the holder, and each job's agent gets another."""
+    """One login. Its first session is the warm server, and each job's agent gets another."""
 
     def __init__(self, host: Host, dialer: BaseDialer) -> None:
         self.host = host
@@ -67,25 +71,24 @@ class Kept:
         self.users: set[Launch] = set()
         self.folder = ""
         self.expires = 0.0
-        self.is_cooled = False
-        self.holder = Connection({"op": "hold", "orphan_timeout": SILENCE_SECONDS})
+        self.is_dismissed = False
+        self.warm_server = Connection(SILENCE_SECONDS, "warm")
         self.pipe: CommandPipe | None = None
 
     async def log_in(self, pythons: Sequence[str], patience: float) -> None:
-        hello = await self.holder.open(self, self.host, pythons, patience)  # type: ignore[arg-type]
-        self.folder = hello["holder"]
+        async def dial(command: str, receiver: Receiver) -> CommandPipe:
+            self.pipe = await self.dialer.open(self.host, command, receiver)
+            return self.pipe
 
-    async def open(self, host: Host, command: str, receiver: Receiver) -> CommandPipe:
-        """Act as the holder's dialer, only to keep a reference to the pipe."""
-        self.pipe = await self.dialer.open(host, command, receiver)
-        return self.pipe
+        serving = self.warm_server.call(StartServer())
+        self.folder = (await self.warm_server.open(dial, pythons, patience, serving))["folder"]
 
     async def is_current(self) -> bool:
-        checked = await self._ask("check_login")
+        checked = await self._ask(CheckLogin())
         return bool(checked and checked["is_current"])
 
     async def describe(self) -> dict[str, Any]:
-        listed = await self._ask("list_parents")
+        listed = await self._ask(ListParents())
         return {
             "host": self.host.host,
             "user": self.host.user,
@@ -96,20 +99,17 @@ class Kept:
             "processes": listed["parents"] if listed else [],
         }
 
-    async def cool(self) -> bool:
+    async def dismiss(self) -> bool:
         """End the node's warm processes, and the connection unless a job is using it."""
-        self.is_cooled = True
-        is_done = await self._ask("cool") is not None
+        self.is_dismissed = True
+        is_done = await self._ask(EndParents()) is not None
         if not self.users:
-            self.holder.send({"op": "bye"})
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.holder.ended.wait(), ANSWER_SECONDS * is_done)
-            self.holder.close()
+            await self.warm_server.leave(ANSWER_SECONDS * is_done)
         return is_done
 
-    async def _ask(self, op: Any) -> Any:
+    async def _ask(self, request: Request[R]) -> R | None:
         with contextlib.suppress(LaunchError, asyncio.TimeoutError):
-            return await asyncio.wait_for(self.holder.call({"op": op}), ANSWER_SECONDS)
+            return await asyncio.wait_for(self.warm_server.call(request), ANSWER_SECONDS)
         return None
 
 
@@ -121,7 +121,7 @@ class Connections:
         self._offered: dict[object, Kept] = {}
         self._open: set[Kept] = set()  # includes those that stay only for running jobs
         self._dialers: set[BaseDialer] = set()
-        self._cooling: dict[Kept, asyncio.Task[bool]] = {}
+        self._dismissals: dict[Kept, asyncio.Task[bool]] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -130,7 +130,7 @@ class Connections:
     async def open(
         self, launch: Launch, host: Host, pythons: Sequence[str], command: str, receiver: Receiver
     ) -> tuple[str | None, CommandPipe | None]:
-        """The holder's folder, and the pipe. Without a pipe, the launch has to open its own."""
+        """The warm server's folder, and the pipe. Without a pipe, the launch opens its own."""
         key = await launch.key_of(host)
         async with launch.turns[key]:  # one machine may be several nodes
             if kept := self._offered.get(key):
@@ -176,12 +176,16 @@ class Connections:
         """Close the connections that have ended, gone silent or been unused for too long."""
         for kept in list(self._open):
             is_unused = not kept.users and kept.expires < time.time()
-            if is_unused or kept.holder.ended.is_set() or kept.holder.silence > SILENCE_SECONDS:
+            if (
+                is_unused
+                or kept.warm_server.ended.is_set()
+                or kept.warm_server.silence > SILENCE_SECONDS
+            ):
                 self._withdraw(kept)
-            if kept.holder.ended.is_set():
+            if kept.warm_server.ended.is_set():
                 self._open.remove(kept)
             elif not kept.users and kept not in self._offered.values():
-                self._cool(kept)
+                self._dismiss(kept)
         needed = {kept.dialer for kept in self._open}
         needed |= {one for it in self.launches for one in (it.dialer, *it.dialers.values())}
         for dialer in self._dialers - needed:  # closing a dialer also drops its unlocked keys
@@ -189,14 +193,16 @@ class Connections:
             self._tasks.start(dialer.close())
 
     async def describe(self) -> list[dict[str, Any]]:
-        return await asyncio.gather(*(kept.describe() for kept in self._open if not kept.is_cooled))
+        return await asyncio.gather(
+            *(kept.describe() for kept in self._open if not kept.is_dismissed)
+        )
 
     async def stop_keeping(self) -> dict[str, bool]:
         """End all warm processes. Return, for each host, whether it answered."""
         self.is_keeping = False
         self._offered.clear()
-        cooling = {kept: self._cool(kept) for kept in self._open}
-        return {kept.host.host: await task for kept, task in cooling.items()}
+        dismissals = {kept: self._dismiss(kept) for kept in self._open}
+        return {kept.host.host: await task for kept, task in dismissals.items()}
 
     async def _session(self, kept: Kept, command: str, receiver: Receiver) -> CommandPipe | None:
         """Open another session. Return None for this machine, or if sshd allows no more."""
@@ -208,8 +214,8 @@ class Connections:
     def _withdraw(self, kept: Kept) -> None:
         self._offered = {key: one for key, one in self._offered.items() if one is not kept}
 
-    def _cool(self, kept: Kept) -> asyncio.Task[bool]:
-        if kept not in self._cooling:
-            self._cooling[kept] = self._tasks.start(kept.cool())
-            self._cooling[kept].add_done_callback(lambda _: self._cooling.pop(kept))
-        return self._cooling[kept]
+    def _dismiss(self, kept: Kept) -> asyncio.Task[bool]:
+        if kept not in self._dismissals:
+            self._dismissals[kept] = self._tasks.start(kept.dismiss())
+            self._dismissals[kept].add_done_callback(lambda _: self._dismissals.pop(kept))
+        return self._dismissals[kept]

@@ -10,20 +10,22 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterable
 
+    from ...wire.warm import Imported
+
 BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 class Basis:
     """All that a parent's imports have depended on."""
 
-    def __init__(self, request: dict[str, Any], report: dict[str, Any], began: int) -> None:
+    def __init__(self, request: dict[str, Any], report: Imported, began: int) -> None:
         """The parent was started for `request`, at the time `began`."""
         self.unfit: str | None = report["unfit"]
         # We cannot know all that a failure depended on, so the next job tries again.
         self._only_for = request["job"] if report["has_failed"] else None
         self._kind = kind_of(request)
-        self._sought = report["sought"]
-        self._places = _places(self._sought, report["path"], request["folder"])
+        self._sought = set(report["sought"])
+        self._locations = _locations(self._sought, report["path"], request["folder"])
         self._stamps = {file: _stamp(file) for file in report["files"]}
         # A file that was changed during the imports may have been read before or after that.
         self._stamps.update(
@@ -36,8 +38,8 @@ class Basis:
             return f"{what} has changed"
         if self._only_for not in (None, request["job"]):
             return "an import failed in the last launch"
-        places = _places(self._sought, request["first"] + request["path"], request["folder"])
-        for name in differences(places, self._places):
+        locations = _locations(self._sought, request["first"] + request["path"], request["folder"])
+        for name in differences(locations, self._locations):
             return f"{name} has been installed, removed or moved"
         for file, stamp in self._stamps.items() if checks_files else ():
             if _stamp(file) != stamp:
@@ -60,9 +62,9 @@ def kind_of(request: dict[str, Any]) -> dict[str, object]:
     }
 
 
-def _places(sought: set[str], path: Iterable[str], folder: str) -> dict[str, object]:
+def _locations(sought: set[str], path: Iterable[str], folder: str) -> dict[str, object]:
     """Where on this path each of these top-level modules is found, and the .pth files there."""
-    places: dict[str, object] = {}
+    locations: dict[str, object] = {}
     for entry in path:
         entry = os.path.normpath(os.path.join(folder, entry))
         try:
@@ -72,13 +74,15 @@ def _places(sought: set[str], path: Iterable[str], folder: str) -> dict[str, obj
         for name in names:
             module, dot, ending = name.partition(".")
             if name.endswith(".pth") and entry.endswith("-packages"):
-                places[name] = _stamp(f"{entry}/{name}")
+                locations[name] = _stamp(f"{entry}/{name}")
             elif module in sought and (not dot or ending.endswith(("py", "pyc", "so"))):
                 # A data folder may have a module's name. Python prefers any real module to it.
                 is_module = dot or os.path.exists(f"{entry}/{name}/__init__.py")
-                places.setdefault(module if is_module else f"{module}/", entry)
+                locations.setdefault(module if is_module else f"{module}/", entry)
     return {
-        name: place for name, place in places.items() if name[-1] != "/" or name[:-1] not in places
+        name: location
+        for name, location in locations.items()
+        if name[-1] != "/" or name[:-1] not in locations
     }
 
 

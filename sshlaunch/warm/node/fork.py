@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import runpy
+import socket
 import sys
 import time
 from importlib.machinery import SourceFileLoader
@@ -33,7 +33,7 @@ def find_read(imports: Imports, names: Iterable[str]) -> list[str]:
     return [name for name in names if any(stage.may_have_read(name) for stage in later)]
 
 
-def become_program(connection: _socket.socket, imports: Imports) -> None:
+def become_program(connection: socket.socket, imports: Imports) -> None:
     def prepare(process: dict[str, Any]) -> str | None:
         for name in find_read(imports, process["late"]):
             return sets_too_early(name, process["late"][name])

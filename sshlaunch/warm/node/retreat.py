@@ -9,6 +9,7 @@ from importlib.machinery import SourceFileLoader
 from ...hook import reporter, training
 from ...hook.agentsocket import AgentSocket
 from ...hook.process import OWNER, quietly, surround
+from ...wire.hook import RunsCold, TooLate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,12 +36,10 @@ class Retreat:
             memo.write(os.fsencode(f"the program {what}"))
         with suppress(OSError, EOFError):
             if can_repeat:
-                reporter.tell("cold", reason=f"the program {what}, so it starts again")
+                reporter.tell(RunsCold(reason=f"the program {what}, so it starts again"))
                 os.chdir(self._process["folder"])
                 os.execve(self._process["python"], self._process["words"], self._env)
-            agent = AgentSocket()
-            agent.send({"role": "too_late", "what": what})
-            agent.receive()  # the agent hangs up once it knows why the job ends
+            AgentSocket().call(TooLate(what=what))
         os._exit(1)
 
     def _can_repeat(self) -> bool:

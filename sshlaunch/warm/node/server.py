@@ -11,16 +11,31 @@ import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from ...files import proc
+from ...wire import local
+from ...wire.errors import Refused
+from ...wire.link import Busy
+from ...wire.local import BlockingLink
+from ...wire.warm import (
+    FindParent,
+    FoundParent,
+    Import,
+    ImportAhead,
+    Imported,
+    MakeFork,
+    ParentFacts,
+)
 from .. import forking
 from .fitness import Basis
 from .variables import for_parent
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
+    from typing import Any, Callable, Iterator
+
+    from ...wire.link import Done, Reply
 
 MOST_PARENTS = 2  # a second parent is kept only if a single job needs both
 IMPORT_SECONDS = 300.0
@@ -38,7 +53,9 @@ class Parent:
         self.checked = ("", 0.0)  # for which job its files were last checked, and when
         self._request = request
         self._began = time.time_ns()
-        self._socket, theirs = socket.socketpair()
+        self._imported: list[Imported | Exception] = []
+        ours, theirs = socket.socketpair()
+        self._link = BlockingLink(ours)
         env = for_parent(request["env"])
         path = f"{folder}:{env.get('PYTHONPATH', '')}".rstrip(":")
         env.update(PYTHONPATH=path, _SSHLAUNCH_PARENT="1")
@@ -57,18 +74,21 @@ class Parent:
                 start_new_session=True,
             )
         self.pid = self._process.pid
-        forking.send(self._socket, {"first": request["first"], "preload": self.preload})
+        self._link.ask(Import(first=request["first"], preload=self.preload), self._imported.append)
 
     def is_working(self) -> bool:
         if self.basis and self.basis.unfit:
             return True  # it has exited, but its answer is still valid
-        return self._process.poll() is None and not proc.is_stopped(self.pid)
+        return self._process.poll() is None and not local.is_stopped(self.pid)
 
     def wait(self, beat: Callable[[], object]) -> Basis:
         """Wait for the imports. Raises OSError if the parent will never be ready."""
         while self.basis is None:
-            if select.select([self._socket], [], [], BEAT_SECONDS)[0]:
-                self.basis = Basis(self._request, forking.receive(self._socket)[0], self._began)
+            if select.select([self._link.socket], [], [], BEAT_SECONDS)[0]:
+                self._link.serve_one()
+                (report,) = self._imported
+                assert not isinstance(report, Exception)
+                self.basis = Basis(self._request, report, self._began)
                 if self.basis.unfit:
                     self.end()
             elif not self.is_working() or time.time_ns() - self._began > IMPORT_SECONDS * 1e9:
@@ -77,7 +97,8 @@ class Parent:
         return self.basis
 
     def serve(self, connection: socket.socket, request: dict[str, Any]) -> None:
-        forking.send(self._socket, (request["job"], list(request["late"])), [connection.fileno()])
+        job, late = request["job"], list(request["late"])
+        self._link.send(MakeFork(agent_socket=job, late=late, fds=[connection.fileno()]))
 
     def end(self) -> None:
         """Kill the parent. Its forks have sessions of their own, and keep running."""
@@ -88,12 +109,10 @@ class Parent:
 
     def memory(self) -> int:
         """Return the parent's PSS in bytes: a shared page counts only in proportion."""
-        with suppress(OSError), open(f"/proc/{self.pid}/smaps_rollup") as file:
-            return sum(int(line.split()[1]) << 10 for line in file if line.startswith("Pss:"))
-        return 0
+        return proc.read_sizes(f"/proc/{self.pid}/smaps_rollup").get("Pss", 0)
 
 
-class Holder:
+class WarmServer:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._parents: list[Parent] = []
@@ -109,7 +128,7 @@ class Holder:
     def accept(self) -> None:
         threading.Thread(target=self._answer, args=self._listener.accept()[:1], daemon=True).start()
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[ParentFacts]:
         return [
             {
                 "pid": parent.pid,
@@ -129,49 +148,45 @@ class Holder:
             parent.end()
 
     def _answer(self, connection: socket.socket) -> None:
+        with BlockingLink(connection, forking.PATIENCE) as link, suppress(OSError):
+            link.dispatcher.add(
+                FindParent.served_by(lambda request, reply: self._serve(link, request, reply)),
+                ImportAhead.served_by(lambda request, reply: self._prepare(link, request, reply)),
+            )
+            link.serve_one()
+
+    def _serve(self, link: BlockingLink, request: FindParent, reply: Reply[FoundParent]) -> None:
         def beat() -> None:
             with suppress(OSError):  # the imports are worth finishing for the next launch
-                forking.send(connection, {})
+                link.send(Busy())
 
-        with connection, suppress(OSError, ValueError):
-            connection.settimeout(forking.PATIENCE)
-            pid, request = forking.peer_of(connection), forking.receive(connection)[0]
-            if request.get("is_ahead") and self._parents:
-                return
-            request.update(
-                job=request["env"].get("_SSHLAUNCH_SOCKET"),
-                cpus=os.sched_getaffinity(pid),
-                stack=resource.prlimit(pid, resource.RLIMIT_STACK)[0],
-            )
-            if _isolation(pid) != _isolation("self"):
-                refusal = "it has other groups, namespaces or cgroups than the warm process"
-                forking.send(connection, {"refused": f"{refusal}, or is traced"})
-                return
-            while not self._turn.acquire(timeout=BEAT_SECONDS):
-                beat()
-            try:
-                if request.get("is_ahead"):  # from a job that has run no torch
-                    beat()
-                    self._parents = self._parents or [Parent(self._folder, request, None)]
-                    self._parents[0].wait(bool)
-                else:
-                    self._serve(connection, request, beat)
-            finally:
-                if self._is_closed:  # closed while we were serving
-                    self.close()
-                self._turn.release()
+        needs = _with_process(request.needs, link)
+        with self._our_turn(beat):
+            found = self._find(needs, beat)
+            refusal = found if isinstance(found, str) else found.wait(beat).unfit
+            if refusal or isinstance(found, str):
+                raise Refused(refusal or "")
+            reply({"parent": found.pid, "reason": found.jobs[needs["job"]]})
+            found.serve(link.socket, needs)
 
-    def _serve(
-        self, connection: socket.socket, request: dict[str, Any], beat: Callable[[], object]
-    ) -> None:
-        found = self._find(request, beat)
-        refusal = found if isinstance(found, str) else found.wait(beat).unfit
-        if refusal or isinstance(found, str):
-            forking.send(connection, {"refused": refusal})
-            return
-        reason = found.jobs[request["job"]]
-        forking.send(connection, {"parent": found.pid, "reason": reason})
-        found.serve(connection, request)
+    def _prepare(self, link: BlockingLink, request: ImportAhead, reply: Reply[Done]) -> None:
+        needs = _with_process(request.needs, link)
+        reply({})
+        if not self._parents:
+            with self._our_turn(bool), suppress(OSError):
+                self._parents = self._parents or [Parent(self._folder, needs, None)]
+                self._parents[0].wait(bool)
+
+    @contextmanager
+    def _our_turn(self, beat: Callable[[], object]) -> Iterator[None]:
+        while not self._turn.acquire(timeout=BEAT_SECONDS):
+            beat()
+        try:
+            yield
+        finally:
+            if self._is_closed:  # closed while we were serving
+                self.close()
+            self._turn.release()
 
     def _find(self, request: dict[str, Any], beat: Callable[[], object]) -> Parent | str:
         """A parent that suits the request, or the reason why there is none."""
@@ -216,8 +231,19 @@ class Holder:
         parent.end()
 
 
+def _with_process(needs: dict[str, Any], link: BlockingLink) -> dict[str, Any]:
+    """Add what we can see of the process that asks. Refuse one that no fork could replace."""
+    pid = local.peer_of(link.socket)
+    if _isolation(pid) != _isolation("self"):
+        raise Refused(
+            "it has other groups, namespaces or cgroups than the warm process, or is traced"
+        )
+    job, stack = needs["env"].get("_SSHLAUNCH_SOCKET"), resource.prlimit(pid, resource.RLIMIT_STACK)
+    return {**needs, "job": job, "cpus": os.sched_getaffinity(pid), "stack": stack[0]}
+
+
 def _isolation(pid: int | str) -> list[object]:
-    facts = forking.surroundings(pid)
+    facts: list[object] = [*forking.surroundings(pid)]
     with suppress(FileNotFoundError), open(f"/proc/{pid}/cgroup") as cgroups:
         facts.append(cgroups.read())
     with suppress(FileNotFoundError), open(f"/proc/{pid}/numa_maps", "rb", buffering=0) as pages:

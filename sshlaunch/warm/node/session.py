@@ -1,25 +1,18 @@
-"""The node's end of --warm: the session that stays as the holder, and what an agent tells it.
-
-The holder's own code is in `hook/warm`, and arrives with its request.
-"""
+"""The session that stays as this node's warm server, while the launcher's daemon is there."""
 
 from __future__ import annotations
 
 import os
 import pwd
-import select
-import signal
-import sys
-import time
 
-from ...files import disk
-from ...wire import VERSION, frames
+from ...files import disk, locations
+from ...wire.warm import CheckLogin, EndParents, ListParents, Parents, Serving, StartServer
+from .server import WarmServer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
-
-    from ...wire import messages
+    from ...node.loop import Loop
+    from ...wire.link import Route
 
 PREFIX = "warm-"
 # Files that are read once, at login. Later sessions on the same connection keep the old values.
@@ -27,59 +20,41 @@ LOGIN_FILES = ("/etc/environment", "/etc/security/limits.conf", "/etc/security/p
 LIMITS_FOLDER = "/etc/security/limits.d"
 
 
-def hold(request: messages.Hold, hook_files: dict[str, str], send: Callable[[Any], None]) -> None:
-    """Run the holder until the launcher's daemon exits or goes silent, then end all warm state."""
-    _remove_abandoned()
-    path = os.path.join(disk.private_root(), PREFIX + os.urandom(6).hex())
-    os.mkdir(path, 0o700)
-    holder = None
-    try:
-        disk.lock_or_close(os.open(path, os.O_RDONLY))
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda *_: sys.exit())
-        holder = _install(path, hook_files)
-        send({"op": "hello", "version": VERSION, "holder": path})
-        _serve(holder, path, request["orphan_timeout"], send)
-    finally:
-        if holder:
-            holder.close()
-        disk.remove_tree(path)
+class WarmSession:
+    def __init__(self, loop: Loop, hook_files: dict[str, str]) -> None:
+        self._loop = loop
+        self._hook_files = hook_files
+        self._path = os.path.join(locations.private_root(), PREFIX + os.urandom(6).hex())
+        self._warm_server: WarmServer | None = None
+        self._login: object = None
 
+    def routes(self) -> list[Route]:
+        return [
+            StartServer.answered_by(self._start),
+            ListParents.answered_by(self._list_parents),
+            CheckLogin.answered_by(lambda _: {"is_current": _login(self._path) == self._login}),
+            EndParents.heard_by(lambda _: self.close()),
+        ]
 
-def _install(path: str, files: dict[str, str]) -> Any:
-    for name, text in files.items():
-        os.makedirs(os.path.dirname(f"{path}/{name}"), exist_ok=True)
-        disk.write_atomically(f"{path}/{name}", text.encode())
-    from .server import Holder
+    def close(self) -> None:
+        if self._warm_server:
+            self._warm_server.close()
+        disk.remove_tree(self._path)
 
-    return Holder(path)
+    def _start(self, _: StartServer) -> Serving:
+        _remove_abandoned()
+        os.mkdir(self._path, 0o700)
+        disk.lock_or_close(os.open(self._path, os.O_RDONLY))
+        for name, text in self._hook_files.items():
+            os.makedirs(os.path.dirname(f"{self._path}/{name}"), exist_ok=True)
+            disk.write_atomically(f"{self._path}/{name}", text.encode())
+        self._warm_server = warm_server = WarmServer(self._path)
+        self._loop.on_readable(warm_server.fileno(), warm_server.accept)
+        self._login = _login(self._path)
+        return {"folder": self._path}
 
-
-def _serve(holder: Any, path: str, patience: float, send: Callable[[Any], None]) -> None:
-    decoder, login, heard = frames.Decoder(), _login(path), time.monotonic()
-    while ready := select.select([0, holder], [], [], max(0, heard + patience - time.monotonic()))[
-        0
-    ]:
-        if holder in ready:
-            holder.accept()
-        if 0 not in ready:
-            continue
-        data, heard = os.read(0, 1 << 16), time.monotonic()
-        if not data:
-            return
-        for request in (frames.decode(payload) for _, payload in decoder.feed(data)):
-            if request["op"] == "ping":
-                send({"op": "pong", "now": heard})
-            elif request["op"] == "list_parents":
-                send({"op": "reply", "id": request["id"], "parents": holder.describe()})
-            elif request["op"] == "check_login":
-                send({"op": "reply", "id": request["id"], "is_current": _login(path) == login})
-            elif request["op"] == "cool":  # a job may still be using the connection
-                holder.close()
-                disk.remove_tree(path)
-                send({"op": "reply", "id": request["id"]})
-            elif request["op"] == "bye":
-                return
+    def _list_parents(self, _: ListParents) -> Parents:
+        return {"parents": self._warm_server.describe() if self._warm_server else []}
 
 
 def _login(path: str) -> object:
@@ -97,7 +72,7 @@ def _login(path: str) -> object:
 
 def _remove_abandoned() -> None:
     """Remove the folders of killed holders. One with no socket may be new and not yet locked."""
-    root = disk.private_root()
+    root = locations.private_root()
     for name in os.listdir(root):
         try:
             if name.startswith(PREFIX) and os.path.exists(f"{root}/{name}/socket"):

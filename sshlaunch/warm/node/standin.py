@@ -1,23 +1,27 @@
-"""In a Python that the job has just started: asks the holder for a fork to take its place."""
+"""In a Python that the job has just started: asks the warm server for a fork to take its place."""
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
+import signal
 import sys
 
 from ...files import proc
+from ...wire import local
+from ...wire.errors import LaunchError
+from ...wire.local import BlockingLink
+from ...wire.warm import FindParent
 from .. import forking
 from .preview import Preview
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, NoReturn
 
 TORCHRUNS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
-def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
+def run_in_fork(folder: str, preload: list[str], path: list[str]) -> str | None:
     """Hand over to a fork. Return only if we must run the program, with any reason to report."""
     words = _read_own("cmdline")
     program = _program(words)
@@ -48,35 +52,27 @@ def hand_over(folder: str, preload: list[str], path: list[str]) -> str | None:
     facts.update(program=program, argv=sys.argv, words=words, memos=memos, first_env=env)
     facts.update(name=_read_own("comm", "\n")[0])
     # A KeyboardInterrupt this early would be a fatal error of the interpreter.
-    usual = _signal.getsignal(_signal.SIGINT)
-    _signal.signal(_signal.SIGINT, _signal.SIG_DFL if callable(usual) else usual)
+    usual = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.SIG_DFL if callable(usual) else usual)
     try:
-        return _ask(folder, request, facts)
+        _ask(folder, request, facts)
     except OSError:
         return "the warm process has ended, or does not answer"
+    except LaunchError as refusal:
+        return refusal.message
     finally:
-        _signal.signal(_signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, usual)
 
 
 def sets_too_early(name: str, who: str) -> str:
     return f"{who} sets {name} before an import that may read it; to stay warm, set it with -x"
 
 
-def _ask(folder: str, request: dict[str, Any], facts: dict[str, Any]) -> str:
-    connection = forking.connect(f"{folder}/socket")
-    try:
-        forking.send(connection, request)
-        answer: dict[str, Any] = {}  # the holder sends empty answers while the imports run
-        while not answer:
-            forking.wait_for_answer(connection, forking.peer_of(connection))
-            answer = forking.receive(connection)[0]
-        if "parent" in answer:
-            answer = forking.ask_for_fork(connection, answer["parent"], {**facts, **answer})
-        if "refused" in answer:
-            return str(answer["refused"])
-        forking.stand_in_for(connection, answer["pid"])
-    finally:
-        connection.close()
+def _ask(folder: str, needs: dict[str, Any], facts: dict[str, Any]) -> NoReturn:
+    with BlockingLink(local.connect(f"{folder}/socket"), forking.PATIENCE) as link:
+        found = link.call(FindParent(needs=needs))
+        link.answerer = found["parent"]
+        forking.be_replaced(link, {**facts, **found})
 
 
 def _program(words: list[str]) -> dict[str, Any] | None:

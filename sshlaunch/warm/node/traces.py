@@ -70,7 +70,8 @@ def watch(stack: ExitStack, stage: Stage, imports: Any, is_preload: bool, own: b
         return real(variables, name)
 
     def seed(generator: Any, a: Any = None, *rest: Any, real: Any = random.Random.seed) -> None:
-        imports.unseeded += [generator] * (a is None)
+        others = [one for one in imports.unseeded if one is not generator]
+        imports.unseeded = others + [generator] * (a is None)  # only its last seed counts
         real(generator, a, *rest)
 
     def note_file(file: Any, mode: str = "r", *_: Any, **__: Any) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from sshlaunch.jobs import control
 from sshlaunch.jobs.record import Record
+from sshlaunch.wire.control import ShowStacks
 from tests.harness.cluster.processes import wait_until
 
 HANG = """
@@ -79,12 +80,16 @@ def test_requests_leave_the_job_and_its_own_hooks_alone(local, monkeypatch, requ
 
     async def ask_often():
         async def ask():
-            return [(await control.ask(record, "stacks"))["stacks"] for _ in range(requests // 10)]
+            answers = [await control.ask(record, ShowStacks()) for _ in range(requests // 10)]
+            return [answer["stacks"] for answer in answers]
 
         return [one for some in await asyncio.gather(*(ask() for _ in range(10))) for one in some]
 
+    async def is_seen_in_the_loader():
+        return "dataloader.py" in (await control.ask(record, ShowStacks()))["stacks"]
+
+    wait_until(lambda: asyncio.run(is_seen_in_the_loader()), "a stack inside the DataLoader")
     answers = asyncio.run(ask_often())
     assert len([answer for answer in answers if answer.startswith("rank 0 on local0")]) == requests
-    assert requests < 5000 or any("dataloader.py" in answer for answer in answers)
     (local.folder / "go").touch()
     assert job.finish(0).lines[-1] == "unharmed True"

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from sshlaunch import make_spec
-from sshlaunch.errors import InputError
 from sshlaunch.plan.demand import demand_of
 from sshlaunch.plan.inventory import Holder, Occupant
 from sshlaunch.plan.placement import place
 from sshlaunch.plan.placement_words import Placed, remarks
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
 from sshlaunch.spec.model import GpuRequest, Host
+from sshlaunch.wire.errors import InputError
 from tests.harness.gpus import SHOW, equip, run, shown
 from tests.harness.placement import BARE, indices, job, node, placed, share, with_jobs
 

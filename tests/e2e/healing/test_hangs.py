@@ -9,6 +9,7 @@ import pytest
 
 from sshlaunch.plan.environment import leaves_recorder_off
 from tests.e2e.debugging import scenes
+from tests.harness.jobs import is_daemon
 
 JOB = """
     import os, sys, time, torch, torch.distributed as dist
@@ -83,7 +84,7 @@ def test_a_detached_job_stops_and_saves_its_stacks_with_no_coordinator(lab):
     job = lab.detach(*words[:1], "8", *words[2:], "gloo", "rank")
     lab.until_logged(job, "step 3", 2)
     for one in lab.cluster.processes("head"):
-        if "jobs.daemon" in " ".join(one.argv):
+        if is_daemon(one):
             os.kill(one.pid, signal.SIGKILL)
     (lab.folder / "go").touch()
     lab.until_nothing_left()

@@ -48,6 +48,10 @@ def in_a_child(action):
 """
 
 
+GREETINGS = {"hook": "hook.Register", "debugger": "hook.OpenDebugger"}
+STACK, TEXT = {"op": "hook.ReadStack", "purpose": "stack", "id": 1}, {"op": "hook.DebuggerText"}
+
+
 class Peer:
     """The agent's end of one connection."""
 
@@ -103,7 +107,7 @@ class Node:
 
     def accept(self, role):
         self.peers.append(Peer(self._listener.accept()[0]))
-        assert self.peers[-1].receive()[0]["role"] == role
+        assert self.peers[-1].receive()[0]["op"] == GREETINGS[role]
         return self.peers[-1]
 
     def until_ready(self):
@@ -223,7 +227,7 @@ def test_the_thread_neither_reads_from_the_job_nor_kills_it(node, sent, wake):
     """)
     node.until_ready()
     if wake == "request":
-        agent.send({"op": "stack", "id": 1})
+        agent.send(STACK)
     else:  # the kernel then starts the waiting call again, with the same number
         node.process.send_signal(signal.SIGSTOP)
         os.waitpid(node.process.pid, os.WUNTRACED)
@@ -256,7 +260,7 @@ def test_a_request_ends_the_dumps_once_their_number_is_the_jobs(node):
         os.kill(os.getpid(), signal.SIGURG)
     """)
     node.until_ready()
-    agent.send({"op": "stack", "id": 1})
+    agent.send(STACK)
     assert agent.receive()[0]["frames"]
     node.finish()
     assert node.file == ""
@@ -274,9 +278,9 @@ def test_the_debugger_connects_again_and_leaves_the_jobs_file_open(node):
     """)
     first = node.accept("debugger")
     first.until_prompt()
-    first.send({}, b"replace(); 6 * 7\n")
+    first.send(TEXT, b"replace(); 6 * 7\n")
     second = node.accept("debugger")
     assert b"42" in second.until_prompt()
-    second.send({}, b"continue\n")
+    second.send(TEXT, b"continue\n")
     node.finish()
     assert node.file == "x"

@@ -4,19 +4,37 @@ import asyncio
 
 import pytest
 
-from sshlaunch.errors import LaunchError, Refused
 from sshlaunch.hosts.node import Context, nodes_of
 from sshlaunch.jobs import control
 from sshlaunch.jobs.record import Record
 from sshlaunch.ssh.local import LocalDialer
+from sshlaunch.wire.control import Stop
+from sshlaunch.wire.errors import LaunchError, Refused
+from sshlaunch.wire.gpus import Take
+from sshlaunch.wire.job import (
+    Conclude,
+    HoldOutput,
+    Input,
+    OpenHub,
+    ReadStacks,
+    Release,
+    Start,
+    Steer,
+    StopJob,
+)
+from sshlaunch.wire.link import Request
+from sshlaunch.wire.prepare import HoldPort, Survey
+from sshlaunch.wire.session import Mark
+
+
+class Dance(Request):
+    pass
+
 
 BAD = [
-    *({}, {"op": "dance"}, {"op": 7}, {"op": ["stop"]}, {"op": "__init__"}),
-    *({"op": op} for op in ("start", "survey", "take", "open_hub", "hold_port", "conclude")),
-    *({"op": op} for op in ("steer", "mark", "stop", "input", "hold_output")),
-    {"op": "release", "result": {"state": "restarting"}, "everyone": True},
-    {"op": "steer", "epoch": "newest"},
-    {"op": "stop", "cause": {"reason": "boredom"}, "cancel": True, "hurry": True},
+    *(Dance(), Start(), Survey(), Take(), OpenHub(), HoldPort(), Conclude(), Steer(), Mark()),
+    *(StopJob(), Input(), HoldOutput(), Release(is_last=False), Steer(epoch="newest")),
+    StopJob(cause={"reason": "boredom"}, cancel=True, hurry=True),
 ]
 STUBBORN = "trap 'touch stopping' TERM; echo up; until [ -e go ]; do sleep 0.02; done"
 
@@ -34,20 +52,21 @@ def test_bad_requests_to_an_agent_and_to_a_coordinator(local, monkeypatch, phase
         context = Context(manifest.read_spec(), LocalDialer(), heard.append)
         (node,) = nodes_of(context, manifest.plan, [0])
         await node.connect("attach", {})
-        assert {"stop", "mark", "conclude"} <= set(node.agent.can)
         if phase == "stopping":
-            await control.ask(record, {"op": "stop", "code": 143, "hurry": False})
+            await control.ask(record, Stop(code=143, hurry=False))
             while not (local.folder / "stopping").exists():
                 await asyncio.sleep(0.01)
         for request in BAD:
             node.agent.send(request)  # with no id
             with pytest.raises(Refused):
                 await node.agent.call(request)
-        assert any("does not know the request 'dance'" in str(entry) for entry in heard)
-        for request in ({"op": "dance"}, {"op": "stop"}):
+        assert any(
+            "does not know the request 'test_requests.Dance'" in str(entry) for entry in heard
+        )
+        for request in (Dance(), Stop()):
             with pytest.raises(LaunchError, match="the request"):
                 await control.ask(record, request)
-        await node.agent.call({"op": "stacks"})
+        await node.agent.call(ReadStacks())
         assert node.status["phase"] == phase
         await node.leave()
         await context.dialer.close()

@@ -134,7 +134,7 @@ def test_a_stalled_disk_holds_up_neither_heartbeats_nor_the_terminal(make_lab):
 SLOW_TO_SAVE_THE_PLAN = """
     import os, time
     from sshlaunch import cli
-    from sshlaunch.launch.lifecycle import run
+    from sshlaunch.coordinator.lifecycle import run
     from sshlaunch.jobs.record import Record
 
     def save_slowly(record, stored, save=Record.save):

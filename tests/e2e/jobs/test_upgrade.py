@@ -1,14 +1,14 @@
-"""Jobs that the first release started, followed, taken over and stopped by this code."""
+"""What this code does with the jobs, leases, copies and queue of each earlier release."""
 
 import os
 import signal
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 
+from tests.harness.cluster.processes import wait_until
 from tests.harness.files import Project
 from tests.harness.gpus import SHOW, equip
 from tests.harness.jobs import (
@@ -25,58 +25,63 @@ from tests.harness.queue import GATED, User, end, started, until_all_is_over
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "ec95216"
+FIRST, LAST = "ec95216", "89d7e24"
 
 
-@pytest.fixture(scope="module")
-def old():
+@pytest.fixture(scope="module", params=[FIRST, LAST])
+def old(request):
+    return install(request.param)
+
+
+def install(release):
     """The release, installed from git history. It borrows this environment's libraries."""
-    venv = ROOT / f".venv-{RELEASE}"
+    venv = ROOT / f".venv-{release}"
     if not (venv / "bin/sshlaunch").exists():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
         (site,) = venv.glob("lib/*/site-packages")
         (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
         offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
         install = [venv / "bin/python", "-m", "pip", "install", *offline]
-        subprocess.run([*install, f"git+file://{ROOT}@{RELEASE}"], check=True, cwd=venv)
-    assert not list(venv.glob("lib/*/site-packages/sshlaunch/protocol"))
+        subprocess.run([*install, f"git+file://{ROOT}@{release}"], check=True, cwd=venv)
+    assert not list(venv.glob("lib/*/site-packages/sshlaunch/wire"))
     return {"program": [str(venv / "bin/sshlaunch")]}
 
 
-def test_its_job_is_followed_and_stopped_through_its_own_daemon(lab, old):
+def test_its_job_is_listed_followed_and_stopped_while_its_daemon_lives(lab, old):
     job = lab.detach(*counting(lab), **old)
     following = lab.start("logs", "-f", job).until("] 20.node2")
     assert lab.jobs()[job]["state"] == "running"
-    assert "counter.py" in lab.call("stacks", job).stdout
+    assert "] 20.node2" in lab.call("logs", job).stdout
+    assert "another version" in lab.call("stacks", job, status=125).stderr
     lab.call("stop", job)
     following.finish(0)
     lab.call("wait", job, status=143)
     lab.assert_nothing_left()
 
 
-def test_its_job_is_picked_up_with_every_line_and_its_leases_hold(lab, old):
+def test_its_leases_hold_and_every_line_is_collected_after_its_end(lab, old):
     equip(lab, 1, 1)
     job = lab.detach(*counting(lab), **old)
     let_count(lab, "node2", 20)
     kill_daemon(lab)
     assert f"job {job}" in lab.run("-c", SHOW, status=125).stderr
     assert lab.jobs()[job]["state"] == "running"
+    assert "another version" in lab.call("wait", job, status=125).stderr
+    assert "] 0.node2" in lab.call("logs", job).stdout
     (lab.folder / "end").touch()
+    lab.until_nothing_left()
     lab.call("wait", job)
     assert_each_line_once(lab, lab.call("logs", job).lines)
     assert lab.jobs(*lab.hosts, env=ELSEWHERE)[job]["state"] == "succeeded"
     lab.assert_nothing_left()
 
 
-def test_its_job_is_taken_over_restarted_with_its_variables_and_stopped(lab, old):
-    job = lab.detach("--max-restarts", "2", "-x", "A=secret", *counting(lab), **old)
-    following = lab.start("logs", "-f", *lab.hosts, job, on="node2").until("] 0.node1")
-    (lab.folder / "node1.fail").touch()
-    following.until("] 0.node1", 2)
-    lab.until_logged(job, "] 0.node1", 2)  # the old daemon follows the new attempt
-    (worker,) = [one for one in lab.cluster.processes("node1") if "counter.py" in one.argv]
-    assert b"\0A=secret\0" in Path(f"/proc/{worker.pid}/environ").read_bytes()
-    lab.call("stop", job, on="node2")
+def test_its_job_is_stopped_from_another_machine_when_its_daemon_is_gone(lab, old):
+    job = lab.detach("--max-restarts", "2", *counting(lab), **old)
+    kill_daemon(lab)
+    lab.call("stop", *lab.hosts, job, on="node2")
+    assert not [one for one in lab.leftovers() if "counter.py" in one.argv]
+    lab.until_nothing_left()
     lab.call("wait", job, status=143)
     lab.until_nothing_left()
 
@@ -129,4 +134,25 @@ def test_its_job_is_waited_for_in_the_queue_and_then_run_again_and_removed(lab, 
     assert started(lab) == ["old", "queued", "new"]
     lab.call("rm", "--older-than", "0")
     assert lab.jobs(*lab.hosts) == {}
+    until_all_is_over(lab)
+
+
+def test_its_queue_goes_on_and_is_taken_over_only_when_its_daemon_has_ended(lab):
+    equip(lab, 1, 1)
+    old = install(LAST)
+    first, second, third = (
+        lab.call("submit", *lab.hosts, "-c", GATED.format(name), **old).stdout.strip()
+        for name in "abc"
+    )
+    wait_until(lambda: started(lab) == ["a"], "the first job")
+    assert "another version" in lab.jobs()[second]["reason"]
+    assert "another version" in lab.call("submit", *lab.hosts, "true", status=125).stderr
+    lab.call("stop", third)
+    (daemon,) = lab.cluster.pids_named("head", "sshlaunch-queue")
+    os.kill(daemon, signal.SIGTERM)
+    wait_until(lambda: not lab.cluster.pids_named("head", "sshlaunch-queue"), "its end")
+    end(lab, "a", "b")
+    lab.call("wait", second)
+    lab.call("wait", first)
+    assert started(lab) == ["a", "b"]
     until_all_is_over(lab)

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from sshlaunch.node.prepare.setup import TAIL_BYTES, masked_tail, run_setup
-from sshlaunch.wire import Refusal
+from sshlaunch.wire.errors import Refused
 
 
 def test_a_password_is_neither_shown_nor_stored(local):
@@ -37,7 +37,7 @@ def test_a_password_is_neither_shown_nor_stored(local):
 )
 def test_what_stands_in_place_of_a_value(tmp_path, variables, text, shown):
     env = {"PATH": os.defpath, "HOME": str(tmp_path)}
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(Refused) as caught:
         run_setup(f"echo start; {text}; false", env, variables, str(tmp_path))
     assert caught.value.message.endswith(f"\n  {shown}")
 

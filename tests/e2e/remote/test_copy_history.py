@@ -3,6 +3,7 @@
 import os
 
 from sshlaunch.files.reader import read_batches
+from sshlaunch.wire.copy import Wanted
 from tests.harness.files import MIB, tree
 
 
@@ -62,7 +63,9 @@ def test_a_growing_log_is_copied_and_a_growing_checkpoint_is_not(tmp_path):
     def problems(name):
         path = tmp_path / name
         path.write_bytes(os.urandom(3 * MIB))
-        batches = read_batches([(name, 3 * MIB, path.stat().st_mtime_ns, 0)], lambda _: str(path))
+        batches = read_batches(
+            [Wanted(name, 3 * MIB, path.stat().st_mtime_ns, 0)], lambda _: str(path)
+        )
         next(batches)
         with path.open("ab") as file:
             file.write(b"more")

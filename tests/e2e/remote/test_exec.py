@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from sshlaunch.errors import InputError
 from sshlaunch.jobs.placed import as_placed
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.plan.model import NodePlan, Plan
 from sshlaunch.remote.ending import Ending, ending_of, summarise
 from sshlaunch.spec.build import build_spec
+from sshlaunch.wire.errors import InputError
 
 
 def test_each_host_ends_on_its_own(lab):

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.build import build_spec
+from sshlaunch.wire.errors import InputError
 from tests.harness.cluster.processes import SSHD_NAMES, signal_all
 from tests.harness.forward import ECHO, talk
 

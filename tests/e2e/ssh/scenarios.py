@@ -12,9 +12,9 @@ import sys
 import threading
 from pathlib import Path
 
-from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.ssh.dialer import make_dialer
+from sshlaunch.wire.errors import Unreachable
 
 WHO = 'echo "$(id -un)@$(hostname)"'
 
@@ -30,7 +30,7 @@ class Recorder:
         self.data += data
         self._news.set()
 
-    def closed(self, stderr_tail):
+    def pipe_closed(self, stderr_tail):
         self.tails.append(stderr_tail)
         self._news.set()
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from sshlaunch.errors import Unreachable
 from sshlaunch.spec.model import Host
 from sshlaunch.ssh.asyncssh.embedded import EmbeddedDialer
 from sshlaunch.ssh.child import Child
@@ -14,6 +13,7 @@ from sshlaunch.ssh.local import LocalDialer
 from sshlaunch.ssh.openssh.askpass import Askpass
 from sshlaunch.ssh.pipe import BaseDialer, CommandPipe
 from sshlaunch.ssh.settings import Settings, Target
+from sshlaunch.wire.errors import Unreachable
 from tests.e2e.ssh.scenarios import Recorder
 from tests.e2e.ssh.support import ROOT
 

@@ -116,7 +116,7 @@ def test_an_upgrade_replaces_the_daemon(lab):
     copy = {"env": {"PYTHONPATH": lab.folder / "lib"}}
     relaunch(lab, **copy)
     assert relaunch(lab, **copy) == [1, 1]
-    with (lab.folder / "lib/sshlaunch/cli/run.py").open("a") as source:
+    with (lab.folder / "lib/sshlaunch/cli/commands/run.py").open("a") as source:
         source.write("print('upgraded', flush=True)\n")
     first = lab.run(*WARM, "true", **copy)
     assert ("upgraded" in first.stdout, "version of sshlaunch" in first.stderr) == (True, True)
@@ -167,7 +167,7 @@ def test_only_the_user_can_reach_what_is_kept(lab):
     lab.cluster.add_user("kim")
     relaunch(lab, "-x", "TOKEN", env={"TOKEN": "s3cret"})
     assert lab.run(*WARM, "-c", "echo ${TOKEN-unset}").lines == ["unset"] * 2
-    for host, pattern in (("head", "*/daemon*socket"), ("node1", "*/warm*/socket")):
+    for host, pattern in (("head", "*/daemon*socket*"), ("node1", "*/warm*/socket")):
         (path,) = lab.cluster.path(host, "/var/tmp").glob(pattern)
         name = str(path).partition("/root")[2]
         code = f"import socket; socket.socket(socket.AF_UNIX).connect({name!r})"

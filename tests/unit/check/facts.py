@@ -30,6 +30,8 @@ def h100(**values):
 
 def spoil(node, **values):
     """Change fields of the node's details, or else of its facts."""
+    if "folder" in values and values["folder"].kind != node.details.folder.kind:
+        node.sharer += 1  # a folder on another file system is not the shared one
     for name, value in values.items():
         part = "details" if hasattr(node.details, name) else "facts"
         setattr(node, part, replace(getattr(node, part), **{name: value}))
@@ -43,7 +45,6 @@ def _node(index, gpus, world):
             "workdir": "/home/kim/proj",
             "python": "/home/kim/venv/bin/python",
             "torch_version": "2.13.0+cu130",
-            "folder_identity": [77, index],
             "interfaces": [],
         }
     )
@@ -68,4 +69,4 @@ def _node(index, gpus, world):
     said = {"stage": "done", "has_gpu": True, "backend": "nccl", "world": world}
     said |= {"sums": [total, total], "bytes": 300_000_000, "seconds": 0.02}
     part = Part(ranks, {rank: dict(said) for rank in ranks}, OVER_RDMA)
-    return Seen(f"gpu{index + 1:02}", {}, facts, details, Clock(0.0, 0.01), interface, part)
+    return Seen(f"gpu{index + 1:02}", {}, facts, details, Clock(0.0, 0.01), interface, part, 0)

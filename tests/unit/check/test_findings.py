@@ -8,7 +8,7 @@ from sshlaunch.check.findings.model import Clock, RdmaPort, Room, Seen, Trial
 from sshlaunch.check.findings.nccl import read_carrier
 from sshlaunch.check.findings.report import build_report
 from sshlaunch.cli.commands.check import print_report
-from sshlaunch.errors import Refused, Unreachable
+from sshlaunch.wire.errors import Refused, Unreachable
 from tests.unit.check.facts import GIB, h100, healthy, spoil
 
 PORT = RdmaPort("mlx5_0:1", "ACTIVE", "200", "InfiniBand")

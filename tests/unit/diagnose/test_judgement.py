@@ -6,10 +6,10 @@ from sshlaunch.diagnose.model import NodeState
 from sshlaunch.diagnose.rendezvous import find_deadlock
 from sshlaunch.diagnose.symptoms import hint_for, is_communication_error
 from sshlaunch.diagnose.world import find_split, review_world
-from sshlaunch.errors import Refused
 from sshlaunch.plan.launchers import refuse_deepspeed
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import Command
+from sshlaunch.wire.errors import Refused
 from tests.harness.plans import plan_of
 
 BUSY, ENDED = {}, {"ended": True}

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from sshlaunch.cli.app import app
-from sshlaunch.errors import InputError
 from sshlaunch.fsdp import by_size, by_type, hybrid, per_expert
+from sshlaunch.wire.errors import InputError
 from tests.unit.fsdp.models import EXAMPLES
 
 SMALL = f"{EXAMPLES}/fsdp_model.py:small"

@@ -9,6 +9,7 @@ import pytest
 
 from sshlaunch.hosts import bootstrap
 from sshlaunch.wire import frames
+from sshlaunch.wire.session import Bye, Ping
 
 SH = shutil.which("sh")
 
@@ -32,13 +33,13 @@ def feed(argv, bundle, rest, home):
     ],
     ids=["usual", "from the opening", "lost command"],
 )
-def test_each_way_in_leaves_later_bytes_unread(command, tmp_path):
-    request = frames.encode({"op": "list"})
-    script = f"({command}); cat" if command != "exec bash" else command
-    after = feed([SH, "-c", script], bootstrap.bundle_for(b""), request + b"#later", tmp_path)
-    (_, hello), *_ = frames.Decoder().feed(after.removesuffix(b"#later"))
-    assert "jobs" in frames.decode(hello)
-    assert after.endswith(b"#later") == (command != "exec bash")
+def test_each_way_in_leaves_the_requests_for_the_session(command, tmp_path):
+    requests = frames.encode({**Ping(patience=9).message(), "id": 1}) + frames.encode(
+        Bye().message()
+    )
+    after = feed([SH, "-c", command], bootstrap.bundle_for(b""), requests, tmp_path)
+    ((_, reply),) = frames.Decoder().feed(after)
+    assert frames.decode(reply).keys() == {"op", "id", "time"}
 
 
 def test_sh_never_runs_what_follows_a_broken_bundle(tmp_path):

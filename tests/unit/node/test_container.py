@@ -9,7 +9,7 @@ from sshlaunch.node.container.mounts import Bind
 from sshlaunch.node.container.runtimes import APPTAINER, DOCKER, PODMAN, Setting
 from sshlaunch.plan.devices import renumbered
 from sshlaunch.plan.model import Share
-from sshlaunch.wire import Refusal
+from sshlaunch.wire.errors import Refused
 
 PLAIN = Setting("job", "/proj", [], uid=1000, gids=[100, 44])
 
@@ -80,7 +80,7 @@ def test_progress_counts_layers():
 
 @pytest.mark.parametrize(("target", "cause"), [("/", "hide the image"), ("/proj", "job's folder")])
 def test_a_mount_may_not_hide_what_the_job_needs(tmp_path, target, cause):
-    with pytest.raises(Refusal, match=cause):
+    with pytest.raises(Refused, match=cause):
         mounts.asked_for([(str(tmp_path), target, False)], "/proj", "/proj")
 
 
@@ -88,7 +88,7 @@ def test_the_real_home_stays_out_unless_it_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", real := str(tmp_path))
     binds = [Bind(f"{real}/data", f"{real}/data")]
     home = mounts.add_home(binds, "an/image", "/spare")["HOME"]
-    assert home.startswith(f"{real}/{mounts.HOMES}/an-image")
+    assert home.startswith(f"{real}/.local/share/sshlaunch/homes/an-image")
     assert Bind(f"{real}/data", f"{home}/data") in binds
     variables = mounts.add_home([Bind(real, real)], "an/image", "/spare")
     assert variables == {"HOME": real, "PYTHONUSERBASE": f"{home}/.local"}
@@ -103,5 +103,5 @@ def test_only_plain_words_of_shell_text_are_taken_for_paths():
 def test_docker_from_a_snap_is_refused(tmp_path):
     (tmp_path / "snap").touch(0o755)
     (tmp_path / "docker").symlink_to("snap")
-    with pytest.raises(Refusal, match="Docker from a snap"):
+    with pytest.raises(Refused, match="Docker from a snap"):
         images.find_image("ubuntu", None, {"PATH": str(tmp_path)}, "/", False)

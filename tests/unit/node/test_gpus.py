@@ -9,7 +9,7 @@ import pytest
 
 from sshlaunch.diagnose.usage import describe_usage
 from sshlaunch.node.gpus import dcgm, leases, memory, nvidia, places, tools
-from sshlaunch.wire import Refusal
+from sshlaunch.wire.errors import Refused
 from sshlaunch.wire.gpus import visible_uuids
 from tests.harness.nvidia import Gpus
 
@@ -56,7 +56,7 @@ def test_a_broken_driver_is_never_no_gpus(gpus, monkeypatch, driver, complaint):
     if driver == "hangs":
         monkeypatch.setattr(tools, "PATIENCE", 0.2)
     gpus.set(driver=driver)
-    with pytest.raises(Refusal, match=complaint):
+    with pytest.raises(Refused, match=complaint):
         read(gpus)
 
 
@@ -65,7 +65,7 @@ def test_no_devices_is_an_error_if_the_driver_has_some(gpus, monkeypatch, tmp_pa
     monkeypatch.setattr(nvidia, "DRIVER_GPUS", str(tmp_path / "gpus"))
     assert read(gpus) == []
     (tmp_path / "gpus/0000:18:00.0").mkdir(parents=True)
-    with pytest.raises(Refusal, match="No devices were found"):
+    with pytest.raises(Refused, match="No devices were found"):
         read(gpus)
 
 
@@ -79,20 +79,20 @@ def test_a_missing_driver_is_an_error_only_where_there_may_be_a_gpu(gpus, monkey
     monkeypatch.setattr(nvidia, "DRIVER_GPUS", str(tmp_path / "gpus"))
     monkeypatch.setattr(nvidia, "OTHER_DEVICES", ())
     monkeypatch.setattr(nvidia, "PCI_DEVICES", str(tmp_path / "pci"))
-    with pytest.raises(Refusal, match="couldn't communicate"):
+    with pytest.raises(Refused, match="couldn't communicate"):
         read(gpus)  # the bus is not shown
     add_device("another maker's display", "0x1a03", "0x030000")
     add_device("NVIDIA's PCI bridge", "0x10de", "0x060400")
     assert read(gpus) == []
     add_device("a GPU", "0x10de", "0x030200")
-    with pytest.raises(Refusal, match="couldn't communicate"):
+    with pytest.raises(Refused, match="couldn't communicate"):
         read(gpus)
 
 
 @pytest.mark.parametrize("uuid", ["../x", "[Unknown Error]", "[N/A]", "README"])
 def test_a_uuid_that_is_none_never_names_a_file(gpus, uuid):
     gpus.change(0, uuid=uuid)
-    with pytest.raises(Refusal, match="cannot identify GPU 0"):
+    with pytest.raises(Refused, match="cannot identify GPU 0"):
         read(gpus)
 
 
@@ -177,7 +177,7 @@ def test_places_are_untrusted_and_expire(folder):
 def test_a_linked_folder_is_refused(tmp_path, monkeypatch):
     (tmp_path / "link").symlink_to(tmp_path)
     monkeypatch.setattr(leases, "FOLDER", str(tmp_path / "link"))
-    with pytest.raises(Refusal, match="link: it is a symbolic link"):
+    with pytest.raises(Refused, match="link: it is a symbolic link"):
         read_leases(["GPU-0"])
 
 
@@ -206,13 +206,16 @@ def test_forked_loaders_and_mapped_files_are_not_counted(tmp_path):
         assert 40 << 20 < memory.measure(pids, limit=100 << 20) < 60 << 20
 
 
-class Duty:
+class Keeping:
     def __init__(self, *laps):
         self.heard = []
         self._laps = list(laps)
 
-    def send(self, **message):
-        self.heard.append(message)
+    def answer(self, outcome):
+        assert self.heard == []
+
+    def tell(self, report):
+        self.heard.append(vars(report))
 
     def job_ends_within(self, seconds):
         self._laps.pop(0)()
@@ -225,14 +228,14 @@ def engine_of(gpus):
 
 def test_a_long_job_is_measured_in_laps_and_survives_a_silent_engine(gpus):
     gpus.change(1, name="NVIDIA GeForce RTX 4090")
-    duty = Duty(
+    keeping = Keeping(
         lambda: None, lambda: gpus.set(engine=None), lambda: gpus.set(engine="localhost:5555")
     )
-    dcgm.measure_job(engine_of(gpus), read(gpus), duty, answer={})
-    usages = [message["usage"] for message in duty.heard if "usage" in message]
+    dcgm.measure_job(engine_of(gpus), read(gpus), keeping, answer={})
+    usages = [message["usage"] for message in keeping.heard if "usage" in message]
     assert usages[0][0]["seconds"] == usages[1][0]["seconds"] < usages[2][0]["seconds"]
     assert (usages[2][1]["energy_joules"], usages[2][1]["peak_memory_bytes"]) == (None, 31 << 30)
-    assert any("incomplete" in message.get("error", "") for message in duty.heard)
+    assert any("incomplete" in message.get("text", "") for message in keeping.heard)
     assert gpus.engine["groups"] == gpus.engine["jobs"] == {}
 
 
@@ -243,13 +246,13 @@ def test_laps_are_weighted_by_their_length():
 
 
 def test_a_group_is_deleted_even_if_it_could_not_be_filled(gpus):
-    with pytest.raises(Refusal, match="Bad parameter"), engine_of(gpus).group(["9"]):
+    with pytest.raises(Refused, match="Bad parameter"), engine_of(gpus).group(["9"]):
         pytest.fail("there is no GPU 9")
     assert (gpus.engine["made"], gpus.engine["groups"]) == (1, {})
 
 
 def test_the_engine_of_another_machine_is_refused(gpus):
-    with pytest.raises(Refusal, match="does not know GPU 0"):
+    with pytest.raises(Refused, match="does not know GPU 0"):
         engine_of(gpus).find([{"index": 0, "uuid": "GPU-elsewhere"}])
 
 

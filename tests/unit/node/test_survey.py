@@ -10,8 +10,8 @@ from sshlaunch.node.prepare import survey as agent_survey
 from sshlaunch.node.rejections import refuse_torch_values
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.options.command import build_command
-from sshlaunch.wire import Refusal
-from sshlaunch.wire.messages import Survey
+from sshlaunch.wire.errors import Refused
+from sshlaunch.wire.prepare import Survey
 
 GUARDED_BASHRC = "case $- in *i*) ;; *) return;; esac\nconda() { :; }\n"
 
@@ -28,8 +28,8 @@ def survey(tmp_path, monkeypatch):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
             path.chmod(0o755)
         command, _ = build_command(Given(list(words)), None, shell and Given(shell))
-        run.place = agent_survey.Workplace()
-        run.place.env = {"PATH": os.defpath, "HOME": str(tmp_path), "ON_NODE": "1"}
+        run.workspace = agent_survey.Workspace()
+        run.workspace.env = {"PATH": os.defpath, "HOME": str(tmp_path), "ON_NODE": "1"}
         request = dict.fromkeys(Survey.__annotations__) | {
             "workdirs": [str(tmp_path)],
             **{name: {} for name in ("forwarded", "paths", "explicit")},
@@ -39,14 +39,14 @@ def survey(tmp_path, monkeypatch):
             "unsent": ["A", "ON_NODE"],
             "links": [],
         }
-        run.facts = run.place.survey(request | changes, 0, "")
+        run.facts = run.workspace.survey(Survey(**request | changes), 0, "")
         return [text for _, text, _ in run.facts["objections"]]
 
     return run
 
 
 def refusal(survey, *words, **options):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(Refused) as caught:
         survey(*words, **options)
     return caught.value.message
 
@@ -157,7 +157,7 @@ def test_values_on_which_torch_dies(name, bad, good):
     for value in good:
         refuse_torch_values({name: value}, "/")
     for value in bad:
-        with pytest.raises(Refusal, match=name):
+        with pytest.raises(Refused, match=name):
             refuse_torch_values({name: value}, "/")
 
 
@@ -227,15 +227,15 @@ def test_what_does_not_reach_the_setup_or_stays_there_is_named(survey, setup, sh
 def test_a_script_that_the_setups_cd_left_behind_still_runs(survey, tmp_path, words, shell):
     files = {"job.py": "", "env/file": ""}
     assert survey(*words.split(), shell=shell, files=files, setup="cd env") == []
-    assert survey.place.workdir == str(tmp_path)
+    assert survey.workspace.workdir == str(tmp_path)
 
 
 @pytest.mark.parametrize("last", ["exec sh -l", "exec no-such-shell"])
 def test_a_profile_that_starts_another_shell(survey, last):
     files = {".bash_profile": f"export B=$(~/shim)\n{last}\n", "shim": "#!/bin/bash\nexec echo b\n"}
     survey("true", files=files, setup="export C=c")
-    assert (survey.place.env["B"], survey.place.env["C"]) == ("b", "c")
-    assert not [name for name in survey.place.env if "exec" in name]
+    assert (survey.workspace.env["B"], survey.workspace.env["C"]) == ("b", "c")
+    assert not [name for name in survey.workspace.env if "exec" in name]
 
 
 def test_a_profile_that_exits_is_named(survey):
@@ -245,4 +245,4 @@ def test_a_profile_that_exits_is_named(survey):
 def test_nvidia_smi_is_found_where_wsl_keeps_it(survey, tmp_path, monkeypatch):
     monkeypatch.setattr(agent_survey, "WSL_TOOLS", str(tmp_path / "wsl"))
     survey("true", files={"wsl/nvidia-smi": ""}, explicit={"PATH": "/bin"})
-    assert survey.place.find_tool("nvidia-smi") == str(tmp_path / "wsl/nvidia-smi")
+    assert survey.workspace.find_tool("nvidia-smi") == str(tmp_path / "wsl/nvidia-smi")

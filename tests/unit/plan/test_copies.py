@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from sshlaunch.files.copies import Ledger, digest_of
-from sshlaunch.launch.prepare.order import arrange
-from sshlaunch.node import sync
+from sshlaunch.coordinator.prepare.order import arrange
+from sshlaunch.files.copies import CopyRecord, digest_of
+from sshlaunch.node.copy import sync
 from sshlaunch.node.prepare.ignored import find_ignored
 from sshlaunch.plan.copies import choose_copy, left_behind
+from sshlaunch.wire.sync import CommitFiles, ListCopies, OfferFiles
 
 
 @pytest.fixture(autouse=True)
@@ -30,11 +31,12 @@ def digests_of(home, files):
 def fill(home, files, copy=None, ignored=()):
     """A `copy` that is given stays in use."""
     user = copy or sync.Copy()
-    offer = user.offer({"name": "proj", "number": 1, "files": digests_of(home, files)})
+    offer = user.offer(OfferFiles(name="proj", number=1, files=digests_of(home, files)))
     assert not offer["diverted"]
-    for number, name in enumerate(offer["wanted"]):
-        user.put({"pieces": [(number, len(files[name]))], "data": files[name].encode()})
-    user.commit({"folders": [], "folder_modes": {}, "ignored": list(ignored), "is_for_a_job": True})
+    for name in offer["wanted"]:
+        Path(offer["staging"], name).write_text(files[name])
+    rest = {"links": {}, "folders": [], "folder_modes": {}, "is_for_a_job": True}
+    user.commit(CommitFiles(ignored=list(ignored), **rest))
     if copy is None:
         user.release()
     return Path(offer["folder"])
@@ -71,8 +73,8 @@ def test_a_file_that_cannot_be_placed_does_not_make_a_shared_copy_busy(home):
     fill(home, files, first_node)
     assert fill(home, files) == folder
     edited = {"name": "proj", "number": 1, "files": digests_of(home, {"new": "2"})}
-    assert [copy["busy"] for copy in sync.list_copies(edited)["copies"]] == [True]
-    assert sync.Copy().offer(edited)["diverted"]
+    assert [copy["busy"] for copy in sync.list_copies(ListCopies(**edited))["copies"]] == [True]
+    assert sync.Copy().offer(OfferFiles(**edited))["diverted"]
     first_node.release()
 
 
@@ -113,7 +115,7 @@ def test_errors_that_name_an_ignored_file(home, line, name):
     ignored.append("src/ops/fast.cpython-311-x86_64-linux-gnu.so")
     copy = fill(home, {"src/a": ""}, ignored=ignored)
     (copy / "src/made.log").touch()
-    found = find_ignored(Ledger(str(copy)), str(copy / "src"), [line.format(copy=copy)])
+    found = find_ignored(CopyRecord(str(copy)), str(copy / "src"), [line.format(copy=copy)])
     assert set(found.values()) == ({name} if name else set())
 
 

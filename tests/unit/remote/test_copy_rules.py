@@ -5,15 +5,17 @@ import stat
 
 import pytest
 
-from sshlaunch.errors import InputError
 from sshlaunch.files import unnamed
+from sshlaunch.files.disk import OURS
 from sshlaunch.files.reader import read_batches
-from sshlaunch.files.tree import BLOCK, OURS, Entry
+from sshlaunch.files.tree import BLOCK
 from sshlaunch.files.writer import Writer
 from sshlaunch.remote import merge
 from sshlaunch.remote.push import Sources
 from sshlaunch.remote.tally import Tally, describe_failures, describe_progress
 from sshlaunch.remote.target import Target
+from sshlaunch.wire.copy import Entry, Wanted
+from sshlaunch.wire.errors import InputError
 
 
 def file(name, size=1, inode=1, mtime=5):
@@ -31,7 +33,7 @@ def batches_of(source):
     """With a new writer, as after a cut."""
     writer, info = Writer(str(source.parent / "to")), source.stat()
     version = source.name, info.st_size, info.st_mtime_ns
-    return writer, read_batches([(*version, writer.kept(*version))], lambda name: str(source))
+    return writer, read_batches([Wanted(*version, writer.kept(*version))], lambda name: str(source))
 
 
 def copy(source):
@@ -91,7 +93,9 @@ def small_batch(tmp_path, *names):
     (tmp_path / "small").write_text("new")
     (tmp_path / "small").chmod(0o666)
     os.utime(tmp_path / "small", ns=(5, 5))
-    (batch,) = read_batches([(name, 3, 5, 0) for name in names], lambda _: f"{tmp_path}/small")
+    (batch,) = read_batches(
+        [Wanted(name, 3, 5, 0) for name in names], lambda _: f"{tmp_path}/small"
+    )
     return batch
 
 

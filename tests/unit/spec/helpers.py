@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.build import build_hosts, build_spec
+from sshlaunch.wire.errors import InputError
 
 ROOT = Path(__file__).resolve().parents[3]
 

@@ -20,7 +20,7 @@ from sshlaunch.cli.options import (
     SSH_OPTIONS,
     with_options,
 )
-from sshlaunch.cli.runwords import read_run_words
+from sshlaunch.cli.runwords import leading_keys
 from sshlaunch.spec.options.jobfile import OPTION_NAMES
 from sshlaunch.spec.options.table import QUEUE_OPTIONS, SUBMIT_OPTIONS
 from tests.unit.spec.helpers import ROOT, refusal, spec, write
@@ -50,10 +50,7 @@ def invoke(*words):
 
 
 def parse(words):
-    """Return the options of `run`, which must be the same with typer and without."""
-    options = json.loads(invoke("run", *words).stdout)
-    assert read_run_words(words) == options
-    return options
+    return json.loads(invoke("run", *words).stdout)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +93,7 @@ def test_arguments_arrive_byte_for_byte():
     assert parse(["-x", "A=\udcff\n", *words]) == {"env": ["A=\udcff\n"], "command": words}
 
 
-def test_typer_and_the_quick_reader_agree():
+def test_any_words_give_a_usage_error_or_the_options_that_lead_them():
     rng = random.Random(3)
     pieces = [
         "-d",
@@ -117,7 +114,9 @@ def test_typer_and_the_quick_reader_agree():
     for _ in range(60):
         words = rng.choices(pieces, k=rng.randrange(6))
         result = invoke("run", *words)
-        assert read_run_words(words) == (None if result.exit_code else json.loads(result.stdout))
+        assert result.exit_code in (0, 2)
+        if result.exit_code == 0:
+            assert leading_keys(words) == json.loads(result.stdout).keys() - {"command"}
 
 
 def test_options_after_the_command_are_not_lost_in_silence():
@@ -160,8 +159,7 @@ def test_the_reference_lists_exactly_the_options_of_the_cli():
     ("module", "unwanted"),
     [
         ("cli.options", "rich"),
-        ("cli.hosts", "rich"),
-        ("cli.runwords", "typer"),
+        ("cli.commands.hosts", "rich"),
         ("spec.build", "typer"),
     ],
 )

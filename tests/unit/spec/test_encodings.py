@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sshlaunch.launch.prepare.filetree import scan
+from sshlaunch.coordinator.prepare.filetree import scan
 from tests.unit.spec.helpers import hosts_in, job, refusal, spec, write
 
 UNICODE = [

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from sshlaunch.errors import InputError
 from sshlaunch.spec.build import build_ssh
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
 from sshlaunch.spec.model import Command, GpuRequest, Host, JobSpec, Origin, SshOptions
 from sshlaunch.spec.options.jobfile import OPTION_NAMES
+from sshlaunch.wire.errors import InputError
 from tests.unit.spec.helpers import refusal, spec, write
 
 

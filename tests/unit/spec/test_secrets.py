@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sshlaunch.launch.prepare.filetree import scan
+from sshlaunch.coordinator.prepare.filetree import scan
 from tests.unit.spec.conftest import clean_launcher  # noqa: F401
 from tests.unit.spec.helpers import write
 

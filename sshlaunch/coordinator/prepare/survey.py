@@ -1,0 +1,206 @@
+"""Asks a node where and with what the job would run, and describes its answer."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from sshlaunch.diagnose.symptoms import LOGIND, NO_TORCH_HINT
+from sshlaunch.hosts.node import Node
+from sshlaunch.notice import Notice, fold_by_text
+from sshlaunch.plan import folders
+from sshlaunch.plan.build import Member, is_python
+from sshlaunch.plan.model import Facts
+from sshlaunch.spec.checks import Objection
+from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.options.environment import is_for_libraries
+from sshlaunch.spec.ranges import fold_names
+from sshlaunch.wire.errors import Refused
+from sshlaunch.wire.prepare import CodeRequest, ContainerRequest, PathNeeds, Survey
+
+
+async def survey(spec: JobSpec, node: Node, request: Survey) -> Facts:
+    facts = Facts.from_json(await node.agent.call(request))
+    refuse_unfit_python(spec, facts)
+    return facts
+
+
+def refuse_unfit_python(spec: JobSpec, facts: Facts) -> None:
+    if not facts.is_surveyed:
+        return
+    if is_python(spec.command) and facts.python is None:
+        if spec.image:
+            hint = "use an image that has one; if it is not on the image's PATH, give --python"
+            raise Refused(f"found no Python in the image {spec.image}", hint)
+        raise Refused("found no Python for the job", "name one with --python")
+    if not spec.dry_run:
+        refuse_without_torch(spec, facts)
+
+
+def refuse_without_torch(spec: JobSpec, facts: Facts, lead: str = "") -> None:
+    if _needs_torch(spec) and _lacks_torch(facts):
+        causes = [text for check, text, _ in facts.objections if check == "other-python"]
+        text = "\n  ".join([f"{facts.python} has no torch, so there is no torchrun", *causes])
+        if spec.image:
+            hint = f"use an image that has it, or {NO_TORCH_HINT}"
+            raise Refused(f"{lead}in the image, {text}", hint)
+        raise Refused(lead + text, NO_TORCH_HINT)
+
+
+def survey_request(
+    spec: JobSpec,
+    host: Host,
+    copy: str | None = None,
+    workdir: str | None = None,
+    links: Sequence[str] = (),
+    *,
+    code: CodeRequest | None = None,
+    for_launch: bool = False,
+) -> Survey:
+    """`copy` is the folder that --sync has filled, and `workdir` is that of an earlier attempt.
+
+    `links` are symlinks in the copy whose targets the node should have. With `for_launch`, the node
+    also holds a master port.
+    """
+    is_counted = spec.nproc_per_node or (host.slots and not host.slots_from_repeats)
+    command = spec.command
+    pythons = () if spec.image else spec.origin.pythons
+    if spec.sync and spec.dry_run:  # there is no copy to look in
+        workdir = "~"
+    return Survey(
+        container=_container(spec, for_launch),
+        workdirs=[workdir] if workdir else folders.workdirs(spec, host, copy),
+        to_make=[],
+        forwarded=dict(spec.environment.forwarded),
+        paths=_paths(spec),
+        explicit={**spec.environment.explicit, **host.env},
+        setup=None if spec.dry_run else host.setup or spec.setup,
+        python=host.python or spec.python,
+        pythons=[path for one in pythons for path in folders.python_paths(spec, one)],
+        kind=command.kind,
+        argv=list(command.argv),
+        torchrun=_needs_torch(spec),
+        unsent=list(spec.environment.unsent),
+        launcher_machine=_launcher_machine(spec),
+        if_launcher_machine=dict(spec.environment.this_machine),
+        skips_setup=spec.dry_run and bool(host.setup or spec.setup),
+        lenient=spec.dry_run and bool(spec.sync or spec.after or host.setup or spec.setup),
+        master_addr=spec.master_addr,
+        addr=host.addr,
+        loopback_only=spec.local,
+        logind=spec.detach,
+        may_restart=spec.max_restarts > 0,
+        holds_port=for_launch and spec.master_port is None,
+        links=list(links),
+        code=code,
+        counts_devices=for_launch and spec.gpu == "auto" and not is_counted,
+        ports=[remote for _, remote in spec.forward],
+    )
+
+
+def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
+    """Yield notices about the survey. They show the names of variables, never the values."""
+    environment = spec.environment
+    if environment.forwarded:
+        yield Notice("info", f"forwarding {', '.join(sorted(environment.forwarded))}")
+    reasons: dict[str, list[str]] = {}
+    launcher = _launcher_machine(spec)
+    here = [member.host.host for member in members if member.facts.machine == launcher]
+    if here and environment.this_machine:
+        text = f"forwarding {', '.join(environment.this_machine)} to {fold_names(here)}"
+        yield Notice("info", f"{text}: the values fit only this machine")
+    for name, reason in sorted(environment.withheld.items()):
+        if not (here and name in environment.this_machine):
+            reasons.setdefault(reason, []).append(name)
+    for reason, names in reasons.items():
+        yield Notice("info", f"not forwarding {', '.join(names)}: {reason}")
+    where = "in its container; see --mount" if spec.image else "there"
+    lacking = [
+        (
+            member.host.host,
+            f"leaving out the paths in {', '.join(member.facts.lacking)} that do not exist {where}",
+        )
+        for member in members
+        if member.facts.lacking
+    ]
+    yield from (Notice("info", line) for line in fold_by_text(lacking))
+    for hazard, (effect, fix) in LOGIND.items():
+        hosts = [member.host.host for member in members if hazard in member.facts.logind]
+        if hosts:
+            yield Notice("warning", f"{fold_names(hosts)}: {effect} ({hazard})", fix)
+    hosts = [member.host.host for member in members if _lacks_torch(member.facts)]
+    if hosts and _needs_torch(spec):
+        yield Notice("warning", f"{fold_names(hosts)}: its Python has no torch", NO_TORCH_HINT)
+
+
+def taken_ports(spec: JobSpec, host: Host, facts: Facts) -> Iterator[Objection]:
+    for local, remote in spec.forward:
+        is_ours = local == remote and facts.machine == _launcher_machine(
+            spec
+        )  # we hold it for the job
+        if remote in facts.taken_ports and not is_ours:
+            yield Objection(
+                "port-taken",
+                f"--forward: port {remote} on {host.host} is taken, so it would lead to a"
+                " server that is not the job's",
+                f"let the job listen on another port and forward that, as in {local}:{remote + 1}",
+            )
+
+
+def _container(spec: JobSpec, for_launch: bool) -> ContainerRequest | None:
+    if not spec.image:
+        return None
+    return {
+        "image": spec.image,
+        "runtime": spec.runtime,
+        "mounts": list(spec.mount),
+        "arguments": list(spec.runtime_arg),
+        "may_lease": for_launch and spec.gpu != "none",
+        "only_looks": spec.dry_run,
+        "lacks_copy": spec.dry_run and spec.sync,
+        "is_early": spec.dry_run and bool(spec.after),
+    }
+
+
+def _lacks_torch(facts: Facts) -> bool:
+    return facts.is_surveyed and not facts.has_torch
+
+
+def _launcher_machine(spec: JobSpec) -> str | None:
+    """Return this machine's id, or None if it does not matter which nodes are this machine."""
+    if not (spec.environment.this_machine or spec.forward):
+        return None
+    from sshlaunch.files.proc import machine_id
+
+    return machine_id()
+
+
+def _needs_torch(spec: JobSpec) -> bool:
+    return is_python(spec.command) and not spec.per_rank
+
+
+def _paths(spec: JobSpec) -> dict[str, list[PathNeeds]]:
+    """For each forwarded variable that holds paths, list what a node must have for each path."""
+    paths = {}
+    for name, value in spec.environment.forwarded.items():
+        if name == "PYTHONPATH" or value.startswith("/"):
+            entries = value.split(":") if name.endswith("PATH") else [value]
+            paths[name] = [_describe_path(spec, entry) for entry in entries]
+            if not is_for_libraries(name):  # without the value, the job would take its default
+                paths[name] = [{**one, "needs": None} for one in paths[name]]
+    return paths
+
+
+def _describe_path(spec: JobSpec, path: str) -> PathNeeds:
+    if not path.startswith("/"):
+        return {"path": path, "needs": None, "inside": None}
+    if spec.image and re.search(r"/(site|dist)-packages\b", path):  # would hide the image's own
+        return {"path": path, "needs": "", "inside": None}
+    # A file that the job is yet to write, such as NCCL_DEBUG_FILE, needs only its folder.
+    needs = path if os.path.exists(path) else os.path.dirname(path.rstrip("/"))
+    if needs == "/" and path != "/":
+        needs = path
+    moves = spec.sync or not (spec.workdir or any(host.workdir for host in spec.hosts))
+    inside = folders.relative(path, spec.origin.folder) if moves else None
+    return {"path": path, "needs": needs, "inside": inside}

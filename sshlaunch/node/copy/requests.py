@@ -1,0 +1,103 @@
+"""Serves the requests of a copy, one after the other, in a thread."""
+
+from __future__ import annotations
+
+import os
+
+from ...files import disk, tree
+from ...files.copies import note_pushed
+from ...files.reader import read_batches
+from ...files.writer import Writer
+from ...wire.copy import (
+    Digest,
+    ListFiles,
+    Locate,
+    MakeFolder,
+    Offer,
+    Read,
+    Wanted,
+    Write,
+    with_names,
+)
+from ...wire.errors import Refused
+from ..loop import Loop, Worker
+from . import offers
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Iterator
+
+    from ...wire.copy import Batch, Digests, Listed, Needs, Written
+    from ...wire.link import Done, Route
+    from .outputs import Outputs
+
+
+class Copying:
+    def __init__(self, loop: Loop) -> None:
+        self._worker = Worker(loop)
+        self._writer = Writer("")
+        self._outputs: Outputs | None = None
+        self._batches: list[Iterator[Batch]] = []
+        # Allocate and free a large block. glibc then keeps smaller freed blocks for reuse.
+        bytes(8 * tree.BLOCK)
+        disk.enlarge_pipe(0)
+        disk.enlarge_pipe(1)
+
+    def routes(self) -> list[Route]:
+        in_order = self._worker.in_order
+        return [
+            Locate.served_by(in_order(offers.locate)),
+            MakeFolder.served_by(in_order(_make_folder)),
+            Offer.served_by(in_order(self._offer)),
+            Write.served_by(in_order(self._write)),
+            ListFiles.served_by(in_order(self._list_files)),
+            Digest.served_by(in_order(_digest)),
+            Read.served_by(in_order(self._read)),
+        ]
+
+    def _writer_in(self, folder: str) -> Writer:
+        if self._writer.folder != folder:
+            self._writer = Writer(folder)
+        return self._writer
+
+    def _offer(self, request: Offer) -> Needs:
+        return offers.answer_offer(self._writer_in(request.folder), request)
+
+    def _write(self, request: Write) -> Written:
+        writer, placed = self._writer_in(request.folder), []
+        writer.on_placed = lambda piece, info: placed.append(piece.name)
+        batch: Batch = {
+            "pieces": request.pieces,
+            "problems": request.problems,
+            "data": request.data,
+        }
+        problems = writer.write(with_names(batch))
+        note_pushed(writer.folder, placed)
+        return {"problems": problems}
+
+    def _list_files(self, request: ListFiles) -> Listed:
+        from .outputs import Outputs
+
+        self._outputs = self._outputs or Outputs(request)
+        return self._outputs.next_page()
+
+    def _read(self, request: Read) -> Batch:
+        if wanted := list(map(Wanted._make, request.wanted)):
+            self._batches.append(read_batches(wanted, lambda name: f"{request.folder}/{name}"))
+        while self._batches:
+            if batch := next(self._batches[0], None):
+                return batch
+            del self._batches[0]
+        return {"pieces": [], "problems": [], "data": b""}
+
+
+def _make_folder(request: MakeFolder) -> Done:
+    if os.path.lexists(request.folder) and not os.path.isdir(request.folder):
+        raise Refused(f"{request.folder} is not a folder")
+    os.makedirs(request.folder, request.mode, exist_ok=True)
+    return {}
+
+
+def _digest(request: Digest) -> Digests:
+    found = {name: tree.digest(f"{request.folder}/{name}") for name in request.names}
+    return {"digests": {name: digest for name, digest in found.items() if digest}}

@@ -1,0 +1,93 @@
+"""The requests on the launcher: to a job's coordinator, to the queue, and from ssh's askpass."""
+
+from __future__ import annotations
+
+from .link import Done, Request, TypedDict
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Check(Request[Done]):
+    """Shows that the daemon is awake."""
+
+
+class Underway(TypedDict):
+    is_underway: bool  # False if the job has ended without having started on every node
+
+
+class Coordinate(Request[Underway]):
+    """The first request to a job's daemon. Without a spec, it takes over an existing job."""
+
+    spec: dict[str, Any] | None = None  # with the values of variables
+    ssh: dict[str, Any] | None = None  # overrides the job's own ssh options
+    reopen: bool = False  # look again at a job that ended without some of its nodes
+    stop: tuple[int, bool] | None = None  # the exit status, and whether to skip the grace period
+
+
+class Stop(Request[Done]):
+    code: int
+    hurry: bool
+
+
+class PassInput(Request[Done]):
+    debugger: tuple[int, int] | None  # a node and a rank
+    data: bytes
+
+
+class CatchUp(Request[Done]):
+    pass
+
+
+class StacksText(TypedDict):
+    stacks: str
+
+
+class ShowStacks(Request[StacksText]):
+    pass
+
+
+class Orders(TypedDict, total=False):
+    """The data that the records of one batch do not store."""
+
+    spec: dict[str, Any]  # with the values of variables
+    lacking: list[str]
+    env: dict[str, str]  # the submitting command's variables, for logins and --on-end
+    ticket: int | None  # from a daemon that has resigned
+
+
+class Scan(Request[Done]):
+    """Has the queue read what is pending again. The answer comes when new jobs have places."""
+
+    orders: dict[str, Orders]  # by batch
+    env: dict[str, str]
+
+
+class Description(TypedDict):
+    stamp: int  # the version stamp of the daemon's code
+    reasons: dict[str, str]  # why each job waits
+    lacking: dict[str, list[str]]  # by batch
+    refusals: dict[str, str]  # by batch: why a host has sent one of its jobs back to the queue
+
+
+class Describe(Request[Description]):
+    env: dict[str, str]
+
+
+class Resigned(TypedDict):
+    orders: dict[str, Orders]
+
+
+class Resign(Request[Resigned]):
+    """The daemon exits when this link closes. A new one takes its jobs over, as after a crash."""
+
+
+class Answer(TypedDict):
+    answer: str
+
+
+class AskUser(Request[Answer]):
+    ticket: str  # names the login
+    kind: str
+    prompt: str

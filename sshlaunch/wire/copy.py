@@ -1,0 +1,138 @@
+"""The requests that read and write trees of files, for every kind of copy."""
+
+from __future__ import annotations
+
+import stat
+from typing import NamedTuple
+
+from .link import Done, Request, TypedDict
+
+
+class Entry(NamedTuple):
+    name: str
+    mode: int  # includes the type: file, folder or link
+    size: int
+    mtime: int
+    inode: int
+    link: str  # a link's target
+
+    @property
+    def is_file(self) -> bool:
+        return stat.S_ISREG(self.mode)
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+class Wanted(NamedTuple):
+    """A file to read. The other fields describe the version that the writer expects."""
+
+    name: str
+    size: int = 0
+    mtime: int = 0
+    kept: int = 0  # how many bytes of that version the writer already has
+
+
+class Piece(NamedTuple):
+    name: str
+    mode: int
+    size: int  # of the whole file
+    mtime: int
+    offset: int
+    length: int
+    is_kept: bool  # the writer already has these bytes, so they are not sent
+    crc: int  # the file's CRC-32, up to the end of this piece
+
+
+class Problem(NamedTuple):
+    name: str
+    why: str
+    is_temporary: bool = False
+
+
+class Batch(TypedDict):
+    pieces: list[Piece]
+    problems: list[Problem]
+    data: bytes
+
+
+def with_names(batch: Batch) -> Batch:
+    """Give a batch's rows their field names again, since JSON carries them as plain lists."""
+    pieces, problems = map(Piece._make, batch["pieces"]), map(Problem._make, batch["problems"])
+    return {"pieces": list(pieces), "problems": list(problems), "data": batch["data"]}
+
+
+class Located(TypedDict):
+    path: str
+    is_folder: bool
+
+
+class Locate(Request[Located]):
+    path: str
+    folders: list[str]  # a relative path starts from the first of these that exists
+    to_make: list[str]  # if none exists, one of these is made
+    home: str  # the launcher's home. If the node lacks that folder, the node's own home is used
+
+
+class MakeFolder(Request[Done]):
+    folder: str
+    mode: int
+
+
+class Needs(TypedDict):
+    wanted: list[Wanted]
+    doubtful: list[str]  # files with the same size but another time: offer them again with digests
+    links: list[str]  # the links that were created
+    problems: list[Problem]
+
+
+class Offer(Request[Needs]):
+    """Offers entries to the writer, which creates the folders and links at once."""
+
+    folder: str
+    entries: list[Entry]
+    digests: dict[str, str]
+
+
+class Written(TypedDict):
+    problems: list[Problem]
+
+
+class Write(Request[Written]):
+    folder: str
+    pieces: list[Piece]
+    problems: list[Problem]
+    data: bytes
+
+
+class Listed(TypedDict):
+    entries: list[Entry]
+    found: list[str]  # the requested paths that exist
+    older: int
+    problems: list[Problem]
+
+
+class ListFiles(Request[Listed]):
+    """This request is repeated until the answer has no entries."""
+
+    folder: str
+    paths: list[str]
+    age: float  # the job's age. Outside a synced copy, older files are not the job's output
+    marker: str  # a subfolder that has this marker is the destination of the copy
+
+
+class Digests(TypedDict):
+    digests: dict[str, str]  # without the files that cannot be read
+
+
+class Digest(Request[Digests]):
+    folder: str
+    names: list[str]
+
+
+class Read(Request[Batch]):
+    """The answer is the next batch, which is empty at the end."""
+
+    folder: str
+    wanted: list[Wanted]  # files to read after the files that were requested earlier

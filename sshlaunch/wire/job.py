@@ -1,0 +1,122 @@
+"""The requests that start, steer and end an attempt, and what its agent reports unasked."""
+
+from __future__ import annotations
+
+from .link import Done, Request, TypedDict
+from .prepare import Port
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Sequence
+
+    from .status import Epoch, Result, Stack, Status, Stop
+
+
+class PeerLink(TypedDict):
+    address: str
+    port: int  # 0 lets the hub choose
+    secret: str
+    node: int
+    nnodes: int
+    timeout: float
+
+
+class OpenHub(Request[Port]):
+    link: PeerLink
+
+
+class Process(TypedDict):
+    rank: int
+    env: dict[str, str]
+    stdin: bool
+
+
+class Warm(TypedDict):
+    warm_server: str  # the warm server's folder
+    preload: list[str]
+    python: str | None  # the job's Python, if it has torch
+
+
+class Start(Request[Done]):
+    """Runs a command. With the defaults, it runs as for `exec`: alone, and leaving no record."""
+
+    node: int
+    argv: list[str]
+    defaults: dict[str, str]
+    env: dict[str, str]
+    unset: list[str]
+    processes: list[Process]
+    allow: list[str]  # the checks that do not apply
+    has_unsent_input: bool
+    grace: float
+    timeout: float | None
+    spool_cap: int | None
+    attempt: int = 0
+    nnodes: int = 1
+    per_rank: bool = False
+    torchrun: bool = False
+    hook: bool = False
+    warm: Warm | None = None
+    hang_timeout: float | None = None
+    has_spares: bool = False  # the job has spare nodes, and a restart may use them
+    detached: bool = False
+    link: PeerLink | None = None
+    neighbours: Sequence[tuple[int, str, int]] = ()  # a node's rank, address, and a port to try
+    restart_data: str | None = None  # what a new coordinator needs. It is kept only in memory
+    manifest: str | None = None  # in hex, for the job's record on the node
+
+
+class StatusChanged(Request[Done]):
+    status: Status
+
+
+class Drained(Request[Done]):
+    """The attempt is over, and all its output has been sent."""
+
+    status: Status
+
+
+class HoldOutput(Request[Done]):
+    held: bool
+
+
+class Steering(TypedDict):
+    restart_data: str | None
+
+
+class Steer(Request[Steering]):
+    epoch: Epoch
+
+
+class StopJob(Request[Done]):
+    cause: Stop
+    cancel: bool  # the user asked for the stop, so the sender need not be steering
+    hurry: bool
+
+
+class Conclude(Request[Done]):
+    """Gives the node the verdict on its attempt."""
+
+    result: Result
+    everyone: bool  # all nodes have finished
+
+
+class Release(Request[Done]):
+    """Says that the launcher has stored the output."""
+
+    is_last: bool  # no attempt will follow
+    is_replaced: bool = False  # a spare replaces this node, so no later attempt will clean up here
+
+
+class Stacks(TypedDict):
+    stacks: list[Stack]
+
+
+class ReadStacks(Request[Stacks]):
+    pass
+
+
+class Input(Request[Done]):
+    token: str  # stays the same if the request is sent again
+    debugger: int | None
+    data: bytes
