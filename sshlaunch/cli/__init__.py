@@ -94,4 +94,11 @@ def _dispatch(words: list[str]) -> None:
         _resume_queue()
     from sshlaunch.cli.app import parser_for
 
-    parser_for(words[0] if words else "")(words, prog_name="sshlaunch")
+    try:
+        parser_for(words[0] if words else "")(words, prog_name="sshlaunch")
+    except SystemExit as end:  # typer turns these two into an ordinary exit
+        if end.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        if isinstance(end.__context__, BrokenPipeError):
+            raise end.__context__ from None
+        raise

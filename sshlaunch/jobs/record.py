@@ -75,7 +75,7 @@ class Record:
 
     @classmethod
     def all(cls) -> list[Record]:
-        return [cls(file.parent.name) for file in Path(record_path()).glob("*/job.json")]
+        return [cls(file.parent.name) for file in Path(state_path()).glob("jobs/*/job.json")]
 
     def has_result(self) -> bool:
         with contextlib.suppress(InputError):

@@ -175,8 +175,11 @@ def own_python() -> tuple[list[Bind], list[str]]:
 
 
 def literal_words(text: str) -> list[str]:
-    """Return the words of shell text that need no expansion."""
-    words = (shell.unquote(token) for kind, token in shell.tokens(text) if kind == shell.WORD)
+    """Return the words of shell text that need no expansion, or [] if a quote is not closed."""
+    tokens = list(shell.tokens(text))
+    if any(kind == shell.STRAY for kind, _ in tokens):
+        return []
+    words = (shell.unquote(token) for kind, token in tokens if kind == shell.WORD)
     return [word for word in words if not re.search(r"[$`*?{\[]", word)]
 
 

@@ -52,7 +52,8 @@ def read_env_file(source: Given) -> tuple[dict[str, str], dict[str, Objection]]:
             if difference := _shell_difference(written):
                 objections[name] = Objection(
                     "unexpanded",
-                    f"{source.location}: a shell would {difference} in {name}, but sshlaunch does not",
+                    f"{source.location}: a shell would {difference} in {name}, but sshlaunch"
+                    " does not",
                     "write the final value in single quotes, let a shell read the file with"
                     " --setup 'set -a; source FILE'",
                 )

@@ -16,7 +16,10 @@ NEW_CA = "ssh-keygen -q -t ed25519 -N '' -f ca"
 
 
 def agree(cluster, host, expected, modes=MODES, via_ssh=False, **arguments):
-    """`expected` is what the command says, or the reason for the refusal."""
+    """`expected` is what the command says, or the reason for the refusal.
+
+    `via_ssh` says whether `--transport auto` leaves the host to the system's ssh.
+    """
     results = play(cluster, "compare", host=host, modes=modes, **arguments)
     real = results.pop("ssh")
     for mode, result in results.items():
@@ -24,7 +27,7 @@ def agree(cluster, host, expected, modes=MODES, via_ssh=False, **arguments):
         assert result.get("said", result.get("error")) == expected, (mode, real)
         if "said" in result:
             assert result["said"] == real["said"]
-            assert result["via_ssh"] == (via_ssh or mode == "openssh"), mode
+            assert result["via_ssh"] == (via_ssh if mode == "auto" else mode == "openssh"), mode
     return results
 
 
@@ -98,7 +101,8 @@ def test_what_works_with_ssh_works(cluster, case):
     host, config, script = REACHES_NODE1[case]
     configure(cluster, config)
     sh(cluster, script)
-    agree(cluster, host, "root@node1", env={"N": "node1"})
+    is_rare = "ProxyCommand" in config or "StrictHostKeyChecking" in config
+    agree(cluster, host, "root@node1", via_ssh=is_rare, env={"N": "node1"})
 
 
 UNKNOWN, CHANGED = "its host key is not known", "its host key has changed"
@@ -181,7 +185,7 @@ def test_agent_keys_and_forwarding(cluster):
 def test_no_agent_is_forwarded_to_a_host_whose_key_has_changed(cluster):
     sh(cluster, f"eval $(ssh-agent -sa /tmp/agent); {SWAP}")
     configure(cluster, "IdentityAgent /tmp/agent\nForwardAgent yes\nStrictHostKeyChecking no")
-    agree(cluster, "node1", "none", command="echo ${SSH_AUTH_SOCK-none}")
+    agree(cluster, "node1", "none", via_ssh=True, command="echo ${SSH_AUTH_SOCK-none}")
 
 
 def test_a_dead_agent_does_no_harm(cluster):
@@ -193,7 +197,7 @@ def test_user_certificate(cluster, kind):
     sh(cluster, f"rm id_*; {KEYGEN[kind]} -f id_{kind}; {NEW_CA}")
     sh(cluster, f"ssh-keygen -q -s ca -I me -n root id_{kind}.pub; cp ca.pub {cluster.shared}")
     cluster.configure_sshd("node1", f"TrustedUserCAKeys {cluster.shared}/ca.pub")
-    agree(cluster, "node1", "root@node1")
+    agree(cluster, "node1", "root@node1", via_ssh=True)
 
     sh(cluster, f"eval $(ssh-agent -sa /tmp/agent); ssh-add; rm id_{kind}*")
     agree(cluster, "node1", "root@node1", env={"SSH_AUTH_SOCK": "/tmp/agent"})
@@ -215,7 +219,7 @@ def test_host_certificate(cluster, flags, plain_key_known, expected):
     authority = cluster.path("node1", ".ssh/ca.pub").read_text()
     with cluster.path("head", ".ssh/known_hosts").open("a" if plain_key_known else "w") as file:
         file.write(f"@cert-authority node* {authority}")
-    agree(cluster, "node1", expected)
+    agree(cluster, "node1", expected, via_ssh=True)
 
 
 def test_variables_that_the_config_sends(cluster):

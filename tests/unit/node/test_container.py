@@ -96,8 +96,8 @@ def test_the_real_home_stays_out_unless_it_is_asked_for(tmp_path, monkeypatch):
 
 def test_only_plain_words_of_shell_text_are_taken_for_paths():
     text = "ls '/a b' /c/$X /d/*.bin >/e; true"
-    assert mounts.literal_words(text) == ["ls", "/a b", ">", "/e", ";", "true"]
-    assert mounts.literal_words("echo it's") == []
+    assert mounts.literal_words(text) == ["ls", "/a b", "/e", "true"]
+    assert mounts.literal_words("echo it's /a") == []
 
 
 def test_docker_from_a_snap_is_refused(tmp_path):
