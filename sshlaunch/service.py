@@ -82,6 +82,7 @@ def start(kind: Literal["job", "queue", "warm"], lock: int, log: str, *words: st
             stderr=errors,
             pass_fds=fds,
             env=None if kind == "job" else _few_variables(),
+            cwd=None if kind == "job" else "/",
             start_new_session=kind != "job",
         )
     return ours

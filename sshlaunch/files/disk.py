@@ -97,10 +97,10 @@ def is_locked(path: str) -> bool:
     return fd is None
 
 
-def claim(marker: str, number: int) -> int | None:
+def claim(marker: str, number: int) -> int:
     """Try to create the marker, and return its creator's number. A symlink is atomic, even on NFS.
 
-    Return None if the folder is read-only.
+    Where no link can be made we cannot tell, and the folder counts as this host's alone.
     """
     try:
         os.symlink(str(number), marker)
@@ -108,7 +108,7 @@ def claim(marker: str, number: int) -> int | None:
     except FileExistsError:
         return int(os.readlink(marker))
     except OSError:
-        return None
+        return number
 
 
 def remove_tree(path: str) -> None:
@@ -136,6 +136,13 @@ def enlarge_pipe(fd: int) -> None:
             return
 
 
+def make_private(folder: str) -> None:
+    """Make the folder and its missing parents, all for this user only."""
+    if folder and not os.path.isdir(folder):
+        make_private(os.path.dirname(folder))
+        os.makedirs(folder, 0o700, exist_ok=True)
+
+
 def read_json(path: str | os.PathLike[str]) -> Any:
     """Raises OSError, or ValueError if the file is damaged."""
     with open(path, "rb") as file:
@@ -144,7 +151,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 
 def write_json(path: str | os.PathLike[str], value: object) -> None:
     """Replace the file in one step. Its folder is made, private, if it is missing."""
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    make_private(os.path.dirname(path))
     write_atomically(os.fspath(path), json.dumps(value).encode())
 
 
@@ -162,7 +169,7 @@ def read_json_lines(path: str | os.PathLike[str]) -> Iterator[Any]:
 
 
 def append_json(path: str | os.PathLike[str], value: object) -> None:
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    make_private(os.path.dirname(path))
     with open(path, "a") as lines:
         lines.write("\n" + json.dumps(value, check_circular=False))
 

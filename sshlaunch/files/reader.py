@@ -21,7 +21,10 @@ class _Changed(Exception):
     pass
 
 
-def read_batches(wanted: Iterable[Wanted], path_of: Callable[[str], str]) -> Iterator[Batch]:
+def read_batches(
+    wanted: Iterable[Wanted], path_of: Callable[[str], str], takes_live_files: bool = False
+) -> Iterator[Batch]:
+    """With `takes_live_files`, a file that is written meanwhile goes as it was read."""
     pieces: list[Piece] = []
     problems: list[Problem] = []
     blocks: list[bytes] = []
@@ -29,7 +32,7 @@ def read_batches(wanted: Iterable[Wanted], path_of: Callable[[str], str]) -> Ite
     for one in wanted:
         try:
             path = path_of(one.name)
-            for piece, block in _read_as_listed(path, one) or _read(path, one):
+            for piece, block in _read_as_listed(path, one) or _read(path, one, takes_live_files):
                 pieces.append(piece)
                 blocks.append(block)
                 size += piece.length
@@ -61,7 +64,7 @@ def _read_as_listed(path: str, wanted: Wanted) -> list[tuple[Piece, bytes]] | No
     return None
 
 
-def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
+def _read(path: str, wanted: Wanted, may_change: bool) -> Iterator[tuple[Piece, bytes]]:
     """Yield the file's pieces. If the file has changed, raise _Changed before the last piece."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may have become a pipe
     try:
@@ -83,7 +86,7 @@ def _read(path: str, wanted: Wanted) -> Iterator[tuple[Piece, bytes]]:
                 if len(block) != length:
                     raise _Changed
             is_last = offset + length == size
-            if is_last:
+            if is_last and not may_change:
                 after = os.fstat(fd)
                 has_grown = after.st_size > size and _is_log(name)
                 if (after.st_size, after.st_mtime_ns) != (size, mtime) and not has_grown:

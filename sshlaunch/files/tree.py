@@ -1,17 +1,13 @@
-"""File helpers: list a tree, hash a file, and detect hosts that share a folder."""
+"""Lists a tree of files, and hashes a file."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import stat
-from typing import TYPE_CHECKING, Callable, Iterator
+from typing import Callable, Iterator
 
 from ..wire.copy import Entry, Problem
 from .disk import OURS
-
-if TYPE_CHECKING:
-    pass
 
 BLOCK = 1 << 20
 PAGE = 5000  # names in one message
@@ -61,8 +57,3 @@ def digest(path: str) -> str | None:
     except OSError:
         return None
     return content.hexdigest()
-
-
-def remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)

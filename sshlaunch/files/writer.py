@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Callable
 
 from ..wire.copy import Problem
 from ..wire.errors import DiskFull
-from .disk import OURS, short_name
+from .disk import OURS, remove_tree, short_name
 from .reader import checksum
-from .tree import BLOCK, remove
+from .tree import BLOCK
 from .unnamed import UnnamedFiles
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Writer:
         try:
             os.replace(draft, f"{self.folder}/{name}")
         except OSError:
-            remove(draft)
+            remove_tree(draft)
             raise
 
     def problem(self, name: str, error: OSError) -> Problem:
@@ -136,7 +136,7 @@ class Writer:
 
     def _discard(self) -> None:
         if self._name:
-            remove(self._draft)
+            remove_tree(self._draft)
             try:
                 self.close()
             except OSError:
@@ -154,7 +154,7 @@ class Writer:
             self._drafts[folder] = [one for one in os.listdir(folder or "/") if OURS in one]
         for other in self._drafts[folder]:
             if other != own and other.startswith(own.rpartition(".")[0] + "."):
-                remove(f"{folder}/{other}")
+                remove_tree(f"{folder}/{other}")
 
     def _require_room(self, name: str, draft: str, size: int) -> None:
         """Check the free space first: a full disk could make a running job lose its checkpoint."""

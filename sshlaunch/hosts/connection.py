@@ -38,6 +38,9 @@ class Connection(Link):
         self._patience = min(REQUEST_PATIENCE, patience)
         self._beat = min(HEARTBEAT_SECONDS, self._patience / 5)
         self._loop = asyncio.get_running_loop()
+        self.dispatcher.on_bug = lambda error: self._loop.call_exception_handler(
+            {"message": "a handler failed", "exception": error}
+        )
         self._pipe: Pipe | None = None
         self._banner: bytes | None = b""  # what the login has printed; None once Python runs
         self._early: list[bytes] = []

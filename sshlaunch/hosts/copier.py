@@ -57,9 +57,9 @@ async def copy(
     return {name: problem.why for name, problem in failed.items()}
 
 
-def read_here(path_of: Callable[[str], str]) -> Source:
+def read_here(path_of: Callable[[str], str], *, takes_live_files: bool = False) -> Source:
     async def read(wanted: Sequence[Wanted]) -> AsyncGenerator[Batch, None]:
-        batches = read_batches(wanted, path_of)
+        batches = read_batches(wanted, path_of, takes_live_files)
         while batch := await in_thread(lambda: next(batches, None)):
             yield batch
 

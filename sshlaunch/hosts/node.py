@@ -273,7 +273,9 @@ class Node:
         self._context.changed.set()
 
     def _on_steering(self, answer: Steering | Exception) -> None:
-        if not isinstance(answer, Exception):
+        if isinstance(answer, Refused):
+            self._on_failure(answer)
+        elif not isinstance(answer, Exception):
             self._has_restart_data = bool(answer["restart_data"])
             if answer["restart_data"]:
                 self.on_restart_data(answer["restart_data"])

@@ -1,7 +1,7 @@
 """The coordinator of a detached job, as a process of its own. There is no service to install.
 
 The daemon keeps the terminal until the job is under way, since a login may ask for a passphrase.
-Then it leaves the session, and answers the request with which it was started.
+Then it leaves the session, and tells the command that has started it.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from sshlaunch.jobs.record import Record, Stored, cannot_store, unlock
 from sshlaunch.jobs.writer import RecordWriter
 from sshlaunch.notice import Notice
 from sshlaunch.spec.codec import spec_from_json
-from sshlaunch.tasks import ask, in_thread
-from sshlaunch.wire.control import Coordinate
-from sshlaunch.wire.errors import LaunchError, Unreachable
+from sshlaunch.tasks import in_thread
+from sshlaunch.wire.control import Coordinate, Underway
+from sshlaunch.wire.errors import LaunchError
 from sshlaunch.wire.local import BlockingLink
 
 MOST_DAEMONS = 3
@@ -35,12 +35,18 @@ async def run_daemon(record: Record, lock: int, request: Coordinate) -> bool:
     Return False if the job never gets that far. Cancelling a launch stops the job, unless it has
     --wait.
     """
-    log = str(record.daemon_log)
-    link = service.channel_on(await in_thread(lambda: service.start("job", lock, log, record.id)))
+
+    def start() -> socket.socket:  # in one step, so that no cancellation can come between the two
+        connection = service.start("job", lock, str(record.daemon_log), record.id)
+        with contextlib.suppress(OSError):
+            BlockingLink(connection).send(request)
+        return connection
+
+    link, is_underway = service.channel_on(await in_thread(start)), asyncio.Future[bool]()
+    link.dispatcher.add(Underway.heard_by(lambda _: is_underway.set_result(True)))
+    link.on_close = lambda: None if is_underway.done() else is_underway.set_result(False)
     try:
-        return (await ask(link, request))["is_underway"]
-    except Unreachable:  # the daemon has exited
-        return False
+        return await is_underway
     finally:
         link.close()
 
@@ -99,7 +105,7 @@ def make_coordinator(
 
 
 async def _serve(record: Record, parent: BlockingLink) -> None:
-    (request, reply), stored = parent.expect(Coordinate), record.load()
+    request, stored = parent.expect(Coordinate)[0], record.load()
     if stored.outcome and not request.reopen:
         return
     coordinator, writer = make_coordinator(record, stored, record.verdict(), request)
@@ -123,5 +129,5 @@ async def _serve(record: Record, parent: BlockingLink) -> None:
         with contextlib.suppress(OSError):
             os.setsid()
         with contextlib.suppress(OSError):
-            reply({"is_underway": True})
+            parent.send(Underway())
     await coordinator.task

@@ -122,10 +122,12 @@ class Handle(StoredJob):
             elif hurry:
                 await self._ask_to_stop()
             return await self.wait()
-        except OtherVersion:
+        except OtherVersion as error:
             from sshlaunch.jobs.other_version import stop_by_signal
 
-            return await stop_by_signal(self, code)
+            return await stop_by_signal(
+                self, code, error.pid, lambda: Handle(*self._arguments).wait()
+            )
 
     async def poll(self, *, for_output: bool = False) -> Outcome | None:
         """Return the outcome if the job is over. Start a new coordinator if the job has none."""

@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from ..wire import local
 from ..wire.container import (
@@ -34,9 +34,6 @@ from ..wire.local import BlockingLink
 from ..wire.prepare import Inspect, Inspection, Survey
 from . import processes, programs, spawn
 from .prepare.survey import Workspace
-
-if TYPE_CHECKING:
-    pass
 
 
 class Init:

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from sshlaunch.files import disk, tree
+from sshlaunch.files import tree
 from sshlaunch.files.writer import Writer
 from sshlaunch.hosts.connection import Connection
 from sshlaunch.hosts.copier import answers, copy, pages, read_from, write_here
@@ -58,12 +58,8 @@ class Pull:
         """The exit status and the report."""
         async with sessions_to(self._job, self._job.hosts, SILENCE_SECONDS) as self._sessions:
             self._sessions[0].dialer.say = self._say
-            marker = f"{self._target.folder}/{self._sharing.marker}"
-            try:
-                disk.claim(marker, HERE)
+            with self._sharing.claimed_here(self._target.folder, HERE):
                 await asyncio.gather(self._on_each(self._list), in_thread(self._target.load))
-            finally:
-                tree.remove(marker)
             due = await self._choose(await self._merge())
             try:
                 await self._on_each(lambda node, link: self._fetch(node, link, due.get(node, {})))
@@ -103,7 +99,7 @@ class Pull:
                 break
         self._has_entries |= bool(entries)
         self._listings[number] = list(entries.values())
-        self._disks[number] = number if first is None else first
+        self._disks[number] = first
 
     async def _merge(self) -> Layout:
         # Among equal files the first is used, so nodes that share the target folder go first.

@@ -165,8 +165,8 @@ class Push:
     async def _copy(self, number: int, session: HostSession, folder: str, name: str | None) -> str:
         tally, link = self.tallies[number], session.link
         await link.call(MakeFolder(folder=folder, mode=self._sources.folder_mode))
-        first = await self._sharing.claim(link, folder, number)
-        entries, disk = await join(self._scan), number if first is None else first
+        disk = await self._sharing.claim(link, folder, number)
+        entries = await join(self._scan)
         if name:
             entries = [entry._replace(name=name) for entry in entries]
         if disk == number:

@@ -13,11 +13,11 @@ class Check(Request[Done]):
     """Shows that the daemon is awake."""
 
 
-class Underway(TypedDict):
-    is_underway: bool  # False if the job has ended without having started on every node
+class Underway(Request[Done]):
+    """From a job's daemon to the command that has started it: the job runs on every node."""
 
 
-class Coordinate(Request[Underway]):
+class Coordinate(Request[Done]):
     """The first request to a job's daemon. Without a spec, it takes over an existing job."""
 
     spec: dict[str, Any] | None = None  # with the values of variables

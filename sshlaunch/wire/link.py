@@ -98,6 +98,7 @@ class Dispatcher:
     """Finds each request's handler. A feature's routes are loaded when it is first asked for."""
 
     def __init__(self, *routes: Route, **features: Callable[[], Iterable[Route]]) -> None:
+        self.on_bug: Callable[[Exception], object] = lambda error: None  # the sender is told too
         self._routes: dict[str, Route] = {}
         self._features = features
         self.add(Busy.heard_by(bool), *routes)
@@ -121,6 +122,8 @@ class Dispatcher:
                     raise Refused(f"the request {op!r} has no {name}")
             handler(request, reply)
         except Exception as error:
+            if not isinstance(error, LaunchError):
+                self.on_bug(error)
             reply(error)
 
 

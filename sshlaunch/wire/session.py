@@ -55,7 +55,7 @@ class MarksChanged(Request[Done]):
 
 
 class Claimed(TypedDict):
-    first: int | None  # the number of the host that was first. None if the folder is read-only
+    first: int  # the number of the host that has left the marker
 
 
 class Claim(Request[Claimed]):

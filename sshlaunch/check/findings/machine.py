@@ -71,7 +71,9 @@ def _job_room(node: Seen) -> Room | None:
 
 
 def _identity(node: Seen) -> tuple[int] | None:
-    return (node.sharer,) if _job_room(node) and node.sharer is not None else None
+    """The test of sharing cannot tell for a folder that is read-only."""
+    room = _job_room(node)
+    return (node.sharer,) if room and room.writable and node.sharer is not None else None
 
 
 def _disk(node: Seen, cluster: Cluster) -> Cell | None:

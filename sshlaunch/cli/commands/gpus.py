@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,9 +13,6 @@ from sshlaunch.cli.render.gpus import (
     each_gpu,
     print_gpus,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 @with_options(*HOST_OPTIONS, *SSH_OPTIONS)

@@ -152,7 +152,7 @@ def _writers(state: State) -> set[int]:
 def _sharer(state: State, rank: int, leaving: Collection[int]) -> int | None:
     """Return a remaining node, or LAUNCHER, that shares this node's folder.
 
-    Disks that were cloned from one image look shared, until only one of them is written to.
+    A file that only one of two nodes has seen shows that they no longer share it.
     """
     folders, writers = state.plan.history.folders, _writers(state)
     sharers = (

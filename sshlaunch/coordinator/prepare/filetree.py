@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sshlaunch.coordinator.prepare.ignoring import OWN_RULES, Git, Scope
 from sshlaunch.files.copies import digest_of, digest_of_link
+from sshlaunch.files.disk import OURS
 from sshlaunch.notice import some_of
 from sshlaunch.spec import secrets
 from sshlaunch.spec.checks import Objection
@@ -116,7 +117,8 @@ class _Walk:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
             is_usable = is_folder or entry.is_symlink() or entry.is_file()
-            if entry.name in NEVER or not is_usable or (is_folder and _is_environment(path)):
+            is_never_sent = entry.name in NEVER or entry.name.startswith(OURS)
+            if is_never_sent or not is_usable or (is_folder and _is_environment(path)):
                 continue
             is_ignored = scope.ignores(path, is_folder)
             if not scope.sends(path, is_folder, is_ignored, self._git):

@@ -17,7 +17,7 @@ from sshlaunch.coordinator.prepare.waiting import Waiting, manner_of
 from sshlaunch.hosts.dialers import dialer_for_launch
 from sshlaunch.hosts.node import Context, Node, combine, on_all, try_on_all
 from sshlaunch.hosts.pool import Pool
-from sshlaunch.hosts.sharing import SharingTest, lowest_sharers
+from sshlaunch.hosts.sharing import SharingTest
 from sshlaunch.notice import Notice, Say
 from sshlaunch.plan import describe
 from sshlaunch.plan.build import Member, Placement, build_plan
@@ -236,9 +236,9 @@ class _Preparation:
             nodes, lambda node: test.claim(node.agent, facts[node].workdir, node.rank)
         )
         if nodes[1:]:
-            return lowest_sharers(firsts)
+            return [firsts.index(first) for first in firsts]
         is_here = await in_thread(lambda: test.is_seen_here(facts[nodes[0]].workdir))
-        return [LAUNCHER if is_here or firsts == [None] else 0]
+        return [LAUNCHER if is_here else 0]
 
     def _in_rank_order(self, nodes: list[Node], earlier: Order | None) -> list[Node]:
         nodes = self._master_first(_arranged(nodes, earlier) if earlier else nodes)

@@ -185,7 +185,8 @@ class Sync:
         except OSError as error:
             raise Refused(f"--sync: {error.filename}: {error.strerror}") from None
         self._total += size
-        source = read_here(lambda name: f"{self._root}/{name}")
+        # The project may hold a log or a database that is open, which is no reason to refuse a job.
+        source = read_here(lambda name: f"{self._root}/{name}", takes_live_files=True)
         await fill_staging(node.agent, offer, tree.targets, source, self._progress)
         committed = await node.agent.call(
             CommitFiles(

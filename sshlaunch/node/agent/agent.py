@@ -61,7 +61,7 @@ class Agent:
         spawn.raise_limits()
         if lifeline:
             attempt.watch_guardian(lifeline)
-        self._loop.on_signal(signal.SIGTERM, lambda: attempt.lose("its agent got SIGTERM"))
+        self._loop.on_signal(signal.SIGTERM, lambda: self._work.stop(attempt.cause_of_sigterm()))
         self._loop.later(TICK_SECONDS, lambda: self._loop.drive(self._tick()))
         self._loop.run()
         attempt.upkeep.close()

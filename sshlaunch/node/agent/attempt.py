@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 
 from ...files import disk
@@ -21,10 +22,13 @@ if TYPE_CHECKING:
     from ...wire.job import Conclude, OpenHub, Start
     from ...wire.local import Listener
     from ...wire.prepare import Port
-    from ...wire.status import Epoch, Marks, Status
+    from ...wire.status import Epoch, Marks, Status, Stop
     from ..job.peers import Peers
     from ..loop import Loop
     from ..paths import JobFolder
+
+
+TERMINATED: Stop = {"reason": "lost", "detail": "its agent got SIGTERM"}
 
 
 class Attempt:
@@ -53,6 +57,18 @@ class Attempt:
         self._hook_files = hook_files
         self._lifeline: socket.socket | None = None
         self._marks: Marks = {}
+        if self.status["stop"] == TERMINATED:  # as an earlier agent has stored it
+            self.status["stop"] = self.cause_of_sigterm()
+
+    def cause_of_sigterm(self) -> Stop:
+        """A `stop` of another version leaves a mark, and then sends that signal."""
+        marks: Marks = {}
+        with contextlib.suppress(OSError, Refused):
+            marks = update_marks(self.folder.job, {})
+        if "stopped" not in marks:
+            return {**TERMINATED}
+        self.status["cancelled"] = True
+        return {"reason": "user", "code": marks["stopped"]}
 
     def report(self) -> Status:
         return {**self.work.snapshot(), "now": time.monotonic(), "steered": self.is_steered}

@@ -5,16 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from ...files.tree import digest
 from ...files.writer import Writer
 from ...wire.copy import Entry, Locate, Located, Needs, Offer, Problem, Wanted
 from ...wire.errors import Refused
 from ..workdir import find_workdir
-
-if TYPE_CHECKING:
-    pass
 
 
 def locate(request: Locate) -> Located:

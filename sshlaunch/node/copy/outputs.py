@@ -7,14 +7,11 @@ import itertools
 import os
 import stat
 import time
-from typing import TYPE_CHECKING, Iterator
+from typing import Iterator
 
 from ...files.tree import PAGE, walk
 from ...wire.copy import Entry, Listed, ListFiles, Problem
 from .sync import sent_files
-
-if TYPE_CHECKING:
-    pass
 
 CLOCK_SLACK = 0.05  # files get their times from a coarse clock
 

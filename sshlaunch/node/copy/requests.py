@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 
 from ...files import disk, tree
@@ -36,6 +37,7 @@ class Copying:
     def __init__(self, loop: Loop) -> None:
         self._worker = Worker(loop)
         self._writer = Writer("")
+        self._writing = _thread.allocate_lock()
         self._outputs: Outputs | None = None
         self._batches: list[Iterator[Batch]] = []
         # Allocate and free a large block. glibc then keeps smaller freed blocks for reuse.
@@ -55,6 +57,10 @@ class Copying:
             Read.served_by(in_order(self._read)),
         ]
 
+    def finish(self) -> None:
+        """Wait for the batch that is being written, and write no more."""
+        self._writing.acquire()
+
     def _writer_in(self, folder: str) -> Writer:
         if self._writer.folder != folder:
             self._writer = Writer(folder)
@@ -71,8 +77,9 @@ class Copying:
             "problems": request.problems,
             "data": request.data,
         }
-        problems = writer.write(with_names(batch))
-        note_pushed(writer.folder, placed)
+        with self._writing:
+            problems = writer.write(with_names(batch))
+            note_pushed(writer.folder, placed)
         return {"problems": problems}
 
     def _list_files(self, request: ListFiles) -> Listed:

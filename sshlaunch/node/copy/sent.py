@@ -8,10 +8,6 @@ import re
 from ...files.copies import PUSHED, CopyRecord, copy_around, digest_of
 from ...wire.sync import ListSent, Sent
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    pass
-
 
 def list_sent(request: ListSent) -> Sent:
     copy = copy_around(request.workdir)

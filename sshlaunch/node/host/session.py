@@ -22,13 +22,14 @@ if TYPE_CHECKING:
     from ...wire.session import Clock
 
 FIRST_PATIENCE = 60.0
+COPY_PATIENCE = 120.0  # the launcher may be waiting for its own disk
 
 
 class Session:
     def __init__(self, hook_files: dict[str, str]) -> None:
         self._loop = Loop()
         self._hook_files = hook_files
-        self._patience = FIRST_PATIENCE
+        self._patience, self._least_patience = FIRST_PATIENCE, 0.0
         self._on_exit: list[Callable[[], object]] = [sharing.remove_own, workdir.remove_if_empty]
         self._link = link = Channel(self._loop, 0, 1)
         link.on_close = self._loop.stop
@@ -54,7 +55,7 @@ class Session:
                 undo()
 
     def _ping(self, request: Ping) -> Clock:
-        self._patience = request.patience
+        self._patience = max(request.patience, self._least_patience)
         return {"time": time.monotonic()}
 
     def _end_after_silence(self) -> Iterator[float]:
@@ -79,7 +80,10 @@ class Session:
     def _copy(self) -> list[Route]:
         from ..copy.requests import Copying
 
-        return Copying(self._loop).routes()
+        copying = Copying(self._loop)
+        self._patience = self._least_patience = COPY_PATIENCE
+        self._on_exit.insert(0, copying.finish)
+        return copying.routes()
 
     def _sync(self) -> list[Route]:
         from ..copy.sync import Copy

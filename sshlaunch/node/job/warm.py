@@ -11,10 +11,6 @@ from ...wire.local import BlockingLink
 from ...wire.warm import ImportAhead
 from ..paths import JobFolder
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    pass
-
 
 def point_to_server(folder: JobFolder, warm: Warm) -> None:
     """Write the warm server's path and the preloads beside sitecustomize, for the job's Pythons."""

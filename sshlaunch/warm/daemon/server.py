@@ -108,7 +108,12 @@ class ServedLaunch:
             os.close(terminal)
 
     def _open_soon(self, request: warm.OpenPipe, reply: Callable[[Any], object]) -> None:
-        self._context.run(self._opening.start, self._open(request, reply))
+        def unless_it_has_replied(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and task.exception():  # the launch can still log in by itself
+                reply({"warm_server": None, "is_relayed": False})
+
+        opening = self._context.run(self._opening.start, self._open(request, reply))
+        opening.add_done_callback(unless_it_has_replied)
 
     async def _open(
         self, request: warm.OpenPipe, reply: Callable[[warm.Opened | Exception], object]

@@ -71,7 +71,7 @@ def _login(path: str) -> object:
 
 
 def _remove_abandoned() -> None:
-    """Remove the folders of killed holders. One with no socket may be new and not yet locked."""
+    """Remove the folders of killed servers. One with no socket may be new and not yet locked."""
     root = locations.private_root()
     for name in os.listdir(root):
         try:

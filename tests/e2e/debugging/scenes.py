@@ -53,8 +53,11 @@ def assert_culprit_is_named(lab, launch, how, culprit, nproc=1, backend="gloo"):
     words = ["--rank-order", "hostfile", "--nproc-per-node", nproc, *launch, how, culprit, backend]
     job = lab.run(*words, status=status)
     node = culprit // nproc
-    last = f"error: rank {culprit} on node{node + 1} {ending}"
-    assert job.stderr.splitlines()[-1] == last, job
+    endings = [ending]
+    if (how, backend) == ("0", "like_nccl"):  # its teardown may last until the stop has begun
+        endings.append("left the process group early, while other ranks still needed it")
+    lasts = [f"error: rank {culprit} on node{node + 1} {one}" for one in endings]
+    assert job.stderr.splitlines()[-1] in lasts, job
     lab.assert_nothing_left()
     return job
 

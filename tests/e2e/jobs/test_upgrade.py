@@ -93,7 +93,7 @@ def test_its_job_is_stopped_while_its_daemon_is_frozen(lab, old):
     lab.call("stop", job)
     assert not [one for one in lab.leftovers() if "counter.py" in one.argv]
     lab.call("wait", job, status=143)
-    os.kill(frozen, signal.SIGCONT)
+    assert frozen not in daemons(lab)
     lab.until_nothing_left()
     lab.call("wait", job, status=143)
 
@@ -101,9 +101,10 @@ def test_its_job_is_stopped_while_its_daemon_is_frozen(lab, old):
 def test_its_job_is_stopped_between_attempts(lab, old):
     job = lab.detach("--max-restarts", "9", "-c", FAILING, **old)
     watching = lab.start("attach", job).until("restart 4 of 9")
+    lab.call("stop", job)
     attempts = (lab.folder / "attempts").read_text()
-    lab.call("stop", *lab.hosts, job, env=ELSEWHERE)
-    watching.finish(143)
+    lab.call("wait", job, status=143)
+    watching.finish()
     assert (lab.folder / "attempts").read_text() == attempts
     lab.until_nothing_left()
 

@@ -2,6 +2,10 @@
 
 import asyncio
 
+import pytest
+
+from sshlaunch.files import disk
+from sshlaunch.files.tree import BLOCK
 from sshlaunch.files.writer import Writer
 from sshlaunch.hosts.copier import TRIES, copy, read_here, write_here
 from sshlaunch.wire.copy import Wanted
@@ -27,3 +31,25 @@ def test_a_damaged_file_is_sent_again(tmp_path):
 
 def test_a_file_that_never_arrives_whole_is_named_and_leaves_nothing(tmp_path):
     assert copy_damaged(tmp_path, TRIES) == (["from", "missing"], {})
+
+
+@pytest.mark.parametrize("takes_live_files", [False, True])
+def test_a_file_that_never_rests_is_copied_only_if_live_files_are_taken(tmp_path, takes_live_files):
+    live = tmp_path / "notes.txt"
+    live.write_bytes(bytes(3 * BLOCK))
+    (tmp_path / "to").mkdir()
+    write = write_here(Writer(str(tmp_path / "to")))
+
+    def sink(batch):
+        with live.open("ab") as file:
+            file.write(b"more")
+        return write(batch)
+
+    source = read_here(lambda name: str(live), takes_live_files=takes_live_files)
+    failed = asyncio.run(copy([Wanted(live.name)], source, sink))
+    assert (not failed, (tmp_path / "to/notes.txt").exists()) == (takes_live_files,) * 2
+
+
+def test_a_folder_that_takes_no_marker_counts_as_not_shared(tmp_path):
+    assert [disk.claim(f"{tmp_path}/marker", number) for number in (3, 4)] == [3, 3]
+    assert [disk.claim("/proc/marker", number) for number in (3, 4)] == [3, 4]
