@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
 import os
@@ -92,13 +93,12 @@ def _dispatch(words: list[str]) -> None:
     # `stop` resumes the queue later, so that the job to be stopped does not start first.
     if words and words[0] != "stop" and not {"-h", "--help", "--version"} & set(words[:2]):
         _resume_queue()
-    from sshlaunch.cli.app import parser_for
+    from sshlaunch.cli import own_words, runwords
 
-    try:
-        parser_for(words[0] if words else "")(words, prog_name="sshlaunch")
-    except SystemExit as end:  # typer turns these two into an ordinary exit
-        if end.code == 128 + signal.SIGINT:
-            raise KeyboardInterrupt from None
-        if isinstance(end.__context__, BrokenPipeError):
-            raise end.__context__ from None
-        raise
+    if words and words[0] in own_words.TABLES:
+        with contextlib.suppress(runwords.HelpWanted):
+            own_words.carry_out(words[0], *own_words.read(words[0], words[1:]))
+            return
+    from sshlaunch.cli.app import app
+
+    app(prog_name="sshlaunch")

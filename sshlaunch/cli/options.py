@@ -1,8 +1,8 @@
 """Give the launcher's options to typer commands.
 
-    @app.command(**RUN_SETTINGS)
-    @with_options(*RUN_OPTIONS)
-    def run(options: dict[str, object]) -> None: ...
+    @app.command()
+    @with_options(*HOST_OPTIONS)
+    def gpus(options: dict[str, object]) -> None: ...
 
 Values stay text here. `sshlaunch.spec` checks them, so flags and job files fail alike.
 """
@@ -16,8 +16,6 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
-from sshlaunch.cli import help
-from sshlaunch.cli.runwords import normalise_run_words
 from sshlaunch.spec.options.table import (
     CHECK_OPTIONS,
     HOST_OPTIONS,
@@ -30,9 +28,7 @@ __all__ = [
     "CHECK_OPTIONS",
     "HOST_OPTIONS",
     "RUN_OPTIONS",
-    "RUN_SETTINGS",
     "SSH_OPTIONS",
-    "ending_at_command",
     "with_options",
 ]
 
@@ -90,16 +86,3 @@ def _parameters(option: Option) -> list[inspect.Parameter]:
     if option.spellings:
         declared["spelling_"] = typer.Option(*option.spellings, hidden=True)
     return [parameter(prefix, _TYPES[option.kind], one) for prefix, one in declared.items()]
-
-
-def ending_at_command(table: tuple[Option, ...]) -> dict[str, Any]:
-    """The settings of a command whose options end where the user's own command begins."""
-
-    class Command(help.Command):
-        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-            return super().parse_args(ctx, normalise_run_words(args, table))
-
-    return {"cls": Command, "context_settings": {"allow_interspersed_args": False}}
-
-
-RUN_SETTINGS = ending_at_command(RUN_OPTIONS)

@@ -1,4 +1,4 @@
-"""Finds where the launcher's options end and the job's command begins, for typer to parse them.
+"""Reads the words of `run`, `submit`, `exec`, `push` and `pull`, by the table of options.
 
 As with python, what follows `-m MODULE` or `-c TEXT` belongs to the job. But shell text that never
 reads its arguments has no use for them, so in `-c hostname -H hosts` the options go on.
@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from sshlaunch.spec.given import suggest
 from sshlaunch.spec.options.table import QUEUE_OPTIONS, RUN_OPTIONS, Option, needs_the_queue
 from sshlaunch.wire.errors import InputError
 
@@ -19,22 +21,60 @@ _Found = list[tuple[Option, str]]
 _Table = Sequence[Option]
 
 
-def leading_keys(words: list[str]) -> set[str]:
-    """Return the keys of the options that these words of `run` give."""
-    return {option.key for option, _ in _split(words, RUN_OPTIONS)[0]}
+class HelpWanted(Exception):
+    pass
 
 
-def normalise_run_words(words: list[str], table: _Table) -> list[str]:
-    """Return the same request for typer: each option by its own name, then `--` and the command."""
+def read_run_words(words: list[str], table: _Table = RUN_OPTIONS) -> dict[str, Any]:
+    """Return the options, with the job's command among them. Values stay text."""
     found, rest, complete = _split(words, table)
-    flag = "" if complete else rest[0].partition("=")[0]
+    if not complete:
+        raise _objection(rest[0], table)
+    return {**({"command": rest} if rest else {}), **_by_key(found)}
+
+
+def read_mixed_words(words: list[str], table: _Table) -> tuple[dict[str, Any], list[str]]:
+    """Return the options and the other words, for a command whose options may be anywhere."""
+    found: _Found = []
+    others: list[str] = []
+    while words:
+        end = 0
+        for options, end in _leading_options(words, table):  # noqa: B007
+            found += options
+        words = words[end:]
+        if words[:1] == ["--"]:
+            return _by_key(found), others + words[1:]
+        if words and words[0].startswith("-") and words[0] != "-":
+            raise _objection(words[0], table)
+        others, words = others + words[:1], words[1:]
+    return _by_key(found), others
+
+
+def _by_key(found: _Found) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for option, value in found:
+        if option.kind == "repeated":
+            options.setdefault(option.key, []).append(value)
+        else:
+            options[option.key] = option.kind == "switch" or value
+    return options
+
+
+def _objection(word: str, table: _Table) -> Exception:
+    """Say why a word that looks like an option was not understood. Never show its value."""
+    by_flag = {flag: option for option in table for flag in option.flags + option.spellings}
+    flag = word.partition("=")[0]
+    while flag[1] != "-" and flag[2:] and flag[:2] in by_flag:  # -qz
+        flag = "-" + flag[2:]
+    flag = flag if flag[1] == "-" else flag[:2]
+    if flag in ("-h", "--help"):
+        return HelpWanted()
+    if flag in by_flag:
+        fault = "takes no value" if by_flag[flag].kind == "switch" else "needs a value"
+        return InputError(f"{flag} {fault}", "see --help")
     if table is RUN_OPTIONS and any(flag in option.flags for option in QUEUE_OPTIONS):
-        raise needs_the_queue(flag)
-    options = [
-        option.flags[-1] + ("" if option.kind == "switch" else f"={value}")
-        for option, value in found
-    ]
-    return [*options, "--", *rest] if complete else [*options, *rest]
+        return needs_the_queue(flag)
+    return InputError(f"No such option: {flag}", suggest(flag, by_flag, "see --help"))
 
 
 def _split(words: list[str], table: _Table) -> tuple[_Found, list[str], bool]:

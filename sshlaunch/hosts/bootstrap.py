@@ -114,7 +114,7 @@ def _bundle(compiled: bool, part: Part | None) -> bytes:
     """Cache the bundle beside our own bytecode, since packing takes as long as a login."""
     warm = _WARM_FILES if part == "warm" else ()
     agent, hook = _find(*_NODE_FILES, *warm), _find(*_HOOK_FILES, *warm)
-    agent = [path for path in agent if path not in _find(*_LAUNCHER_ONLY)]
+    agent = sorted(set(agent) - set(_find(*_LAUNCHER_ONLY)))
     if part != "container":
         agent = [one for one in agent if not str(one).startswith(f"{_TREE}/node/container")]
     sources = [(str(path), _version(path)) for path in (*agent, *hook, Path(__file__))]

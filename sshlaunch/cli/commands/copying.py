@@ -41,9 +41,12 @@ def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:
     _carry_out(begin, "quiet" in options)
 
 
-def pull(options: Mapping[str, object], job: str, paths: Sequence[str]) -> NoReturn:
+def pull(options: Mapping[str, object], words: Sequence[str]) -> NoReturn:
     from sshlaunch.remote.pull import Pull
 
+    if not words:
+        raise InputError("pull needs a JOB", "`sshlaunch ps --all` lists the jobs")
+    job, *paths = words
     to, overwrite = str(options.get("to", ".")), "overwrite" in options
     of_hosts = {key: options[key] for key in options.keys() - {"to", "overwrite", "quiet"}}
 

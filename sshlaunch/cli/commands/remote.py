@@ -1,4 +1,4 @@
-"""The declarations of `exec`, `push` and `pull`. Their work is in modules that load slowly."""
+"""The help of `exec`, `push` and `pull`."""
 
 from __future__ import annotations
 
@@ -7,18 +7,13 @@ from typing import Annotated
 import typer
 
 from sshlaunch.cli.commands.jobs import JobName
-from sshlaunch.cli.options import ending_at_command, with_options
+from sshlaunch.cli.options import with_options
 from sshlaunch.spec.options.table import EXEC_OPTIONS, PULL_OPTIONS, PUSH_OPTIONS
-
-EXEC_SETTINGS = ending_at_command(EXEC_OPTIONS)
 
 
 @with_options(*EXEC_OPTIONS)
 def execute(options: dict[str, object]) -> None:
     """Run a command once on each host, without taking GPUs."""
-    from sshlaunch.cli.commands import execute
-
-    execute.execute(options)
 
 
 @with_options(*PUSH_OPTIONS)
@@ -33,9 +28,6 @@ def push(
     ],
 ) -> None:
     """Copy files and folders to each host."""
-    from sshlaunch.cli.commands import copying
-
-    copying.push(options, paths)
 
 
 @with_options(*PULL_OPTIONS)
@@ -48,6 +40,3 @@ def pull(
     ] = None,
 ) -> None:
     """Copy the files that a job made to this machine."""
-    from sshlaunch.cli.commands import copying
-
-    copying.pull(options, job, paths or [])

@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 
 from sshlaunch.api import make_spec
 from sshlaunch.cli import run_command
-from sshlaunch.cli.app import parser_for
-from sshlaunch.cli.runwords import leading_keys
+from sshlaunch.cli.runwords import HelpWanted, read_run_words
 from sshlaunch.diagnose.symptoms import is_communication_error, is_timeout
 from sshlaunch.hosts import bootstrap
 from sshlaunch.paths import PACKAGE, code_stamp, daemon_socket
@@ -38,7 +37,6 @@ def serve(lifeline: socket.socket, stamp: int) -> NoReturn:
     _import_ahead()
     bootstrap.bundle_for(bootstrap.OWN_MAGIC)
     _compile_patterns()
-    parser_for("run")
     code_stamp.cache_clear()  # so that each fork checks the source files again, once
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -75,9 +73,9 @@ def _run(connection: socket.socket, stamp: int) -> NoReturn:
         if typed["kind"] != ours or code_stamp() != stamp:
             return "another installation"
         try:
-            options = leading_keys(typed["argv"][2:])
-        except LaunchError:
-            options = set()
+            options = read_run_words(typed["argv"][2:])
+        except (LaunchError, HelpWanted):
+            options = {}
         is_warm = "warm" in options or (options and os.environ.get("SSHLAUNCH_WARM") == "1")
         return None if is_warm and NOT_HERE.isdisjoint(options) else "another kind of launch"
 
@@ -103,6 +101,7 @@ def _run(connection: socket.socket, stamp: int) -> NoReturn:
 def _import_ahead() -> None:
     """Load what a launch would import late."""
     import sshlaunch.cli.commands.run
+    import sshlaunch.cli.own_words
     import sshlaunch.coordinator.prepare.reserve
     import sshlaunch.coordinator.prepare.sync
     import sshlaunch.ssh.asyncssh.embedded

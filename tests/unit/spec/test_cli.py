@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import json
-import random
 import re
 import shlex
 import subprocess
@@ -12,27 +11,22 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from sshlaunch.cli.app import app as real_app
 from sshlaunch.cli.commands.hosts import hosts
 from sshlaunch.cli.options import (
     HOST_OPTIONS,
     RUN_OPTIONS,
-    RUN_SETTINGS,
     SSH_OPTIONS,
     with_options,
 )
-from sshlaunch.cli.runwords import leading_keys
+from sshlaunch.cli.runwords import read_mixed_words, read_run_words
 from sshlaunch.spec.options.jobfile import OPTION_NAMES
-from sshlaunch.spec.options.table import QUEUE_OPTIONS, SUBMIT_OPTIONS
+from sshlaunch.spec.options.table import PUSH_OPTIONS, QUEUE_OPTIONS, SUBMIT_OPTIONS
+from sshlaunch.wire.errors import InputError
 from tests.unit.spec.helpers import ROOT, refusal, spec, write
 
 app = typer.Typer()
 app.command()(hosts)
-
-
-@app.command(**RUN_SETTINGS)
-@with_options(*RUN_OPTIONS)
-def run(options: dict[str, object]) -> None:
-    print(json.dumps(options))
 
 
 @app.command()
@@ -50,7 +44,7 @@ def invoke(*words):
 
 
 def parse(words):
-    return json.loads(invoke("run", *words).stdout)
+    return read_run_words(words)
 
 
 @pytest.mark.parametrize(
@@ -93,35 +87,33 @@ def test_arguments_arrive_byte_for_byte():
     assert parse(["-x", "A=\udcff\n", *words]) == {"env": ["A=\udcff\n"], "command": words}
 
 
-def test_any_words_give_a_usage_error_or_the_options_that_lead_them():
-    rng = random.Random(3)
-    pieces = [
-        "-d",
-        "-qd",
-        "-x",
-        "-xA",
-        "-m",
-        "-c",
-        "--",
-        "-",
-        "a",
-        "",
-        "--name=",
-        "--sync=1",
-        "--no",
-        "-dz",
-    ]
-    for _ in range(60):
-        words = rng.choices(pieces, k=rng.randrange(6))
-        result = invoke("run", *words)
-        assert result.exit_code in (0, 2)
-        if result.exit_code == 0:
-            assert leading_keys(words) == json.loads(result.stdout).keys() - {"command"}
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--snyc", "a"], "No such option: --snyc"),
+        (["--no=secret"], "No such option: --no"),
+        (["-qzsecret"], "No such option: -z"),
+        (["--sync=1"], "--sync takes no value"),
+        (["-qx"], "-x needs a value"),
+    ],
+)
+def test_a_word_that_is_not_understood_is_named_without_its_value(words, message):
+    with pytest.raises(InputError) as caught:
+        read_run_words(words)
+    assert caught.value.message == message
+
+
+def test_the_options_of_a_copy_may_be_anywhere_before_two_dashes():
+    words = ["a", "-w", "--", "-", "-q", "--", "-q"]
+    assert read_mixed_words(words, PUSH_OPTIONS) == (
+        {"hosts": ["--"], "quiet": True},
+        ["a", "-", "-q"],
+    )
 
 
 def test_options_after_the_command_are_not_lost_in_silence():
-    assert "may be meant for" in refusal(invoke, "run", "-c", "awk '{print $1}'", "--dry-run")
-    assert invoke("run", "-c", "hostname", "--dry-rnu").exit_code == 2
+    assert "may be meant for" in refusal(parse, ["-c", "awk '{print $1}'", "--dry-run"])
+    assert "No such option" in refusal(parse, ["-c", "hostname", "--dry-rnu"])
     assert "move -H before" in refusal(spec, hosts=None, command=["train.py", "-H", "hostfile"])
 
 
@@ -131,7 +123,7 @@ def test_a_command_keeps_its_own_parameters():
 
 
 def test_help_shows_each_option_once():
-    text = invoke("run", "--help").stdout
+    text = CliRunner().invoke(real_app, ["run", "--help"]).stdout
     assert "gpu[01-04]" in text
     for option in RUN_OPTIONS:
         assert all(flag in text for flag in option.flags)
@@ -159,6 +151,7 @@ def test_the_reference_lists_exactly_the_options_of_the_cli():
     ("module", "unwanted"),
     [
         ("cli.options", "rich"),
+        ("cli.own_words", "typer"),
         ("cli.commands.hosts", "rich"),
         ("spec.build", "typer"),
     ],

@@ -4,7 +4,7 @@ from dataclasses import fields
 
 import pytest
 
-from sshlaunch.cli.runwords import normalise_run_words
+from sshlaunch.cli.runwords import read_run_words
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec, SshOptions
 from sshlaunch.spec.options.table import RUN_OPTIONS, SSH_OPTIONS, SUBMIT_OPTIONS
@@ -37,5 +37,5 @@ def test_another_spelling_works_as_a_flag_and_as_a_key(option, spelling):
     value, hosts = ("ash", {}) if option.key == "hosts" else ("2", {"hosts": "ash,birch"})
     rest = {"command": ["train.py"], **hosts}
     expected = build_spec({option.key: value, **rest})
-    assert normalise_run_words([spelling, value], RUN_OPTIONS)[0] == f"{option.flags[-1]}={value}"
+    assert build_spec({**read_run_words([spelling, value]), **rest}) == expected
     assert job(f"{spelling[2:]}: {value}", **rest) == expected
