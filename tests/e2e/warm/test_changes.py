@@ -170,3 +170,10 @@ def test_a_parent_that_is_killed_or_frozen(local, number):
     os.kill(parent["pid"], number)
     assert run(local) == (["warm"], cold("the warm process has ended, or does not answer"))
     assert not os.path.exists(f"/proc/{parent['pid']}")
+
+
+def test_a_generator_that_an_installed_preload_seeds_later_keeps_its_seed(local):
+    local.write("site-packages/seeded.py", "import random\nrng = random.Random()\nrng.seed(0)\n")
+    words = ["--preload", "seeded", "-x", f"PYTHONPATH={local.folder}/site-packages"]
+    text = "import random, seeded; print(seeded.rng.random() == random.Random(0).random())"
+    assert run(local, *words, text=text) == (["warm", "True"], [])
