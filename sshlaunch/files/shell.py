@@ -16,13 +16,16 @@ _TOKEN = (
     r"|(?P<redirect><<<|<<-?[ \t]*(?P<here>[^\s;&|()<>]+)|[0-9]*[<>]&[0-9-]+|(?:[0-9]*|&)[<>]+)"
     r"|(?P<end>&&|\|\||[;&|()\n`])"
     rf"""|(?P<word>(?:{SINGLE_QUOTED}|{DOUBLE_QUOTED}|\$\(\([^()]*\)\)|\\[^\n]"""
-    r"""|[^ \t\n;&|()<>`'"\\])+)|(?P<stray>['"\\])"""
+    r"""|[^BLANKS\n;&|()<>`'"\\])+)|(?P<stray>['"\\])"""
 )
 
 
-def tokens(text: str) -> Iterator[tuple[str, str]]:
-    """Yield each token's kind and text, quotes included. Skip comments and here-documents."""
-    pattern, position = re.compile(_TOKEN), 0
+def tokens(text: str, blanks: str = r" \t") -> Iterator[tuple[str, str]]:
+    """Yield each token's kind and text, quotes included. Skip comments and here-documents.
+
+    `blanks` is the content of a character class, for what separates words.
+    """
+    pattern, position = re.compile(_TOKEN.replace("BLANKS", blanks)), 0
     documents: list[str] = []  # the words that end the here-documents of this line
     while token := pattern.search(text, position):
         position = token.end()

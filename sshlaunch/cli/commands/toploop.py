@@ -21,7 +21,7 @@ from sshlaunch.cli.commands.listing import describe_job
 from sshlaunch.cli.render.gpus import describe_gpu
 from sshlaunch.cli.render.screen import leave, on_stop_signals
 from sshlaunch.cli.render.topscreen import TopScreen, gpus_of, host_problems, users_of
-from sshlaunch.jobs.overview import Overview, Snapshot
+from sshlaunch.jobs.top.overview import Overview, Snapshot
 from sshlaunch.notice import Notice
 from sshlaunch.output.terminal import Outlet, for_terminal
 from sshlaunch.spec.build import build_hosts, build_ssh, build_viewer_spec

@@ -14,9 +14,9 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from sshlaunch.cli.render.gpus import listed_gpus, memory_cell
-from sshlaunch.jobs.host_watch import HostWatch
-from sshlaunch.jobs.overview import JobView, Snapshot
 from sshlaunch.jobs.record import Stored
+from sshlaunch.jobs.top.host_watch import HostWatch
+from sshlaunch.jobs.top.overview import JobView, Snapshot
 from sshlaunch.notice import count, fold_by_text
 from sshlaunch.plan.inventory import Gpu
 from sshlaunch.spec.ranges import fold_names

@@ -26,7 +26,8 @@ def simple_commands(text: str) -> Iterator[list[str]]:
 def split_words(given: Given) -> list[str]:
     """Split a command that is written as one string. Refuse syntax that needs a shell."""
     words: list[str] = []
-    for kind, token in shell.tokens(given.text()):
+    # Text that was pasted from a page may have no-break spaces.
+    for kind, token in shell.tokens(given.text(), blanks=r"\s"):
         if kind == shell.STRAY:
             raise given.error("a quote is not closed", "close it, or write the words as a list")
         found: str | None = token

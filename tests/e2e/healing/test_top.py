@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sshlaunch.cli.render.topscreen import TopScreen
-from sshlaunch.jobs.overview import JobView, Snapshot
 from sshlaunch.jobs.record import Stored
+from sshlaunch.jobs.top.overview import JobView, Snapshot
 from sshlaunch.plan.inventory import Gpu, Holder, Inventory
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.spec.model import Host

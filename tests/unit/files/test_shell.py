@@ -4,6 +4,8 @@ import shlex
 import pytest
 
 from sshlaunch.files import shell
+from sshlaunch.spec.given import Given
+from sshlaunch.spec.options.shellwords import split_words
 
 
 @pytest.mark.parametrize(
@@ -28,3 +30,7 @@ def test_any_quoted_words_come_back():
         assert [(kind, shell.unquote(token)) for kind, token in found] == [
             (shell.WORD, word) for word in words
         ]
+
+
+def test_a_command_in_a_job_file_is_also_split_at_no_break_spaces():
+    assert split_words(Given("a\u00a0b 'c\u00a0d'")) == ["a", "b", "c\u00a0d"]

@@ -15,8 +15,8 @@ from sshlaunch.hosts.discovery import Discovery, note_listing
 from sshlaunch.hosts.node import host_of
 from sshlaunch.hosts.session import allow_descriptors
 from sshlaunch.jobs.catalogue import Catalogue
-from sshlaunch.jobs.host_watch import LOOK_SECONDS, HostWatch
 from sshlaunch.jobs.record import Record, Stored
+from sshlaunch.jobs.top.host_watch import LOOK_SECONDS, HostWatch
 from sshlaunch.notice import Notice
 from sshlaunch.plan.inventory import Holder
 from sshlaunch.spec.model import Host, JobSpec, SshOptions

@@ -1,0 +1,1 @@
+"""Collects what `top` shows."""
