@@ -1,1 +1,1 @@
-"""Work around a job that is no job itself: `exec`, `push` and `pull`."""
+"""Work on the hosts that is no job itself: `exec`, `push`, `pull` and `rm`."""

@@ -144,7 +144,7 @@ async def _stop(handle: Handle, name: str | None) -> None:
 async def remove(
     options: Mapping[str, object], wanted: Sequence[str], older_than: str | None, outputs: bool
 ) -> int:
-    from sshlaunch.jobs.removal import Removal
+    from sshlaunch.remote.removal import Removal
 
     if not wanted and older_than is None:
         raise InputError(
