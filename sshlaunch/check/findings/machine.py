@@ -54,9 +54,9 @@ def _folder(node: Seen, cluster: Cluster) -> Cell | None:
 def _shared(node: Seen, cluster: Cluster) -> Cell | None:
     room, own = _job_room(node), _identity(node)
     identities = [identity for identity in map(_identity, cluster.nodes) if identity]
-    if room is None or len(identities) < 2:
+    if room is None or own is None or len(identities) < 2:
         return None
-    sharers = identities.count(own) if own else 1
+    sharers = identities.count(own)
     kind = f" ({room.kind})" if room.kind in NETWORK_FILE_SYSTEMS else ""
     if sharers > 1:
         return Cell(f"yes{kind}" if sharers == len(identities) else f"by {sharers} nodes{kind}")

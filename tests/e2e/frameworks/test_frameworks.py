@@ -14,7 +14,7 @@ from tests.e2e.frameworks import venvs
 from tests.harness.cluster.processes import wait_until
 
 HERE = Path(__file__).resolve().parent
-EXAMPLES = HERE.parents[1] / "examples/frameworks"
+EXAMPLES = HERE.parents[2] / "examples/frameworks"
 STEPS = 3
 ENDLESS = 10**7
 PATIENCE = 900

@@ -35,7 +35,7 @@ def test_importing_it_loads_nothing_of_the_launcher():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"asyncssh", "typer", "rich"}.intersection(loaded)
     ours = {name.split(".")[1] for name in loaded if name.startswith("sshlaunch.")}
-    assert ours == {"fsdp", "errors"}
+    assert ours == {"fsdp", "wire"}
 
 
 EXPERTS = ["moe.experts.0", "moe.experts.1", "moe.experts.2"]
