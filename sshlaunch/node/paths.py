@@ -2,7 +2,7 @@
 
 Home folders may be on NFS and $XDG_RUNTIME_DIR is removed at logout, so all files are in /var/tmp,
 or in /tmp if that cannot be used. Cleanup tools delete old files there, and disks fill up, so a
-`JobFolder` can write its files again.
+`AttemptFolder` can write its files again.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 KEEP_SECONDS = 30 * 86400
 
 
-class JobFolder:
+class AttemptFolder:
     """The folder of one attempt of one job on one node. One machine may act as several nodes."""
 
     def __init__(self, name: str) -> None:
@@ -175,9 +175,9 @@ def live_folders() -> set[str]:
         return set()
 
 
-def job_folders() -> list[JobFolder]:
-    """A job folder is named JOB.ATTEMPT.RANDOM. The root folder also holds other things."""
-    return [JobFolder(name) for name in os.listdir(private_root()) if name.count(".") == 2]
+def attempt_folders() -> list[AttemptFolder]:
+    """An attempt's folder is named JOB.ATTEMPT.RANDOM. The root folder also holds other things."""
+    return [AttemptFolder(name) for name in os.listdir(private_root()) if name.count(".") == 2]
 
 
 def remove_expired() -> None:
@@ -186,7 +186,7 @@ def remove_expired() -> None:
         try:
             is_old = time.time() - os.lstat(f"{root}/{name}").st_mtime > KEEP_SECONDS
             if is_old and (
-                "+" in name or (name.count(".") == 2 and not JobFolder(name).is_served())
+                "+" in name or (name.count(".") == 2 and not AttemptFolder(name).is_served())
             ):
                 remove_tree(f"{root}/{name}")
         except OSError:

@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 
-from .paths import JobFolder
+from .paths import AttemptFolder
 
 CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
@@ -22,7 +22,7 @@ def raise_limits() -> None:
             continue
 
 
-def install_hook(folder: JobFolder, files: dict[str, str], env: dict[str, str]) -> None:
+def install_hook(folder: AttemptFolder, files: dict[str, str], env: dict[str, str]) -> None:
     for name, text in files.items():
         folder.keep(f"scratch/hook/{name}", text.encode())
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [folder.hook, env.get("PYTHONPATH")]))

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ...wire.host import Summarise, Summary
     from ...wire.link import Done, Reply, Request, Route
     from ...wire.local import Listener
-    from ..paths import JobFolder
+    from ..paths import AttemptFolder
 
 TICK_SECONDS = 1.0
 
@@ -35,7 +35,7 @@ TICK_SECONDS = 1.0
 class Agent:
     def __init__(
         self,
-        folder: JobFolder,
+        folder: AttemptFolder,
         lock: int,
         listener: Listener,
         orphan_timeout: float,

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ...wire.status import Epoch, Marks, Status, Stop
     from ..job.peers import Peers
     from ..loop import Loop
-    from ..paths import JobFolder
+    from ..paths import AttemptFolder
 
 
 TERMINATED: Stop = {"reason": "lost", "detail": "its agent got SIGTERM"}
@@ -35,7 +35,7 @@ class Attempt:
     def __init__(
         self,
         loop: Loop,
-        folder: JobFolder,
+        folder: AttemptFolder,
         lock: int,
         listener: Listener,
         hook_files: dict[str, str],

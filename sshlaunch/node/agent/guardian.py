@@ -15,7 +15,7 @@ import time
 from ...files import disk
 from ...wire import frames
 from .. import processes
-from ..paths import JobFolder
+from ..paths import AttemptFolder
 from .agent import Agent
 from .upkeep import listen
 
@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 
 
 def start_agent(
-    folder: JobFolder, lock: int, orphan_timeout: float, hook_files: dict[str, str], is_launch: bool
+    folder: AttemptFolder,
+    lock: int,
+    orphan_timeout: float,
+    hook_files: dict[str, str],
+    is_launch: bool,
 ) -> None:
     """Start the agent in the background. Its socket accepts connections when this returns.
 
@@ -60,7 +64,7 @@ def _leave_session(log: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _fork_under_guardian(folder: JobFolder, lock: int, listener: Listener) -> socket.socket:
+def _fork_under_guardian(folder: AttemptFolder, lock: int, listener: Listener) -> socket.socket:
     """Return only in the agent, with a socket that closes if the guardian dies."""
     processes.become_subreaper(processes.GUARDIAN_NAME)
     lifeline, held = socket.socketpair()
@@ -77,7 +81,7 @@ def _fork_under_guardian(folder: JobFolder, lock: int, listener: Listener) -> so
     os._exit(0)
 
 
-def _clean_up_after_agent(folder: JobFolder) -> None:
+def _clean_up_after_agent(folder: AttemptFolder) -> None:
     survivors: list[Survivor] = []
     if os.path.exists(f"{folder.hook}/warm"):  # forks of a warm process are not our descendants
         processes.claim_strays(folder.socket)

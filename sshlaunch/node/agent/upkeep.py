@@ -12,14 +12,14 @@ from ...wire.local import Listener
 from .. import paths
 from ..job.spool import Spool
 from ..loop import Loop
-from ..paths import JobFolder
+from ..paths import AttemptFolder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
 
-def listen(folder: JobFolder) -> Listener:
+def listen(folder: AttemptFolder) -> Listener:
     if os.path.isdir(folder.socket):
         disk.remove_tree(folder.socket)
     return Listener(folder.socket)
@@ -27,7 +27,7 @@ def listen(folder: JobFolder) -> Listener:
 
 class Upkeep:
     def __init__(
-        self, loop: Loop, folder: JobFolder, spool: Spool, lock: int, listener: Listener
+        self, loop: Loop, folder: AttemptFolder, spool: Spool, lock: int, listener: Listener
     ) -> None:
         self.on_connection: Callable[[socket.socket], object] = lambda connection: None
         self.released = False  # a coordinator has stored the output
@@ -64,7 +64,7 @@ class Upkeep:
             own.remove_scratch()
         if self._removed:
             self._beacon.close()
-        attempts = [folder for folder in paths.job_folders() if folder.job == own.job]
+        attempts = [folder for folder in paths.attempt_folders() if folder.job == own.job]
         for folder in sorted(attempts, key=lambda folder: -folder.attempt):
             if self._removed:
                 disk.remove_tree(folder.path)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ...wire.link import R, Request
     from ...wire.status import Objection
     from ..loop import Loop
-    from ..paths import JobFolder
+    from ..paths import AttemptFolder
 
 HELPER_PATIENCE = 3.0  # time for the runtime's own processes to clean up
 # Variables that describe the node's own network, which an image cannot know.
@@ -42,7 +42,10 @@ NODES_SETTINGS = ("NCCL_IB_", "NCCL_SOCKET_", "NCCL_P2P_", "GLOO_SOCKET_")
 
 class Container:
     def __init__(
-        self, folder: JobFolder, login_env: dict[str, str], on_pull: Callable[[str | None], object]
+        self,
+        folder: AttemptFolder,
+        login_env: dict[str, str],
+        on_pull: Callable[[str | None], object],
     ) -> None:
         """`on_pull` is called with the progress of a pull, and with None when the pull ends."""
         self.env: dict[str, str] = {}  # the job's environment

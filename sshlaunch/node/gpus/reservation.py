@@ -38,13 +38,13 @@ if TYPE_CHECKING:
     from ...wire.status import Objection
     from ..job.work import Work
     from ..loop import Loop
-    from ..paths import JobFolder
+    from ..paths import AttemptFolder
     from ..prepare.survey import Workspace
     from .dcgm import Engine
 
 
 class Reservation:
-    def __init__(self, loop: Loop, work: Work, workspace: Workspace, folder: JobFolder) -> None:
+    def __init__(self, loop: Loop, work: Work, workspace: Workspace, folder: AttemptFolder) -> None:
         self._loop = loop
         self._work = work
         self._workspace = workspace

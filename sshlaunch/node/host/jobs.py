@@ -42,12 +42,12 @@ def routes(loop: Loop) -> list[Route]:
 def _list_jobs(_: ListJobs) -> Listings:
     deadline = time.monotonic() + MENDING_SECONDS
     for name in paths.live_folders():
-        while not _has_manifest(paths.JobFolder(name)) and time.monotonic() < deadline:
+        while not _has_manifest(paths.AttemptFolder(name)) and time.monotonic() < deadline:
             time.sleep(0.05)
-    return {"jobs": list(filter(None, (folder.listing() for folder in paths.job_folders())))}
+    return {"jobs": list(filter(None, (folder.listing() for folder in paths.attempt_folders())))}
 
 
-def _has_manifest(folder: paths.JobFolder) -> bool:
+def _has_manifest(folder: paths.AttemptFolder) -> bool:
     try:
         with open(folder.manifest, "rb") as file:
             return bool(zlib.decompress(file.read())) and os.path.exists(folder.status)
@@ -64,7 +64,9 @@ def _read_overview(_: ReadOverview) -> NodeOverview:
 def _terminate(request: Terminate) -> Done:
     """This relies only on what every version shares: the marks, the status file, and SIGTERM."""
     update_marks(request.job, {"stopped": request.code})
-    running = [one for one in paths.job_folders() if one.job == request.job and _is_running(one)]
+    running = [
+        one for one in paths.attempt_folders() if one.job == request.job and _is_running(one)
+    ]
     for pid in processes.agents_of([folder.log for folder in running]):
         processes.send(pid, signal.SIGTERM)
     while any(map(_is_running, running)):
@@ -75,7 +77,7 @@ def _terminate(request: Terminate) -> Done:
 def _forget(request: Forget) -> Forgotten:
     """A job's marks stay until they expire, so that a coordinator that wakes cannot restart it."""
     wanted = set(request.jobs)
-    theirs = [folder for folder in paths.job_folders() if folder.job in wanted]
+    theirs = [folder for folder in paths.attempt_folders() if folder.job in wanted]
     running = {folder.job for folder in theirs if _is_running(folder)}
     for folder in theirs:
         if folder.job not in running:
@@ -84,7 +86,7 @@ def _forget(request: Forget) -> Forgotten:
     return {"running": sorted(running), "kept": {path: why for path, why in reasons.items() if why}}
 
 
-def _is_running(folder: paths.JobFolder) -> bool:
+def _is_running(folder: paths.AttemptFolder) -> bool:
     status = folder.read_status()
     return bool(status and status["phase"] != "finished" and folder.is_served())
 

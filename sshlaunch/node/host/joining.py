@@ -15,7 +15,7 @@ from ...wire.errors import Refused
 from ...wire.session import Adopt, MarksChanged
 from .. import paths
 from ..marks import update_marks
-from ..paths import JobFolder
+from ..paths import AttemptFolder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ SOCKET_PATIENCE = 15.0  # a guardian may take this long to clean up
 
 def join(link: Link, request: Join, hook_files: dict[str, str]) -> Joined:
     """Return only if the node has no such attempt."""
-    folder = JobFolder(request.folder)
+    folder = AttemptFolder(request.folder)
     try:
         if request.creates:
             paths.remove_expired()
@@ -49,7 +49,9 @@ def join(link: Link, request: Join, hook_files: dict[str, str]) -> Joined:
         os._exit(0)
 
 
-def _connect(folder: JobFolder, request: Join, hook_files: dict[str, str]) -> socket.socket | None:
+def _connect(
+    folder: AttemptFolder, request: Join, hook_files: dict[str, str]
+) -> socket.socket | None:
     deadline, is_new = time.monotonic() + SOCKET_PATIENCE, request.creates
     while time.monotonic() < deadline:
         try:

@@ -41,7 +41,7 @@ def read_overview() -> NodeOverview:
             overview["temperatures"] = _read_temperatures(tool, workspace.env)
     except Refused as refusal:
         overview["problem"] = refusal.message
-    for folder in map(paths.JobFolder, sorted(paths.live_folders())):
+    for folder in map(paths.AttemptFolder, sorted(paths.live_folders())):
         if listing := folder.listing():
             overview["jobs"].append(listing)
             status = listing["status"]
@@ -51,7 +51,7 @@ def read_overview() -> NodeOverview:
     return overview
 
 
-def _summary(folder: paths.JobFolder) -> Summary:
+def _summary(folder: paths.AttemptFolder) -> Summary:
     with BlockingLink(local.connect(folder.socket), SUMMARY_SECONDS) as agent:
         return agent.call(Summarise())
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import os
 
-from ..paths import JobFolder
+from ..paths import AttemptFolder
 from ..programs import which
 
 TYPE_CHECKING = False
@@ -70,7 +70,7 @@ exec "${0##*/}" "$@"
 
 
 def keep_hook(
-    folder: JobFolder,
+    folder: AttemptFolder,
     argv: list[str],
     workdir: str,
     env: dict[str, str],

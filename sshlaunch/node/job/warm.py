@@ -9,10 +9,10 @@ from ...wire.errors import LaunchError
 from ...wire.job import Warm
 from ...wire.local import BlockingLink
 from ...wire.warm import ImportAhead
-from ..paths import JobFolder
+from ..paths import AttemptFolder
 
 
-def point_to_server(folder: JobFolder, warm: Warm) -> None:
+def point_to_server(folder: AttemptFolder, warm: Warm) -> None:
     """Write the warm server's path and the preloads beside sitecustomize, for the job's Pythons."""
     folder.keep(
         "scratch/hook/warm", os.fsencode("\n".join([warm["warm_server"], *warm["preload"]]))

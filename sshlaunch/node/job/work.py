@@ -11,7 +11,7 @@ from ...wire.frames import NO_RANK, STDERR, STDOUT
 from ...wire.job import Process, Start, Warm
 from .. import processes, spawn
 from ..loop import Loop
-from ..paths import JobFolder, new_status
+from ..paths import AttemptFolder, new_status
 from ..prepare.probes import try_neighbours
 from . import shells
 from .capture import Capture
@@ -38,7 +38,7 @@ EXIT_CODE_SECONDS = 1.0  # time for a container's init to send the last exit cod
 class Work:
     """Its phase goes from preparing through running and stopping to finished."""
 
-    def __init__(self, loop: Loop, folder: JobFolder, changed: Callable[[], object]) -> None:
+    def __init__(self, loop: Loop, folder: AttemptFolder, changed: Callable[[], object]) -> None:
         self.status = folder.read_status() or new_status()
         self.spool = Spool(folder.spool, self.warn)
         self.capture = Capture(loop, self.spool)

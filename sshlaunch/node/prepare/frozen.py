@@ -14,7 +14,7 @@ from ...files.copies import CopyRecord, lock
 from ...wire.errors import Refused
 from ...wire.rules import is_final
 from .. import paths
-from ..paths import JobFolder
+from ..paths import AttemptFolder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,12 +31,12 @@ class FrozenCopy:
         self._may_restart = may_restart
         self.record = CopyRecord(copy)
 
-    def compare_with_earlier_attempts(self, folder: JobFolder) -> None:
+    def compare_with_earlier_attempts(self, folder: AttemptFolder) -> None:
         """Refuse a copy that has changed, and store its fingerprint for later attempts."""
         if not self._may_restart:
             return
         copy, now = os.fsencode(self.record.copy), self.record.fingerprint().encode()
-        for other in paths.job_folders():
+        for other in paths.attempt_folders():
             if other.job != folder.job or not os.path.exists(other.manifest):
                 continue
             with contextlib.suppress(OSError), open(f"{other.path}/{FINGERPRINT}", "rb") as file:

@@ -18,7 +18,7 @@ from ...wire.prepare import (
     SurveyFacts,
 )
 from .. import programs, rejections, workdir
-from ..paths import JobFolder
+from ..paths import AttemptFolder
 from ..settings import logind_hazards, read_settings
 from . import accelerators
 from .interfaces import list_interfaces
@@ -40,7 +40,9 @@ WSL_TOOLS = "/usr/lib/wsl/lib"  # WSL keeps nvidia-smi here, outside an ssh sess
 class Workspace:
     """The job's folder and environment. The values of its variables never leave the node."""
 
-    def __init__(self, folder: JobFolder | None = None, env: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, folder: AttemptFolder | None = None, env: dict[str, str] | None = None
+    ) -> None:
         """`env` is given only inside a container, where the container's init has a Workplace."""
         self.workdir = ""
         self.env = env or _login_environment()
