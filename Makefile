@@ -25,7 +25,7 @@ test-slow: .venv/ready
 	$(BIN)/python -m pytest -m slow --ignore tests/e2e/frameworks --ignore tests/e2e/gpu_real
 
 test-warm: .venv/ready
-	SSHLAUNCH_WARM=1 $(BIN)/python -m pytest -n 2 tests/e2e/launch tests/e2e/debugging tests/e2e/world tests/e2e/hook
+	SSHLAUNCH_WARM=1 $(BIN)/python -m pytest -n 2 tests/e2e/launch tests/e2e/folders tests/e2e/debugging tests/e2e/world tests/e2e/hook
 
 test-frameworks: .venv/ready
 	$(BIN)/python -m pytest tests/e2e/frameworks
@@ -47,6 +47,7 @@ test-gpu: .venv/ready
 soak: .venv/ready
 	$(BIN)/python -m tests.sim.lifecycle
 	$(BIN)/python -m tests.sim.queue
+	$(BIN)/python -m tests.sim.folders
 	$(BIN)/python -m tests.sim.soak
 	$(BIN)/python -m tests.sim.warm_soak
 	$(BIN)/python -m tests.sim.healing_soak

@@ -58,6 +58,11 @@ def machine_name() -> str:
     return os.uname().nodename.replace("/", "_")
 
 
+def queue_name() -> str:
+    """Tells this queue from those of other machines, and of other folders of records."""
+    return f"{machine_name()}:{short_name(state_path())}"
+
+
 def queue_path(name: str, machine: str | None = None) -> str:
     """Login nodes may share a home, and each has a queue of its own."""
     return state_path("queue", machine or machine_name(), name)

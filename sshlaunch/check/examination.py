@@ -23,6 +23,7 @@ from sshlaunch.jobs.local import check_before_launch
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice, Say, count
 from sshlaunch.plan.differences import objections_to
+from sshlaunch.plan.jobfolder import trial_folder
 from sshlaunch.plan.model import Facts
 from sshlaunch.plan.network import master_among, usable_interfaces
 from sshlaunch.spec.model import Host, JobSpec
@@ -104,17 +105,19 @@ def _names(hosts: Sequence[Host]) -> list[str]:
 async def _look_around(
     spec: JobSpec, cluster: Cluster, code: CodeCheck, limit: float, say: Say
 ) -> dict[Node, Seen]:
-    sync = Sync(spec, say) if spec.sync else None
+    job_id = new_job_id()
+    sync = Sync(spec, say, job_id) if spec.sync else None
     if sync:
-        await sync.scan()
+        await sync.read()
     context = Context(spec, dialer_for_launch(spec), epoch=[0, ""])
-    pool = Pool(context, spec.hosts, new_job_id(), 0, say)
+    pool = Pool(context, spec.hosts, job_id, 0, say)
     nodes = dict(zip(pool.nodes, cluster.nodes, strict=True))
     try:
         connected = await pool.take_the_rest()
         for node in nodes.keys() - connected:
             nodes[node].errors["login"] = node.problem or Unreachable("the login failed")
-        copies, links = (await sync.send_to(connected), sync.links) if sync else ({}, [])
+        copies = await sync.send_to(connected, trial_folder(spec, job_id)) if sync else {}
+        links = sync.links if sync else []
         visits = [
             visit(spec, one, nodes[one], copies.get(one), links, code.request_for(one.host), limit)
             for one in connected

@@ -9,6 +9,7 @@ import typer
 from sshlaunch.cli import help, own_words
 from sshlaunch.cli.commands import jobs, remote
 from sshlaunch.cli.commands.check import check
+from sshlaunch.cli.commands.folders import folders
 from sshlaunch.cli.commands.fsdp_plan import fsdp_plan
 from sshlaunch.cli.commands.gpus import gpus
 from sshlaunch.cli.commands.hosts import hosts
@@ -89,6 +90,6 @@ app.command(cls=OwnWords)(remote.pull)
 app.command("status", cls=help.Command)(jobs.ps)
 for _command in (
     *(jobs.ps, jobs.logs, jobs.attach, jobs.stacks, jobs.wait, jobs.stop, jobs.rerun, jobs.rm),
-    *(check, hosts, gpus, top, warm, fsdp_plan),
+    *(check, hosts, gpus, folders, top, warm, fsdp_plan),
 ):
     app.command(cls=help.Command)(_command)

@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup
 COMMAND_GROUPS = {
     "Launch jobs": ("run", "submit", "rerun"),
     "Follow and end jobs": ("ps", "top", "logs", "attach", "stacks", "wait", "stop", "rm"),
-    "Work on the hosts": ("exec", "push", "pull"),
+    "Work on the hosts": ("exec", "push", "pull", "folders"),
     "Check and plan": ("check", "hosts", "gpus", "warm", "fsdp-plan"),
 }
 COMMON_OPTIONS = (
@@ -42,6 +42,7 @@ EXAMPLES = {
     "exec": ["exec -H hostfile pip install wandb", "exec --in big ls -l ckpt"],
     "push": ["push -H hostfile data /scratch/", "push --in big eval.py ./"],
     "pull": ["pull big", "pull big ckpt/last --to results"],
+    "folders": ["folders -H hostfile", "folders -H hostfile --remove proj-5c1e09aa"],
     "check": ["check -H hostfile", "check -H hostfile --setup 'conda activate ml'"],
     "hosts": ["hosts -H hostfile", "hosts -w 'gpu[01-04]' --exclude gpu02"],
     "gpus": ["gpus -H hostfile"],

@@ -9,7 +9,9 @@ from ..wire.errors import Refused
 
 BASES = ("/var/tmp", "/tmp")  # for the private folder, which `node.paths` divides
 _DATA = "~/.local/share/sshlaunch"
-COPIES = f"{_DATA}/sync"  # the synced copies
+JOB_FOLDERS = f"{_DATA}/sync"  # unless --sync-root names another place
+ROOTS = f"{_DATA}/roots"  # a link to each such place
+ORDERS = f"{_DATA}/orders"  # the ranks of the last start in each folder that is no job folder
 STAND_INS = f"{_DATA}/folders"  # launch folders that could not be made at their own paths
 HOMES = f"{_DATA}/homes"  # the homes that containers see
 LEASES = "/var/tmp/sshlaunch-gpus"  # shared by all users

@@ -8,7 +8,7 @@ import zlib
 from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
 from ..wire.copy import Piece, Problem
-from .tree import BLOCK
+from .tree import BLOCK, is_log
 
 if TYPE_CHECKING:
     from ..wire.copy import Batch, Wanted
@@ -21,30 +21,47 @@ class _Changed(Exception):
     pass
 
 
+class _Withheld(Exception):
+    pass
+
+
 def read_batches(
-    wanted: Iterable[Wanted], path_of: Callable[[str], str], takes_live_files: bool = False
+    wanted: Iterable[Wanted],
+    path_of: Callable[[str], str],
+    objection: Callable[[str, os.stat_result], str | None] = lambda name, info: None,
 ) -> Iterator[Batch]:
-    """With `takes_live_files`, a file that is written meanwhile goes as it was read."""
+    """`objection` may withhold a file that has changed since it was listed."""
+
+    def parts() -> Iterator[tuple[Piece, bytes] | Problem]:
+        for one in wanted:
+            try:
+                path = path_of(one.name)
+                yield from _read_as_listed(path, one) or _read(path, one, objection)
+            except _Changed:
+                yield Problem(one.name, "it keeps changing while it is read", is_temporary=True)
+            except _Withheld as why:
+                yield Problem(one.name, str(why))
+            except OSError as error:
+                yield Problem(one.name, f"cannot read it: {error.strerror}")
+
+    return in_batches(parts())
+
+
+def in_batches(parts: Iterable[tuple[Piece, bytes] | Problem]) -> Iterator[Batch]:
     pieces: list[Piece] = []
     problems: list[Problem] = []
     blocks: list[bytes] = []
     size = 0
-    for one in wanted:
-        try:
-            path = path_of(one.name)
-            for piece, block in _read_as_listed(path, one) or _read(path, one, takes_live_files):
-                pieces.append(piece)
-                blocks.append(block)
-                size += piece.length
-                if size >= BLOCK or len(pieces) >= MOST_PIECES:
-                    yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
-                    pieces, problems, blocks, size = [], [], [], 0
-        except _Changed:
-            problems.append(
-                Problem(one.name, "it keeps changing while it is read", is_temporary=True)
-            )
-        except OSError as error:
-            problems.append(Problem(one.name, f"cannot read it: {error.strerror}"))
+    for part in parts:
+        if isinstance(part, Problem):
+            problems.append(part)
+            continue
+        pieces.append(part[0])
+        blocks.append(part[1])
+        size += part[0].length
+        if size >= BLOCK or len(pieces) >= MOST_PIECES:
+            yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
+            pieces, problems, blocks, size = [], [], [], 0
     if pieces or problems:
         yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
 
@@ -64,7 +81,9 @@ def _read_as_listed(path: str, wanted: Wanted) -> list[tuple[Piece, bytes]] | No
     return None
 
 
-def _read(path: str, wanted: Wanted, may_change: bool) -> Iterator[tuple[Piece, bytes]]:
+def _read(
+    path: str, wanted: Wanted, objection: Callable[[str, os.stat_result], str | None]
+) -> Iterator[tuple[Piece, bytes]]:
     """Yield the file's pieces. If the file has changed, raise _Changed before the last piece."""
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may have become a pipe
     try:
@@ -72,7 +91,10 @@ def _read(path: str, wanted: Wanted, may_change: bool) -> Iterator[tuple[Piece, 
         name, size, mtime = wanted.name, info.st_size, info.st_mtime_ns
         if not stat.S_ISREG(info.st_mode):
             raise _Changed
-        kept = wanted.kept if (size, mtime) == (wanted.size, wanted.mtime) else 0
+        is_as_listed = (size, mtime) == (wanted.size, wanted.mtime)
+        if not is_as_listed and (why := objection(name, info)):
+            raise _Withheld(why)
+        kept = wanted.kept if is_as_listed else 0
         offset = crc = 0
         while True:
             is_kept = offset < kept
@@ -86,10 +108,10 @@ def _read(path: str, wanted: Wanted, may_change: bool) -> Iterator[tuple[Piece, 
                 if len(block) != length:
                     raise _Changed
             is_last = offset + length == size
-            if is_last and not may_change:
-                after = os.fstat(fd)
-                has_grown = after.st_size > size and _is_log(name)
-                if (after.st_size, after.st_mtime_ns) != (size, mtime) and not has_grown:
+            if is_last and ((after := os.fstat(fd)).st_size, after.st_mtime_ns) != (size, mtime):
+                # A log that was written anew meanwhile would arrive as a mix of two versions.
+                has_grown = is_log(name) and after.st_size >= size and checksum(fd, 0, size) == crc
+                if not has_grown:
                     raise _Changed
             yield Piece(name, info.st_mode, size, mtime, offset, length, is_kept, crc), block
             if is_last:
@@ -97,11 +119,6 @@ def _read(path: str, wanted: Wanted, may_change: bool) -> Iterator[tuple[Piece, 
             offset += length
     finally:
         os.close(fd)
-
-
-def _is_log(name: str) -> bool:
-    """Whether the file may be copied while it grows. Half a checkpoint would be useless."""
-    return name.endswith((".log", ".out", ".err", ".jsonl", ".csv")) or ".tfevents." in name
 
 
 def checksum(fd: int, offset: int, length: int, crc: int = 0) -> int:

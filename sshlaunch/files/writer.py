@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Callable
 
 from ..wire.copy import Problem
 from ..wire.errors import DiskFull
-from .disk import OURS, remove_tree, short_name
+from .disk import OURS, lack_of_room, remove_tree, short_name
 from .reader import checksum
 from .tree import BLOCK
 from .unnamed import UnnamedFiles
@@ -25,14 +25,14 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Writer:
-    """`may_place` is called just before a rename, which would replace a file of that name.
+    """`objection` may refuse a rename, which would replace a file. It gets the name and the draft.
 
     `on_placed` gets the last piece, with the file's CRC-32, and the file's stat if that is known.
     """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.may_place: Callable[[str], bool] = lambda name: True
+        self.objection: Callable[[str, str], str | None] = lambda name, draft: None
         self.on_placed: Callable[[Piece, os.stat_result | None], object] = lambda piece, info: None
         self._unnamed = UnnamedFiles(folder)
         self._own = f"/{OURS}{os.urandom(4).hex()}"  # the temporary name for small files
@@ -124,8 +124,8 @@ class Writer:
             pass
         fd, self._fd = self._fd, -1
         os.close(fd)  # NFS may report a full disk only now
-        if not self.may_place(name):
-            return Problem(name, "it was changed here while the copy ran")
+        if why := self.objection(name, self._draft):
+            return Problem(name, why)
         try:
             os.replace(self._draft, f"{self.folder}/{name}")
         except FileNotFoundError:
@@ -158,10 +158,8 @@ class Writer:
 
     def _require_room(self, name: str, draft: str, size: int) -> None:
         """Check the free space first: a full disk could make a running job lose its checkpoint."""
-        disk = os.statvfs(os.path.dirname(draft))
-        free = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
-        if disk.f_blocks and size > free:
-            raise self._full(name, f"it needs {-(-size >> 20):,} MiB, and {free >> 20:,} are free")
+        if lack := lack_of_room(os.path.dirname(draft), size):
+            raise self._full(name, lack)
 
     def _full(self, name: str, why: str) -> DiskFull:
         return DiskFull(

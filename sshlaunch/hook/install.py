@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from ..files import editable
 from .joining import fall_back_on_own_copy, join_job, own_rank
 from .process import claimed_by_ancestor, has_claimed, quietly
 
@@ -22,6 +23,7 @@ def install(warm: list[str], path: list[str]) -> Callable[[], None] | None:
 
     Return what this process has to do once it has that path again.
     """
+    quietly(editable.redirect, path)
     if "_SSHLAUNCH_PARENT" in os.environ:
         sys.meta_path.insert(0, _ImportWatcher())
         from ..warm.node.parent import serve

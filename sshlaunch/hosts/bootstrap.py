@@ -76,14 +76,14 @@ _TREE = Path(PACKAGE)
 _BUNDLE, _HOOK = "sshlaunch_node", "sshlaunch_hook"
 _NODE_FILES = ("wire/*", "files/*", "node/**/*")
 _HOOK_FILES = (
-    "hook/*",
+    *("hook/*", "files/__init__", "files/editable"),
     *(f"wire/{name}" for name in ("__init__", "errors", "frames", "link", "local", "hook")),
 )
 _WARM_FILES = (
     *("warm/__init__", "warm/forking", "warm/node/*"),
-    *("wire/warm", "files/__init__", "files/proc"),
+    *("wire/warm", "files/proc"),
 )
-_LAUNCHER_ONLY = ("wire/status", "wire/control")
+_LAUNCHER_ONLY = ("wire/status", "wire/control", "files/pulled")
 
 
 def opening(pythons: Iterable[str]) -> bytes:

@@ -44,7 +44,7 @@ class Connection(Link):
         self._pipe: Pipe | None = None
         self._banner: bytes | None = b""  # what the login has printed; None once Python runs
         self._early: list[bytes] = []
-        self._ahead: tuple[Request[Any], asyncio.Future[Any]] | None = None
+        self._ahead: list[tuple[Request[Any], asyncio.Future[Any]]] = []
         self._timer: asyncio.TimerHandle | None = None
 
     async def open(
@@ -70,14 +70,14 @@ class Connection(Link):
 
     def call(self, request: Request[R]) -> asyncio.Future[R]:
         """Send the request at once. Calls arrive in the order in which they were made."""
-        if self._ahead and self._ahead[0] == request:
-            answer, self._ahead = self._ahead[1], None
-            return answer
+        for position, (sent, _) in enumerate(self._ahead):
+            if sent == request:
+                return self._ahead.pop(position)[1]
         return ask(self, request)
 
     def call_ahead(self, request: Request[Any]) -> None:
         """Send a request now, for a later `call` with an equal one."""
-        self._ahead = request, self.call(request)
+        self._ahead.append((request, ask(self, request)))
 
     def ping(self) -> asyncio.Future[Clock]:
         return self.call(Ping(patience=self._patience, collected=self.collected()))

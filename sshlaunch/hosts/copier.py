@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from sshlaunch.files.reader import read_batches
@@ -57,20 +57,33 @@ async def copy(
     return {name: problem.why for name, problem in failed.items()}
 
 
-def read_here(path_of: Callable[[str], str], *, takes_live_files: bool = False) -> Source:
+def read_here(path_of: Callable[[str], str]) -> Source:
+    return source_of(lambda wanted: read_batches(wanted, path_of))
+
+
+def source_of(make_batches: Callable[[Sequence[Wanted]], Iterator[Batch]]) -> Source:
     async def read(wanted: Sequence[Wanted]) -> AsyncGenerator[Batch, None]:
-        batches = read_batches(wanted, path_of, takes_live_files)
+        batches = make_batches(wanted)
         while batch := await in_thread(lambda: next(batches, None)):
             yield batch
 
     return read
 
 
-def read_from(link: Connection, folder: str, name_there: Callable[[str], str] = str) -> Source:
+def read_from(
+    link: Connection,
+    folder: str,
+    name_there: Callable[[str], str] = str,
+    *,
+    only_as_listed: bool = False,
+) -> Source:
     async def read(wanted: Sequence[Wanted]) -> AsyncGenerator[Batch, None]:
         ours = {name_there(one.name): one.name for one in wanted}
         theirs = [one._replace(name=name_there(one.name)) for one in wanted]
-        reads = (Read(folder=folder, wanted=page) for page in pages(theirs))
+        reads = (
+            Read(folder=folder, wanted=page, only_as_listed=only_as_listed)
+            for page in pages(theirs)
+        )
         async for batch in answers(link, reads, then=Read(folder=folder, wanted=[])):
             if not (batch["pieces"] or batch["problems"]):
                 return

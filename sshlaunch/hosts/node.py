@@ -16,6 +16,7 @@ from sshlaunch.diagnose.stacks import NodeStacks, format_stacks
 from sshlaunch.hosts.connection import Connection
 from sshlaunch.notice import Notice, fold_by_text
 from sshlaunch.output.entries import Chunk, Entry, gap, notice_entry
+from sshlaunch.plan.jobfolder import Standing
 from sshlaunch.plan.model import NodePlan, Plan
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import format_size
@@ -24,7 +25,6 @@ from sshlaunch.wire.errors import LaunchError, LoginRefused, Refused, Unreachabl
 from sshlaunch.wire.frames import DEBUGGER
 from sshlaunch.wire.job import Drained, HoldOutput, ReadStacks, StatusChanged, Steer, Steering
 from sshlaunch.wire.link import Request
-from sshlaunch.wire.prepare import Survey
 from sshlaunch.wire.session import Join, Mark, MarksChanged
 from sshlaunch.wire.status import Epoch, Marks, Stack, Status
 
@@ -53,6 +53,7 @@ class Context:
     epoch: Epoch | None = None  # None if this coordinator only watches
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     on_marks: Callable[[Marks], None] = lambda marks: None
+    standing: Callable[[str], Standing] = lambda job: "unsure"  # of other jobs, by their records
     held: bool = False
     nodes: weakref.WeakSet[Node] = field(default_factory=weakref.WeakSet)
 
@@ -149,7 +150,7 @@ class Node:
         )
 
     async def connect(
-        self, op: Literal["create", "attach"], marks: Marks, ahead: Survey | None = None
+        self, op: Literal["create", "attach"], marks: Marks, ahead: Iterable[Request[Any]] = ()
     ) -> None:
         """Connect. The old connection stays until the new one works, since it may recover."""
         context, spec = self._context, self._context.spec
@@ -165,8 +166,8 @@ class Node:
                 orphan_timeout=spec.orphan_timeout,
             )
         )
-        if ahead:
-            connection.call_ahead(ahead)
+        for request in ahead:
+            connection.call_ahead(request)
         dial = functools.partial(context.dialer.open, self.host)
         pythons, patience = spec.agent_pythons(self.host), spec.ssh.connect_timeout
         try:

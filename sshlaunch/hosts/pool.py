@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from sshlaunch.hosts.node import Context, Node, combine
 from sshlaunch.notice import Notice, Say, count, fold_by_text
 from sshlaunch.spec.model import Host
 from sshlaunch.spec.ranges import fold_names
-from sshlaunch.tasks import TaskOwner
+from sshlaunch.tasks import TaskOwner, join
 from sshlaunch.wire.errors import LaunchError
-from sshlaunch.wire.prepare import Survey
+from sshlaunch.wire.link import Request
 from sshlaunch.wire.status import Marks
 
 REMARK_AFTER = 5.0
@@ -26,9 +28,9 @@ class Pool:
         job_id: str,
         attempt: int,
         say: Say,
-        ahead: Callable[[Host], Survey | None] = lambda host: None,
+        ahead: Callable[[Node], Iterable[Request[Any]]] = lambda node: (),
     ) -> None:
-        """`ahead` returns a request to send to a host without waiting for the host's hello."""
+        """`ahead` returns the requests to send to a host without waiting for the host's hello."""
         self._ahead = ahead
         self.nodes = [
             Node(context, host, f"{job_id}.{attempt}.{os.urandom(4).hex()}") for host in hosts
@@ -49,10 +51,31 @@ class Pool:
         for task in self._tasks.values():
             task.add_done_callback(lambda _: self._progress.set())
 
-    async def take(self, number: int) -> list[Node]:
-        """Return the next working nodes: first the preferred ones, then others as they connect."""
+    @property
+    def connected(self) -> list[Node]:
+        return list(self._connected)
+
+    @contextlib.contextmanager
+    def naming_the_slow(self) -> Iterator[None]:
         remark = asyncio.get_running_loop().call_later(REMARK_AFTER, self._name_the_slow)
         try:
+            yield
+        finally:
+            remark.cancel()
+
+    async def connection_to(self, node: Node) -> None:
+        """Wait for this host's login, and raise its error if it fails."""
+        await join(self._tasks[node])
+        self.require([node])
+
+    def require(self, nodes: Iterable[Node]) -> None:
+        """Raise an error if one of these nodes has failed."""
+        if failures := [(node.name, self._failed[node]) for node in nodes if node in self._failed]:
+            raise combine(failures)
+
+    async def take(self, number: int) -> list[Node]:
+        """Return the next working nodes: first the preferred ones, then others as they connect."""
+        with self.naming_the_slow():
             while True:
                 self._progress.clear()
                 self._owner.check()
@@ -63,17 +86,16 @@ class Pool:
                 if len(self._connected) + len(self._failed) == len(self.nodes):
                     raise self._shortage()
                 await self._progress.wait()
-        finally:
-            remark.cancel()
 
     async def take_the_rest(self) -> list[Node]:
         await asyncio.wait(self._tasks.values())
         return await self.take(len(self._ready()))
 
     def pass_over(self, node: Node, error: LaunchError) -> None:
-        """Give up on a node that was taken but turned out not to work."""
-        self._connected.remove(node)
-        self._failed[node] = error
+        """Give up on a node that has turned out not to work."""
+        if node in self._connected:
+            self._connected.remove(node)
+            self._failed[node] = error
 
     async def keep_only(self, chosen: list[Node]) -> None:
         """Disconnect from all nodes except the chosen ones."""
@@ -110,7 +132,7 @@ class Pool:
 
     async def _connect(self, node: Node) -> None:
         try:
-            await node.connect("create", self._marks, self._ahead(node.host))
+            await node.connect("create", self._marks, self._ahead(node))
             self._connected.append(node)
         except LaunchError as error:
             self._failed[node] = error

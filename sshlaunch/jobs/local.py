@@ -17,7 +17,7 @@ from sshlaunch.hosts.node import Context
 from sshlaunch.hosts.session import allow_descriptors
 from sshlaunch.jobs.backfill import backfill, fetch_missed
 from sshlaunch.jobs.control import serve_control
-from sshlaunch.jobs.record import unlock
+from sshlaunch.jobs.record import standing, unlock
 from sshlaunch.jobs.writer import RecordWriter
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import TaskOwner
@@ -54,7 +54,7 @@ class LocalCoordinator(Coordinator):
         self._ports = ports
         allow_descriptors(len(spec.hosts))
         dialer = dialer_for_launch(spec) if role == "launcher" else plain_dialer(spec)
-        context = Context(spec, dialer, recorder.emit)
+        context = Context(spec, dialer, recorder.emit, standing=standing)
         super().__init__(context, role, recorder)
         work = self._attend(recorder, lock) if isinstance(recorder, RecordWriter) else self.run()
         self.task = asyncio.create_task(work)

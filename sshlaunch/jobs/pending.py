@@ -3,6 +3,7 @@
     jobs/ID      a submitted job that has not ended
     on-end/ID    a job whose --on-end has not run
     code/BATCH   what --sync kept at `submit`
+    holds/BATCH  the job folders that a `submit` holds on the nodes. This one is not empty
     unsaved/ID   a job of a `submit` that has not yet stored all its jobs
     varying/NAME a variable that has had different values in the queued jobs
 
@@ -63,4 +64,4 @@ def has_daemon() -> bool:
 
 
 def may_need_daemon() -> bool:
-    return not has_daemon() and any(map(listed, ("jobs", "on-end", "code")))
+    return not has_daemon() and any(map(listed, ("jobs", "on-end", "code", "holds")))

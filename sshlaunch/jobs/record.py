@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import glob
 import json
 import os
 import re
@@ -16,10 +17,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.files.disk import lock_or_close, read_json, write_atomically, write_json
+from sshlaunch.files.disk import (
+    lock_or_close,
+    make_private,
+    read_json,
+    write_atomically,
+    write_json,
+)
 from sshlaunch.output.entries import Chunk
 from sshlaunch.output.journal import JournalReader
 from sshlaunch.paths import control_socket, record_path, state_path
+from sshlaunch.plan.jobfolder import Standing
 from sshlaunch.plan.manifest import Manifest, NewerFormat
 from sshlaunch.wire import errors
 from sshlaunch.wire.errors import InputError, LaunchError, Refused
@@ -75,7 +83,9 @@ class Record:
 
     @classmethod
     def all(cls) -> list[Record]:
-        return [cls(file.parent.name) for file in Path(state_path()).glob("jobs/*/job.json")]
+        return [
+            cls(os.path.dirname(one)) for one in glob.glob("*/job.json", root_dir=record_path())
+        ]
 
     def has_result(self) -> bool:
         with contextlib.suppress(InputError):
@@ -97,8 +107,7 @@ class Record:
         return False
 
     def make_folder(self) -> None:
-        for folder in (self.folder.parents[1], self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private(str(self.folder))
 
     def try_lock(self) -> int | None:
         """Take the write lock, which ends with its holder. Return None if it is taken."""
@@ -203,6 +212,18 @@ class Record:
         if not stored.outcome and stored.state != "queued":
             with contextlib.suppress(OSError):
                 write_atomically(str(self._reserve), bytes(len(content) + RESERVE_BYTES))
+
+
+def standing(job_id: str) -> Standing:
+    """Say what this machine knows of whether a job has ended."""
+    record = Record(job_id)
+    try:
+        stored = record.load()
+    except InputError:
+        return "unsure" if record.folder.exists() else "unknown"
+    if stored.outcome or record.verdict():
+        return "ended"
+    return "going" if stored.state == "queued" or record.is_attended() else "unsure"
 
 
 def unlock(lock: int | None) -> None:

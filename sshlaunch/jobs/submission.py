@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sshlaunch.diagnose.model import Outcome
@@ -32,6 +31,7 @@ class Submitted(NamedTuple):
     batch: str  # the sweep's id, or that of the only job
     jobs: list[str]
     notices: list[Notice]
+    spec: JobSpec
 
 
 def enqueue(spec: JobSpec, variants: Sequence[Variant]) -> Submitted:
@@ -39,13 +39,17 @@ def enqueue(spec: JobSpec, variants: Sequence[Variant]) -> Submitted:
     jobs = _new_ids(len(variants) + 1)
     batch = jobs.pop() if variants[0].values else jobs[0]
     del jobs[len(variants) :]
-    queued = Queued(batch, machine_name(), (), spec.command.argv, spec.name)
+    queued = Queued(batch, machine_name(), (), spec.command.argv, spec.name, time.time())
     spec = replace(spec, detach=True, wait=False, sweep=(), queued=queued)
     shared, now = spec_to_json(spec, values=False), time.time()
 
     def save(position: int) -> None:
-        command, name, values = variants[position]
-        own = {"command": asdict(command), "name": name}
+        command, name, values, continues = variants[position]
+        own = {
+            "command": asdict(command),
+            "name": name,
+            "continues": continues and asdict(continues),
+        }
         own["queued"] = {**shared["queued"], "values": values}
         manifest = Manifest(jobs[position], now + position * 1e-6, {**shared, **own})
         Record(manifest.id).save(Stored(manifest, "queued"))
@@ -68,7 +72,7 @@ def enqueue(spec: JobSpec, variants: Sequence[Variant]) -> Submitted:
     except LaunchError as error:
         error.message = f"nothing was queued: {error.message}"
         raise
-    return Submitted(batch, jobs, notices)
+    return Submitted(batch, jobs, notices, spec)
 
 
 def withdraw(job_ids: Sequence[str], outcome: Outcome) -> tuple[set[str], list[Notice]]:
@@ -114,14 +118,13 @@ def _new_ids(number: int) -> list[str]:
 
 
 def _freeze_code(spec: JobSpec, batch: str) -> list[Notice]:
-    from sshlaunch.coordinator.prepare.snapshot import snapshot_folder, take_snapshot
-    from sshlaunch.coordinator.prepare.sync import scan_for, scan_remarks
+    from sshlaunch.coordinator.prepare.snapshot import snapshot_folder
+    from sshlaunch.coordinator.prepare.sync import scan_remarks, take_snapshot
 
-    tree = scan_for(spec)
-    take_snapshot(Path(spec.origin.folder), tree, batch)
-    copies = [path for path in snapshot_folder(batch).rglob("*") if not path.is_symlink()]
-    _in_threads(flush_to_disk, [str(path) for path in copies])
-    return scan_remarks(tree)
+    snapshot = take_snapshot(spec)
+    snapshot.keep_for(batch)
+    _in_threads(flush_to_disk, [str(path) for path in snapshot_folder(batch).rglob("*")])
+    return scan_remarks(snapshot.tree)
 
 
 def _in_threads(work: Callable[[T], object], items: Sequence[T]) -> list[object]:

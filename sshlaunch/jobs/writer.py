@@ -20,7 +20,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from sshlaunch.coordinator.lifecycle.run import Recorder
-from sshlaunch.coordinator.prepare.order import Order, remember_order
+from sshlaunch.coordinator.prepare.order import remember_order
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.jobs.record import Record, Stored, cannot_store
 from sshlaunch.notice import Notice, count
@@ -32,6 +32,7 @@ from sshlaunch.plan import describe
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import settle
+from sshlaunch.wire.folder import Order
 from sshlaunch.wire.status import JobState
 
 T = TypeVar("T")
@@ -150,8 +151,8 @@ class RecordWriter(Recorder):
         if error := await self._call(lambda: self._unsaved):
             raise cannot_store(error)
 
-    async def note_order(self, spec: JobSpec, order: Order) -> Order | None:
-        return await self._call(lambda: remember_order(spec, order))
+    def note_order(self, spec: JobSpec, folder: str | None, order: Order) -> None:
+        self._queue.put(lambda: remember_order(spec, folder, order))
 
     async def kept(self, plan: Plan) -> list[int] | None:
         """How much of each node's output the journal has. None if it never had this attempt."""

@@ -6,11 +6,11 @@ import os
 import re
 
 from ..wire.errors import Refused
+from .folder.place import folder_around
 from .rejections import refuse_encoding, windows_line_ends
 from .settings import read_settings
 
 FALLBACK_PYTHONS = ("python3", "python", "/opt/conda/bin/python")
-SYNC_MARKER = "/sshlaunch/sync/"  # is part of the path of every synced copy
 FIND_TORCH = "import importlib.util as u; print(u.find_spec('torch').origin)"
 
 
@@ -86,7 +86,7 @@ def find_entry(name: str, workdir: str) -> str:
     path = os.path.join(workdir, name)
     if not os.path.isfile(path):
         hint = "copy this folder to the nodes with --sync"
-        if SYNC_MARKER in workdir:
+        if folder_around(workdir):
             hint = "see whether .gitignore or .sshlaunchignore leaves it out"
         text = f"{os.path.normpath(path)} does not exist"
         raise Refused(text, f"check the name, or {hint}", about="missing command")

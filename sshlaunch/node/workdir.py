@@ -11,7 +11,7 @@ _made: list[str] = []  # the folders that this process has made, parents first
 
 def find_workdir(candidates: list[str], to_make: list[str]) -> str:
     """Return the first candidate that exists, or else the first of `to_make` that can be made."""
-    paths = [_absolute(one) for one in candidates]
+    paths = [absolute(one) for one in candidates]
     for path in paths:
         if os.path.isdir(path):
             if not os.access(path, os.X_OK):
@@ -21,7 +21,7 @@ def find_workdir(candidates: list[str], to_make: list[str]) -> str:
                     about="closed folder",
                 )
             return path
-    for path in map(_absolute, to_make):
+    for path in map(absolute, to_make):
         if _make(path):
             return path
     raise Refused(
@@ -56,7 +56,7 @@ def _working_folder(pid: str) -> str | None:
         return None
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     return os.path.normpath(os.path.join(os.path.expanduser("~"), os.path.expanduser(path)))
 
 

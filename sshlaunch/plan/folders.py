@@ -47,6 +47,12 @@ def folders_to_make(spec: JobSpec, host: Host) -> list[str]:
     return at_home or [path, STAND_INS + path]
 
 
+def project_paths(spec: JobSpec) -> list[str]:
+    """Return the paths at which a node may have the launch folder itself."""
+    forms = (spec.origin.folder, os.path.realpath(spec.origin.folder))
+    return list(dict.fromkeys(path for one in forms for path in _here_or_at_home(spec, one)))
+
+
 def _here_or_at_home(spec: JobSpec, path: str) -> list[str]:
     """A node's home may have another path than the launcher's."""
     inside = relative(path, spec.origin.home)

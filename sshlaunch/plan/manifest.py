@@ -44,6 +44,12 @@ class Manifest:
         return str((self.spec.get("queued") or {}).get("batch", self.id))
 
     @property
+    def series(self) -> str:
+        """The id of the first job that this one continues, or else its own."""
+        earlier = self.spec.get("continues") or {}
+        return str(earlier.get("series") or self.spec.get("in_job") or self.id)
+
+    @property
     def sweep(self) -> str | None:
         return None if self.batch == self.id else self.batch
 

@@ -134,6 +134,9 @@ class History:
     # empty unless the job has spares.
     folders: Sequence[int] = ()
     replaced: Sequence[Replacement] = ()
+    job_folder: str | None = None  # its name
+    is_shared: bool = False  # the nodes share the folder; or the only one does, with the launcher
+    order_time: float | None = None  # as in `Order.time`. None if the job's order is not noted
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -36,12 +36,16 @@ class Shortfall:
 
 
 def place_job(
-    job_id: str, hosts: Sequence[tuple[Demand, Inventory]], wanted: int
+    job_id: str, hosts: Sequence[tuple[Demand, Inventory]], wanted: int, needed: Sequence[int] = ()
 ) -> dict[int, Grant | Shortfall]:
-    """Try the hosts in order, or in gpack's order, until `wanted` fit. Keys index `hosts`."""
+    """Try the hosts in order, or in gpack's order, until `wanted` fit. Keys index `hosts`.
+
+    The `needed` hosts come first, and no other takes the place of one that does not fit.
+    """
     order = list(range(len(hosts)))
     if any(demand.request and demand.request.gpack for demand, _ in hosts):
         order.sort(key=lambda position: packing(hosts[position][1]), reverse=True)
+    order.sort(key=lambda position: position not in needed)
     machines: dict[str, list[int]] = {}
     for position in order:
         machines.setdefault(hosts[position][1].machine_key, []).append(position)
@@ -59,7 +63,7 @@ def place_job(
         results[position] = result = place(demand, inventory, earlier, min(rivals, wanted))
         if isinstance(result, Grant):
             own[position] = as_holder(job_id, demand, result)
-            wanted -= 1
+        wanted -= position in own or position in needed
     return results
 
 

@@ -22,10 +22,12 @@ from sshlaunch.jobs.submission import end_unstarted
 from sshlaunch.notice import Notice, count
 from sshlaunch.paths import code_stamp
 from sshlaunch.queue.attend import Returned, Turn, attend
+from sshlaunch.queue.holds import release_folders
 from sshlaunch.queue.hosts import Hosts
 from sshlaunch.queue.schedule import Start, schedule
 from sshlaunch.queue.submissions import Submission, varying_names
 from sshlaunch.spec.injob import on_hosts_of
+from sshlaunch.spec.model import Continued
 from sshlaunch.ssh import caller
 from sshlaunch.tasks import TaskOwner, in_thread
 from sshlaunch.wire.control import Description, Orders
@@ -48,6 +50,7 @@ class Manager:
         self._ends: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._latest_env: Mapping[str, str] = dict(os.environ)
         self._launching: dict[str, float] = {}  # job -> when its launch began
+        self._releasing: set[str] = set()  # batches whose holds on job folders are being ended
         self._scanning = asyncio.Lock()
         self._endings = asyncio.Semaphore(MOST_ENDINGS)
         self._unsettled: set[asyncio.Task[None]] = set()  # tasks that a scan request waits for
@@ -55,7 +58,7 @@ class Manager:
 
     @property
     def is_empty(self) -> bool:
-        return not self._jobs
+        return not (self._jobs or self._releasing)
 
     def note_caller(self, env: Mapping[str, str]) -> None:
         """Note a new command's variables, and retry logins, since the user may have fixed one."""
@@ -105,6 +108,7 @@ class Manager:
                 self._hosts.serve(self._submissions.values())
                 self._settle(self._tasks.start(self._admit(new)))
             await self._remove_unused_code()
+            await self._release_folders()
         self._changed.set()
 
     async def until_settled(self) -> None:
@@ -127,7 +131,7 @@ class Manager:
             if one is None or job.has_ended:
                 self._settle(self._start(self._end(job.id), one))
             elif job.hosts is None:
-                one.batch.waiting[job.id] = job.name
+                one.add(job.id, job.name, job.continues)
             else:
                 hosts = [n for n, host in enumerate(one.spec.hosts) if host.host in job.hosts]
                 start = one.batch.started[job.id] = Start(job.id, job.name, 0, hosts, [])
@@ -148,6 +152,13 @@ class Manager:
                 shutil.rmtree(snapshot_folder(batch), ignore_errors=True)
 
         await in_thread(remove)
+
+    async def _release_folders(self) -> None:
+        held = set(await in_thread(lambda: pending.listed("holds")))
+        self._releasing &= held
+        for batch in held - self._releasing - self._submissions.keys():
+            self._releasing.add(batch)
+            self._start(release_folders(batch), None)
 
     # Turns.
 
@@ -285,6 +296,7 @@ class _Found(NamedTuple):
     spec: dict[str, Any] | None = None  # from the batch's first job; None for a job of `run`
     hosts: set[str] | None = None  # None until the job has had its turn
     has_ended: bool = True
+    continues: Continued | None = None
 
 
 def _read_pending(known: set[str]) -> tuple[set[str], list[_Found]]:
@@ -305,7 +317,10 @@ def _read_pending(known: set[str]) -> tuple[set[str], list[_Found]]:
         )
         hosts = {node.host for node in plan.nodes} if plan else None
         name, has_ended = manifest.name or "", bool(stored.outcome)
-        found.append(_Found(manifest.created, job, manifest.batch, name, spec, hosts, has_ended))
+        continues = manifest.read_spec().continues if manifest.spec.get("continues") else None
+        found.append(
+            _Found(manifest.created, job, manifest.batch, name, spec, hosts, has_ended, continues)
+        )
     return listed, sorted(found, key=lambda job: job[:2])
 
 

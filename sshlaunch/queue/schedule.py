@@ -48,6 +48,8 @@ class Batch:
     shape: Hashable  # equal for batches that ask the same of the same hosts
     waiting: dict[str, str]  # ids and names, in order
     started: dict[str, Start] = field(default_factory=dict)  # jobs stay here until they end
+    # For a job that must go where an earlier one's outputs are: its positions in the host list.
+    only_on: dict[str, frozenset[int]] = field(default_factory=dict)
     hold: str | None = None  # a reason, set by the caller, why the batch gets no place in the queue
     ticket: int | None = None
     reason: str = ""  # why its first job waits
@@ -98,7 +100,10 @@ class _Scheduler:
             ticket, job, batch = heapq.heappop(self._line)
             claim = Holder(job, name=batch.waiting[job], ticket=ticket, waits=True)
             # A job that asks for the same as an earlier waiting job has nothing more to claim.
-            verdict = self._waits.get(batch.shape) or self._consider(batch, claim)
+            shape = batch.shape, batch.only_on.get(job)
+            verdict = self._waits.get(shape) or self._consider(batch, claim)
+            if verdict.chosen is None:
+                claim, verdict = self._later_job_that_fits(batch, claim, verdict)
             if verdict.chosen is not None and len(self._round.starts) < most_starts:
                 self._start(batch, claim, verdict)
                 continue
@@ -109,9 +114,24 @@ class _Scheduler:
                 if login not in claimed:
                     self._count_in(login, claim)
             if verdict.chosen is None:
-                self._waits[batch.shape] = verdict._replace(claims=[])
+                self._waits[shape] = verdict._replace(claims=[])
             batch.reason = self._explain(claim, verdict)
         return self._round
+
+    def _later_job_that_fits(
+        self, batch: Batch, claim: Holder, verdict: _Verdict
+    ) -> tuple[Holder, _Verdict]:
+        """A job that waits for certain hosts holds up no job of its sweep that needs others."""
+        needed = batch.only_on.get(claim.job, frozenset())
+        tried = {needed}
+        for job, name in batch.waiting.items() if needed else ():
+            if (hosts := batch.only_on.get(job, frozenset())) not in tried:
+                tried.add(hosts)
+                other = replace(claim, job=job, name=name)
+                found = self._consider(batch, other)
+                if found.chosen and needed.isdisjoint(found.chosen):
+                    return other, found
+        return claim, verdict
 
     def _line_up(self, batch: Batch) -> None:
         hold = batch.waiting and (batch.hold or self._limit_reached(batch))
@@ -154,7 +174,11 @@ class _Scheduler:
 
     def _consider(self, batch: Batch, claim: Holder) -> _Verdict:
         spec, wanted = batch.spec, _nodes(batch.spec)
-        states = {one: self._hosts[batch.logins[one]] for one in self._open_hosts(batch)}
+        allowed = batch.only_on.get(claim.job, range(len(spec.hosts)))
+        open_hosts = [one for one in self._open_hosts(batch) if one in allowed]
+        if len(open_hosts) < wanted:
+            return _Verdict([], [], None, "waits for the hosts that have its outputs")
+        states = {one: self._hosts[batch.logins[one]] for one in open_hosts}
         problems = {
             position: state.problem or ""
             for position, state in states.items()

@@ -13,7 +13,7 @@ from sshlaunch.jobs.queue_link import how_to_supply
 from sshlaunch.queue.schedule import Batch, Start
 from sshlaunch.queue.watcher import LOCKED_OUT_SECONDS
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
-from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.model import Continued, JobSpec
 from sshlaunch.wire.control import Orders
 from sshlaunch.wire.errors import LaunchError, LoginRefused, NoRoom, Refused, Unreachable
 
@@ -40,6 +40,7 @@ class Submission:
         self.is_admitted = False  # its hosts have been looked at since it was submitted
         self.failure: LaunchError | None = None  # the last launch's error, if it delays the next
         self.refusal: str | None = None  # the last refusal by a host, except for lack of room
+        self._continues: dict[str, Continued | None] = {}  # by job
         self._due = 0.0
         self._tries: Counter[str] = Counter()
         self.set_spec(self.spec)
@@ -60,11 +61,27 @@ class Submission:
         shape: Hashable = hash((spec.hosts, way, asked, spec.has_setup, *seen))
         self.batch.spec, self.batch.logins = spec, logins
         self.batch.shape = self.id if self.is_sweep else shape
+        for job in self._continues:
+            self._keep_to_outputs(job)
+
+    def add(self, job: str, name: str, continues: Continued | None) -> None:
+        self.batch.waiting[job], self._continues[job] = name, continues
+        self._keep_to_outputs(job)
+
+    def _continued_by(self, job: str) -> Continued | None:
+        """All jobs with --in continue the same one, whose hosts we may only just have learned."""
+        return self.spec.continues if self.spec.in_job else self._continues.get(job)
+
+    def _keep_to_outputs(self, job: str) -> None:
+        if (earlier := self._continued_by(job)) and earlier.hosts:
+            hosts = enumerate(self.spec.hosts)
+            self.batch.only_on[job] = frozenset(n for n, one in hosts if one.login in earlier.hosts)
 
     def take_orders(self, orders: Orders) -> None:
         spec = spec_from_json(orders["spec"])
         if self.spec.in_job and not self.spec.awaits_place:  # we may have found the hosts by now
-            spec = replace(spec, hosts=self.spec.hosts, awaits_place=False)
+            found = self.spec
+            spec = replace(spec, hosts=found.hosts, awaits_place=False, continues=found.continues)
         self.set_spec(spec)
         self.lacking, self.env = orders["lacking"], orders["env"]
         self.batch.ticket = orders.get("ticket", self.batch.ticket)
@@ -93,10 +110,12 @@ class Submission:
 
         If the daemon is unsure whether a job fits, the job gets all its hosts and waits by itself.
         """
-        spec = replace(self.spec, keeps_order=self.spec.keeps_order and not self.is_sweep)
+        earlier = self._continued_by(start.job)
+        spec = replace(self.spec, continues=earlier)
         if start.is_unsure:
             return replace(spec, wait=True)
-        if self.is_sweep and spec.nnodes:
+        needs_some = earlier and earlier.writers and not earlier.hosts  # the launch finds out which
+        if self.is_sweep and spec.nnodes and not needs_some:
             hosts = tuple(spec.hosts[position] for position in sorted(start.hosts))
             if spec.max_restarts and spec.nnodes > 1:  # the other hosts are its spares
                 spares = (host for n, host in enumerate(spec.hosts) if n not in start.hosts)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from sshlaunch.coordinator.prepare.code import CodeCheck
 from sshlaunch.coordinator.prepare.container import showing_pulls
+from sshlaunch.coordinator.prepare.folder import look_request
 from sshlaunch.coordinator.prepare.start import order_to_run, spool_limit
 from sshlaunch.coordinator.prepare.survey import survey, survey_request
 from sshlaunch.hosts.dialers import dialer_for_launch
@@ -25,6 +26,7 @@ from sshlaunch.plan.differences import same_machines
 from sshlaunch.plan.environment import STALE, NodeVariables
 from sshlaunch.plan.folders import folders_to_make
 from sshlaunch.plan.images import about_images
+from sshlaunch.plan.jobfolder import overwritten
 from sshlaunch.plan.model import Facts, Interface, Share
 from sshlaunch.plan.network import Route
 from sshlaunch.remote.ending import Ending, ending_of
@@ -148,6 +150,9 @@ class Exec:
             if not self._connecting:
                 self.context.dialer.stop_prompting()
                 self.connected.set()
+        if spec.continues and spec.continues.folder:
+            looked = await node.agent.call(look_request(spec, node.host, spec.continues.folder))
+            enforce(overwritten(spec, looked["folders"]), spec.allow)
         request = survey_request(spec, node.host, code=self._code.request_for(node.host))
         request.to_make = folders_to_make(spec, node.host)
         try:

@@ -51,14 +51,18 @@ def collect(listings: Mapping[int, Sequence[Entry]], disks: Mapping[int, int]) -
 def look_alikes(versions: Versions) -> Iterator[Found]:
     """Yield the files that match in name and size, so that their contents must be compared."""
     for found in versions.values():
-        if len(found) > 1 and all(one.entry.is_file for one in found):
-            yield from found if len({one.entry.size for one in found}) == 1 else ()
+        first, *others = found
+        alike = [one for one in others if one.entry.is_file and one.entry.size == first.entry.size]
+        yield from [first, *alike] if alike and first.entry.is_file else ()
 
 
 def lay_out(
     versions: Versions, digests: Digests, labels: Sequence[str]
 ) -> tuple[list[tuple[str, Found]], list[str]]:
-    """Each file's place in the target folder, and the names under which the nodes differ."""
+    """Each file's place in the target folder, and the names under which the nodes differ.
+
+    The first node's version stays in place, so that its checkpoint is whole.
+    """
     folders: set[str] = set()
     for name in versions:
         while (name := name.rpartition("/")[0]) and name not in folders:
@@ -70,10 +74,13 @@ def lay_out(
             continue
         layout += [(name, one) for one in found if one.entry.is_folder][:1]
         others = [one for one in found if not one.entry.is_folder]
-        contents = {one.entry.link or digests.get((one.node, name), one.node) for one in others}
-        if len(contents) == 1 and others == found and name not in folders:
-            layout.append((name, others[0]))
-        elif others:
+        contents = {
+            one: one.entry.link or digests.get((one.node, name), one.node) for one in others
+        }
+        if others == found and name not in folders:
+            layout.append((name, found[0]))
+            others = [one for one in others if contents[one] != contents[found[0]]]
+        if others:
             clashes.append(name)
             layout += [(f"{labels[one.node]}/{name}", one) for one in others]
     return layout, clashes

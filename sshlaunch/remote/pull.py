@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from sshlaunch.files import tree
+from sshlaunch.files.tree import is_table
 from sshlaunch.files.writer import Writer
 from sshlaunch.hosts.connection import Connection
 from sshlaunch.hosts.copier import answers, copy, pages, read_from, write_here
@@ -22,24 +25,42 @@ from sshlaunch.remote.target import Target
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import in_thread
-from sshlaunch.wire.copy import Batch, Digest, Entry, ListFiles, Piece, Wanted
+from sshlaunch.wire.copy import UNFINISHED, Batch, Digest, Entry, ListFiles, Piece, Wanted
 from sshlaunch.wire.errors import DiskFull, InputError, LaunchError, Refused
 
+YEAR = 365 * 86400.0
 HERE = -1  # the launcher's number, when it claims the target folder
 
 Layout = list[tuple[str, Found]]
 
 
+@dataclass
+class _Notes:
+    """What a node has said of its files, beside listing them. `Listed` explains the fields."""
+
+    conflicts: dict[str, str] = field(default_factory=dict)
+    growing: set[str] = field(default_factory=set)
+    unfinished: set[str] = field(default_factory=set)
+    is_contested: bool = False
+
+
 class Pull:
     def __init__(
-        self, job: JobSpec, created: float, paths: Sequence[str], to: str, overwrite: bool, say: Say
+        self,
+        job: JobSpec,
+        jobs_since: Sequence[tuple[str, float, float]],
+        paths: Sequence[str],
+        to: str,
+        overwrite: bool,
+        say: Say,
     ) -> None:
         """`job` is the spec after placement, so each host has its working folder set."""
+        assert job.continues
         self.tallies = [Tally() for _ in job.hosts]
-        self._job, self._created, self._say = job, created, say
+        self._job, self._series, self._jobs_since, self._say = job, job.continues, jobs_since, say
         self._folders = [host.workdir or "" for host in job.hosts]
         self._paths = [_inside(path, self._folders) for path in paths]
-        self._target = Target(to, overwrite)
+        self._target = Target(to, overwrite, job.continues.series)
         self._sharing = SharingTest()
         self._busy = asyncio.Semaphore(BUSY_HOSTS)
         self._sessions: list[HostSession] = []
@@ -48,23 +69,27 @@ class Pull:
         self._digests: dict[tuple[int, str], str] = {}
         self._found: set[str] = set()
         self._has_entries = False
-        self._older = self._same = 0
+        self._older = self._later = self._same = 0
+        self._notes: dict[int, _Notes] = {}  # by node
         self._clashes: list[str] = []
         self._conflicts: list[str] = []
+        self._lost: dict[str, str] = {}  # outputs that a later job has replaced, and how
         self._outward: list[str] = []
         self._full: Refused | None = None
 
     async def run(self) -> tuple[int, list[Notice]]:
         """The exit status and the report."""
-        async with sessions_to(self._job, self._job.hosts, SILENCE_SECONDS) as self._sessions:
-            self._sessions[0].dialer.say = self._say
-            with self._sharing.claimed_here(self._target.folder, HERE):
-                await asyncio.gather(self._on_each(self._list), in_thread(self._target.load))
-            due = await self._choose(await self._merge())
-            try:
+        if not self._target.try_lock():
+            self._say(Notice("info", f"waiting for another pull into {self._target.folder}"))
+            while not self._target.try_lock():
+                await asyncio.sleep(0.1)
+        with contextlib.closing(self._target):
+            async with sessions_to(self._job, self._job.hosts, SILENCE_SECONDS) as self._sessions:
+                self._sessions[0].dialer.say = self._say
+                with self._sharing.claimed_here(self._target.folder, HERE):
+                    await asyncio.gather(self._on_each(self._list), in_thread(self._target.load))
+                due = await self._choose(await self._merge())
                 await self._on_each(lambda node, link: self._fetch(node, link, due.get(node, {})))
-            finally:
-                self._target.save()
         return self._report()
 
     async def _on_each(self, work: Callable[[int, Connection], Awaitable[None]]) -> None:
@@ -83,9 +108,22 @@ class Pull:
         first = await self._sharing.claim(link, folder, number)
         entries: dict[str, Entry] = {}  # paths may overlap
         problems = self.tallies[number].problems
-        age, marker = time.time() - self._created, self._sharing.marker
-        request = ListFiles(folder=folder, paths=self._paths, age=age, marker=marker)
+        now, notes = time.time(), _Notes()
+        request = ListFiles(
+            folder=folder,
+            paths=self._paths,
+            series=self._series.series,
+            age=now - self._series.began,
+            jobs=[
+                (job, now - start, max(now - end, -YEAR)) for job, start, end in self._jobs_since
+            ],
+            marker=self._sharing.marker,
+        )
         async for page in answers(link, [], then=request):
+            notes.conflicts.update(page["conflicts"])
+            notes.growing.update(page["growing"])
+            notes.unfinished.update(page["unfinished"])
+            notes.is_contested, self._later = page["is_contested"], max(self._later, page["later"])
             problems.update((name, why) for name, why, _ in page["problems"])
             for entry in map(Entry._make, page["entries"]):
                 if objection := merge.objection(entry):
@@ -99,7 +137,9 @@ class Pull:
                 break
         self._has_entries |= bool(entries)
         self._listings[number] = list(entries.values())
-        self._disks[number] = first
+        self._disks[number], self._notes[number] = first, notes
+        gone = notes.conflicts.keys() - entries.keys()
+        self._lost.update((name, notes.conflicts[name]) for name in gone)
 
     async def _merge(self) -> Layout:
         # Among equal files the first is used, so nodes that share the target folder go first.
@@ -116,7 +156,8 @@ class Pull:
     def _made_there(self, listings: dict[int, list[Entry]]) -> dict[int, list[Entry]]:
         """If the target is a node's own folder, drop from its listing what earlier pulls wrote."""
         for node in (node for node in listings if self._disks[node] == HERE):
-            listings[node] = [one for one in listings[node] if not self._target.is_pulled(one.name)]
+            is_pulled = self._target.pulled.is_unchanged
+            listings[node] = [one for one in listings[node] if not is_pulled(one.name)]
         return listings
 
     async def _ask_for_digests(self, of: Iterable[Found]) -> None:
@@ -147,7 +188,10 @@ class Pull:
                 except OSError as error:
                     self.tallies[found.node].problems[name] = f"cannot write it: {error.strerror}"
                     continue
-                if verdict == "write":
+                if verdict == "write" and self._may_be_another_nodes(name, found):
+                    why = "a node that may have written the file that is here has not answered"
+                    self.tallies[found.node].problems[name] = why
+                elif verdict == "write":
                     due.setdefault(found.node, {})[name] = found.entry
                 elif verdict == "compare":
                     alike.append((name, found))
@@ -174,12 +218,26 @@ class Pull:
             self.tallies[node].left = sum(entry.size for entry in chosen.values())
         return due
 
+    def _may_be_another_nodes(self, name: str, found: Found) -> bool:
+        """Whether the place belongs to a node of a lower rank, whose listing we lack."""
+        is_behind = any(node not in self._disks for node in range(found.node))
+        is_there = os.path.lexists(f"{self._target.folder}/{name}")
+        return is_behind and is_there and name == found.entry.name
+
     def _is_free(self, name: str, found: Found, taken: set[str]) -> bool:
         """Whether `Target.judge` must decide. If not, the file is counted or reported here."""
         node, entry = found
         path = f"{self._target.folder}/{name}"
-        if self._disks[node] == HERE and name == entry.name and os.path.lexists(path):
+        # On a shared disk, only the node that writes a file can tell.
+        notes = [self._notes[one] for one, disk in self._disks.items() if disk == self._disks[node]]
+        if is_table(name) and any(entry.name in one.growing for one in notes):
+            self._target.only_longer.add(name)
+        if why := self._notes[node].conflicts.get(entry.name):
+            self._lost[entry.name] = why
+        elif self._disks[node] == HERE and name == entry.name and os.path.lexists(path):
             self._same += not entry.is_folder
+        elif any(entry.name in one.unfinished for one in notes):
+            self.tallies[node].problems[entry.name] = UNFINISHED
         elif name in taken:
             self._conflicts.append(f"{name}: another node's file has taken that name")
         elif not (entry.is_file or entry.is_folder) and (
@@ -202,12 +260,12 @@ class Pull:
             del due[piece.name]
 
         def copied(batch: Batch) -> None:
-            target.save()
+            target.pulled.save()
             tally.add(batch)
             if self._full:
                 raise self._full
 
-        writer.may_place, writer.on_placed = target.is_as_judged, placed
+        writer.objection, writer.on_placed = target.objection, placed
         try:
             async with self._busy:
                 self._make_links(writer, tally, due)
@@ -217,7 +275,8 @@ class Pull:
                 ]
                 tally.left = sum(one.size for one in wanted)
                 if wanted and not self._full:
-                    source = read_from(link, self._folders[number], theirs.__getitem__)
+                    folder, is_strict = self._folders[number], self._notes[number].is_contested
+                    source = read_from(link, folder, theirs.__getitem__, only_as_listed=is_strict)
                     tally.problems |= await copy(wanted, source, write_here(writer), copied)
         except DiskFull as error:
             self._full = error
@@ -237,7 +296,7 @@ class Pull:
 
     def _report(self) -> tuple[int, list[Notice]]:
         names = [host.host for host in self._job.hosts]
-        report = [Notice("warning", *one) for one in self._job.warnings]
+        report = []
         if here := [names[node] for node, disk in self._disks.items() if disk == HERE]:
             report.append(
                 Notice("info", f"{fold_names(here)}: the job ran in the target folder itself")
@@ -254,19 +313,21 @@ class Pull:
             report.append(
                 Notice("info", text, "to get those too, name a PATH; a dot means the whole folder")
             )
+        if self._later:
+            report.append(Notice("info", f"left out {count(self._later, 'file')} of later jobs"))
         if self._clashes:
-            lead = "nodes have different files with the same name, so each is kept as HOST/NAME:"
-            stale = " (the local file with this name is from an earlier pull)"
-            clashes = [name + stale * self._target.is_pulled(name) for name in self._clashes]
-            report.append(Notice("warning", listing(lead, clashes, LINES_SHOWN)))
+            lead = "nodes differ in these files; the others' versions are kept as HOST/NAME:"
+            report.append(Notice("info", listing(lead, self._clashes, LINES_SHOWN)))
         if self._outward:
-            text = listing(
-                "left out links that lead out of the folder:", self._outward, LINES_SHOWN
-            )
-            report.append(
-                Notice("warning", text, "to copy a link's target, name the link as a PATH")
-            )
-        if error := self._target.save_error:
+            lead = "left out links that lead out of the folder, to nothing that the job wrote:"
+            hint = "to copy a link's target, name the link as a PATH"
+            report.append(Notice("info", listing(lead, self._outward, LINES_SHOWN), hint))
+        if self._lost:
+            lead = f"{count(len(self._lost), 'conflict')}; these files are no longer this job's:"
+            lines = [f"{name}: {why}" for name, why in self._lost.items()]
+            hint = "to get what is there now, pull the job that wrote it"
+            report.append(Notice("error", listing(lead, lines), hint))
+        if error := self._target.pulled.save_error:
             text = f"cannot record which files were pulled ({error.strerror})"
             report.append(
                 Notice("warning", f"{text}, so a later pull will not replace these files")

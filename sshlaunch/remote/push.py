@@ -32,6 +32,7 @@ class Sources:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self.problems: list[Problem] = []
+        self.live_links: list[str] = []  # links that stay as they are, and work here
         self._paths: dict[str, str] = {}  # name at the destination -> local path
         for path in paths:
             try:
@@ -52,7 +53,16 @@ class Sources:
 
     def scan(self) -> list[Entry]:
         roots = {"": self.lone_path} if self.is_lone_folder else self._paths
-        return [entry for name in roots for entry in walk(roots[name], name, self.problems)]
+        trees = {path: name for name, path in roots.items()}
+
+        def follows(path: str, name: str) -> bool:
+            """An absolute link to a folder may well be for a disk that the hosts have too."""
+            stays = os.path.isabs(os.readlink(path)) and os.path.isdir(path)
+            self.live_links += [name] * stays
+            return not stays
+
+        walks = (walk(path, name, self.problems, trees, follows) for name, path in roots.items())
+        return list(itertools.chain.from_iterable(walks))
 
     def path_of(self, name: str) -> str:
         if self.is_lone:
@@ -69,7 +79,9 @@ class Sources:
 
 
 class Push:
-    def __init__(self, spec: JobSpec, sources: Sequence[str], dest: str, say: Say) -> None:
+    def __init__(
+        self, spec: JobSpec, sources: Sequence[str], dest: str, overwrite: bool, say: Say
+    ) -> None:
         if not dest:
             raise InputError("DEST is empty", "if it came from a shell variable, that was unset")
         if dest.partition(":")[1] and any(dest.startswith(one.host + ":") for one in spec.hosts):
@@ -77,7 +89,7 @@ class Push:
                 f"DEST is a path, and {dest} names a host", "choose hosts with -w or -i"
             )
         self.tallies = [Tally() for _ in spec.hosts]
-        self._spec, self._dest, self._say = spec, dest, say
+        self._spec, self._dest, self._overwrite, self._say = spec, dest, overwrite, say
         self._sources = Sources(sources)
         self._sharing = SharingTest()
         self._busy = asyncio.Semaphore(BUSY_HOSTS)
@@ -195,7 +207,14 @@ class Push:
         for page in pages(entries):
             digests: dict[str, str] = {}
             while page:
-                needs = await link.call(Offer(folder=folder, entries=page, digests=digests))
+                offer = Offer(
+                    folder=folder,
+                    entries=page,
+                    digests=digests,
+                    live_links=self._sources.live_links,
+                    overwrite=self._overwrite,
+                )
+                needs = await link.call(offer)
                 _require_offered(needs, page)
                 wanted += map(Wanted._make, needs["wanted"])
                 tally.problems.update((name, why) for name, why, _ in needs["problems"])

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sshlaunch.files.locations import COPIES
 from sshlaunch.hosts.node import host_of
-from sshlaunch.hosts.session import sessions_to
+from sshlaunch.hosts.session import HostSession, sessions_to
 from sshlaunch.jobs import pending
 from sshlaunch.jobs.catalogue import Catalogue
+from sshlaunch.jobs.placed import folder_name
 from sshlaunch.jobs.record import Record
 from sshlaunch.notice import Notice, count, first_lines, fold_by_text, some_of
 from sshlaunch.plan.manifest import Manifest
+from sshlaunch.remote.folders import void_holds
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.tasks import in_thread
 from sshlaunch.wire.errors import LaunchError, Unreachable
+from sshlaunch.wire.folder import RemoveFolder
 from sshlaunch.wire.host import Forget
-
-_COPY = re.compile(rf".*{re.escape(COPIES.lstrip('~'))}/[^/]+")
 
 
 @dataclass
@@ -31,7 +30,7 @@ class _Visit:
     spec: JobSpec
     host: Host
     jobs: set[str] = field(default_factory=set)
-    copies: dict[str, set[str]] = field(default_factory=dict)  # copy -> the jobs that used it
+    folders: dict[str, RemoveFolder] = field(default_factory=dict)  # by name
 
 
 class Removal:
@@ -91,30 +90,32 @@ class Removal:
             self._doomed.pop(job, None)
 
     def _plan_visits(self) -> list[_Visit]:
-        others = {
-            (node.host, _copy_of(node.workdir)): job
-            for job, stored in self._catalogue.jobs.items()
-            if job not in self._doomed and stored.manifest.plan
-            for node in stored.manifest.plan.nodes
-        }
-        # Hosts may share a home, so a path that is in use on one host is kept on all hosts.
-        used = {copy: job for (_, copy), job in others.items() if copy}
+        staying = (
+            one.manifest for job, one in self._catalogue.jobs.items() if job not in self._doomed
+        )
+        # Hosts may share a home, so a folder that another job has had on one host counts on all.
+        used = {folder_name(one) for one in staying if one.plan} if self._with_outputs else set()
         visits: dict[object, _Visit] = {}
         for job, manifest in self._doomed.items():
-            spec = self._catalogue.handle(job).read_spec(manifest)
+            spec, name = self._catalogue.handle(job).read_spec(manifest), folder_name(manifest)
             for node in manifest.plan.nodes if manifest.plan else ():
-                copy, host = _copy_of(node.workdir), host_of(spec, node)
-                removes = self._with_outputs and copy and copy not in used
-                if not removes:
-                    why = f"job {used[copy]} also uses that copy" if copy in used else ""
-                    why = why if copy else "it is not a synced copy"
-                    self._outputs[node.host, node.workdir] = why if self._with_outputs else ""
+                removes = self._with_outputs and name and node.workdir
+                if node.workdir and not removes:
+                    why = "it is not a job folder" if self._with_outputs else ""
+                    self._outputs[node.host, node.workdir] = why
                 if removes or spec.detach or self._has_failed_to_leave(job):
                     key = (node.host, node.user, node.port, spec.local, spec.ssh)
-                    visit = visits.setdefault(key, _Visit(spec, host))
+                    visit = visits.setdefault(key, _Visit(spec, host_of(spec, node)))
                     visit.jobs.add(job)
-                    if removes and copy:
-                        visit.copies.setdefault(copy, set()).add(job)
+                    if removes and name:
+                        request = RemoveFolder(
+                            path=node.workdir,
+                            jobs=[],
+                            is_shared_with_unnoted=name in used,
+                            void_holds=[],
+                        )
+                        request = visit.folders.setdefault(name, request)
+                        request.jobs = [*(request.jobs or ()), job]
         return list(visits.values())
 
     def _has_failed_to_leave(self, job: str) -> bool:
@@ -123,30 +124,42 @@ class Removal:
         return outcome is None or bool(outcome.unreached) or outcome.state == "lost"
 
     async def _visit(self, visit: _Visit) -> tuple[str, LaunchError] | None:
-        name, request = visit.host.host, Forget(jobs=list(visit.jobs), copies=list(visit.copies))
+        name = visit.host.host
         try:
             async with sessions_to(visit.spec, [visit.host]) as (session,):
-                answer = await session.call(request)
+                answer = await session.call(Forget(jobs=list(visit.jobs)))
+                for request in visit.folders.values():
+                    await self._remove_outputs(session, request)
         except LaunchError as error:
             for job in visit.jobs if self._with_outputs else ():
                 self._doomed.pop(job, None)
             return name, error
         why = f"it still runs on {name}; `sshlaunch stop` ends it"
         self._keep(dict.fromkeys(answer["running"], why), is_error=True)
-        self._outputs |= {(name, copy): why for copy, why in answer["kept"].items()}
         return None
+
+    async def _remove_outputs(self, session: HostSession, request: RemoveFolder) -> None:
+        answer = await session.link.call(request)
+        if void := await in_thread(lambda: void_holds(answer["holds"])):
+            request.void_holds = void
+            answer = await session.link.call(request)
+        if answer["kept"]:
+            again = "; the job is kept, so that you can try again" * answer["may_pass"]
+            self._outputs[session.name, request.path] = answer["kept"] + again
+        for job in (request.jobs or ()) if answer["may_pass"] else ():
+            self._doomed.pop(job, None)
 
     def _tell_of_outputs(self) -> None:
         texts = (
             (host, f"{folder} ({why})" if why else folder)
             for (host, folder), why in self._outputs.items()
         )
-        if lines := first_lines(fold_by_text(texts)):
+        lines = first_lines(fold_by_text(texts))
+        if lines and self._with_outputs:
+            hint = "`sshlaunch folders --remove NAME` removes a job folder with all that is in it"
+            self.notices.append(Notice("error", "\n  ".join(["outputs remain in:", *lines]), hint))
+            self.status = self.status or 1
+        elif lines:
             self.notices.append(
                 Notice("info", "\n  ".join(["outputs, if there are any, remain in:", *lines]))
             )
-
-
-def _copy_of(workdir: str) -> str | None:
-    found = _COPY.match(workdir)
-    return found[0] if found else None

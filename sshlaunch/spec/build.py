@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sshlaunch.spec.checks import CHECKS, enforce
+from sshlaunch.spec.checks import CHECKS, FOR_ONE_LAUNCH, enforce
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.hosts import selection
 from sshlaunch.spec.hosts.hostlist import parse_hosts, read_hostfile, without_defaults
@@ -35,7 +35,8 @@ _HOST_SOURCES = [option for option in RUN_OPTIONS if option.names == "hosts"]
 _OWN_FIELDS = [option for option in SUBMIT_OPTIONS if option not in SSH_OPTIONS]
 _HOST_FLAGS = [flag for option in _HOST_SOURCES for flag in option.flags]
 # Each option that a host list's `defaults` can set too, with its name there.
-_SETTINGS = {"ssh_port": "port", **{key: key for key in ("user", "python", "workdir", "setup")}}
+_SETTINGS = {key: key for key in ("user", "python", "workdir", "setup", "sync_root")}
+_SETTINGS["ssh_port"] = "port"
 
 
 def _no_jobs(wanted: str) -> JobSpec:
@@ -120,8 +121,9 @@ def build_viewer_spec(options: Mapping[str, object]) -> JobSpec:
 def change_options(spec: JobSpec, options: Mapping[str, object]) -> JobSpec:
     """Return a stored job with `options` applied, for `rerun`. Variables are not handled here."""
     given = gather_options(options)
-    fields = {"quiet": False, "forward": (), **_read_fields(given, _OWN_FIELDS)}
-    fields["allow"] = tuple(dict.fromkeys([*spec.allow, *fields.get("allow", ())]))
+    fields = {"quiet": False, "fresh": False, "forward": (), **_read_fields(given, _OWN_FIELDS)}
+    lasting = [check for check in spec.allow if check not in FOR_ONE_LAUNCH]
+    fields["allow"] = tuple(dict.fromkeys([*lasting, *fields.get("allow", ())]))
     typed = [f"env.{name}" for name in spec.environment.named]
     if any(option.key in given for option in _HOST_SOURCES):
         if spec.in_job:
@@ -134,7 +136,7 @@ def change_options(spec: JobSpec, options: Mapping[str, object]) -> JobSpec:
         fields |= {"hosts": hosts, "local": "local" in given, "environment": environment}
     else:
         fields["hosts"] = _hosts(given, spec.hosts, typed)
-    if spec.in_job and (clash := next((k for k in ("sync", "workdir") if k in given), None)):
+    if spec.in_job and (clash := next((k for k in ("fresh", "workdir") if k in given), None)):
         raise given[clash].error(f"the job runs --in {spec.in_job}, in that job's folder")
     fields["keeps_order"] = spec.keeps_order and "rank_order" not in given
     spec = replace(spec, ssh=replace(spec.ssh, **_read_fields(given, SSH_OPTIONS)), **fields)
@@ -237,6 +239,11 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
             f"{spec.nnodes} nodes are asked for, but the list has {len(spec.hosts)}{filtered}",
             "list more hosts, or ask for fewer",
         )
+    if spec.sync and spec.in_job and not (spec.continues and spec.continues.folder):
+        raise given["sync"].error(
+            f"job {spec.in_job} ran without --sync, so it has no job folder",
+            "send new files there with `sshlaunch push --in JOB FILE ./`",
+        )
     request, ranks = spec.gpu, spec.nproc_per_node
     if not isinstance(request, str) and request.rank_each and ranks not in (None, request.num):
         raise given["gpu"].error(
@@ -270,6 +277,8 @@ def _aim_at_copy(spec: JobSpec) -> JobSpec:
             raise InputError(f"--sync copies {root}, which does not hold the workdir {path}", hint)
         return path and inside(path)
 
+    if spec.in_job:  # each host has its folder already
+        return spec
     start = workdir(spec.workdir)
     entry, *arguments = spec.command.argv
     if spec.command.kind != "text" and os.path.isabs(entry) and inside(entry):

@@ -29,6 +29,9 @@ CHECKS = {
     "env-secret": "send it all the same",
     "dead-link": "send the link as it is",
     "no-git": "send what the ignore files leave",
+    "left-outputs": "go on without them",
+    "overwritten": "go on with what is there",
+    "queued-job": "take the folder from another machine's queued job",
     "unmounted": "run without it",
     "port-taken": "forward to that server",
     "gpu-list": "let it see all GPUs",
@@ -40,6 +43,8 @@ CHECKS = {
     "unsaved-files": "let them go",
     "lost-output": "accept the loss",
 }
+# These are about what a folder held at one moment, so `rerun` does not allow them again.
+FOR_ONE_LAUNCH = ("left-outputs", "overwritten", "queued-job")
 
 
 class Objection(NamedTuple):

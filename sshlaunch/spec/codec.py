@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from sshlaunch.spec.model import (
     Command,
+    Continued,
     Environment,
     GpuRequest,
     Host,
@@ -20,7 +21,7 @@ from sshlaunch.spec.model import (
 )
 
 _Model = TypeVar(
-    "_Model", Command, Environment, GpuRequest, Host, JobSpec, Origin, Queued, SshOptions
+    "_Model", Command, Continued, Environment, GpuRequest, Host, JobSpec, Origin, Queued, SshOptions
 )
 # The fields whose values are secrets.
 _VARIABLES = ("env", "explicit", "forwarded", "this_machine", "unsent")
@@ -51,6 +52,7 @@ def spec_from_json(data: Mapping[str, Any]) -> JobSpec:
             "mount": [Mount(*one) for one in data.get("mount", ())],
             "sweep": [(name, tuple(values)) for name, values in data.get("sweep", ())],
             "queued": queued,
+            "continues": data.get("continues") and _decode(Continued, data["continues"]),
             "warnings": [InputWarning(*one) for one in data.get("warnings", ())],
         },
     )

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.model import Continued, Host, JobSpec
 from sshlaunch.spec.options.jobfile import Options
 from sshlaunch.wire.errors import InputError
 
@@ -15,16 +15,24 @@ from sshlaunch.wire.errors import InputError
 def without_overruled(given: Options) -> Options:
     """Drop a job file's folder and node options, which --in overrides. Refuse real conflicts."""
     source = given["in"]
-    placing = ("sync", "workdir", "rank_order", "nnodes", "include", "exclude", "master_addr")
+    placing = (
+        "sync",
+        "fresh",
+        "workdir",
+        "rank_order",
+        "nnodes",
+        "include",
+        "exclude",
+        "master_addr",
+    )
     kept = {
         key: value
         for key, value in given.items()
         if source.file or not (value.file and key in placing)
     }
-    if "sync" in kept and kept["sync"].flag():
-        raise kept["sync"].error(
-            f"cannot be used with {source.label}, which runs in that job's folder as it is",
-            "send new files there with `sshlaunch push --in JOB FILE ./`",
+    if "fresh" in kept and kept["fresh"].flag():
+        raise kept["fresh"].error(
+            f"cannot be used with {source.label}", "leave out one: they ask for different folders"
         )
     if "rank_order" in kept:
         raise kept["rank_order"].error(
@@ -53,7 +61,8 @@ def inherit(spec: JobSpec, earlier: JobSpec, ssh: Mapping[str, Any]) -> JobSpec:
         spec,
         in_job=earlier.in_job,
         awaits_place=earlier.awaits_place,
-        warnings=spec.warnings + earlier.warnings,
+        continues=_on_first_hosts(earlier.continues, spec.hosts, spec.nnodes),
+        sync_root=earlier.sync_root,
         hosts=tuple(map(settle, spec.hosts)),
         local=earlier.local,
         rank_order="hostfile",
@@ -81,4 +90,17 @@ def on_hosts_of(spec: JobSpec, placed: JobSpec) -> JobSpec:
             )
     if len(hosts) < (spec.nnodes or 1):
         raise InputError(f"job {spec.in_job} ran on too few of the hosts that this job asks for")
-    return replace(spec, hosts=tuple(hosts), awaits_place=False)
+    continues = _on_first_hosts(placed.continues, hosts, spec.nnodes)
+    return replace(spec, hosts=tuple(hosts), awaits_place=False, continues=continues)
+
+
+def _on_first_hosts(
+    earlier: Continued | None, hosts: Sequence[Host], nnodes: int | None
+) -> Continued | None:
+    """A job on fewer of the hosts needs the outputs of only as many, from rank 0 on."""
+    if earlier is None or not earlier.logins:
+        return earlier
+    logins = tuple(host.login for host in hosts[:nnodes])
+    writers = tuple(range(len(logins))) if earlier.writers else ()
+    only = logins if earlier.hosts else ()
+    return replace(earlier, logins=logins, writers=writers, hosts=only)

@@ -37,12 +37,17 @@ class Host:
     python: str | None = None
     workdir: str | None = None
     setup: str | None = None
+    sync_root: str | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     aliases: tuple[str, ...] = ()  # its name and groups in an Ansible inventory
     unread: tuple[str, ...] = ()  # that inventory's settings for reaching it, which we ignore
     unread_keys: tuple[str, ...] = ()  # the same for keys and passwords
     # The settings that came from `defaults`, which a flag overrides. A variable is `env.NAME`.
     defaulted: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def login(self) -> str:
+        return f"{self.user or ''}@{self.host}:{self.port or ''}"
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,20 @@ class Queued:
     values: tuple[tuple[str, str], ...]  # this job's values of the sweep's parameters
     command: tuple[str, ...]  # the command and the name still have their placeholders
     name: str | None
+    time: float = 0.0  # of the `submit`
+
+
+@dataclass(frozen=True)
+class Continued:
+    """The job whose folder a `rerun` or a job with --in takes over. Hosts are named by login."""
+
+    job: str
+    series: str  # the id of the first job that these continue
+    began: float  # when that one was launched
+    folder: str | None  # the name of its job folder, if it has one
+    logins: tuple[str, ...] = ()  # by rank
+    writers: tuple[int, ...] = ()  # the ranks whose hosts have outputs, or may have
+    hosts: tuple[str, ...] = ()  # if not empty, the queue gives the job only these
 
 
 @dataclass(frozen=True)
@@ -150,6 +169,7 @@ class JobSpec:
     local: bool = False  # the hosts are embedded servers, named local0, local1, ...
     in_job: str | None = None  # the id of the job whose hosts and folder these are
     awaits_place: bool = False  # `in_job` has not started, so these are only its possible hosts
+    continues: Continued | None = None
     nnodes: int | None = None
     nproc_per_node: int | None = None
 
@@ -169,6 +189,8 @@ class JobSpec:
     python: str | None = None
     setup: str | None = None
     sync: bool = False
+    sync_root: str | None = None
+    fresh: bool = False
 
     image: str | None = None
     runtime: Literal["docker", "podman", "apptainer"] | None = None

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from .link import Done, Request, TypedDict
 
+UNFINISHED = "it is still being written; pull again when it is whole"
+
 
 class Entry(NamedTuple):
     name: str
@@ -93,6 +95,8 @@ class Offer(Request[Needs]):
     folder: str
     entries: list[Entry]
     digests: dict[str, str]
+    live_links: list[str]  # absolute links whose targets exist on the launcher
+    overwrite: bool
 
 
 class Written(TypedDict):
@@ -109,8 +113,13 @@ class Write(Request[Written]):
 class Listed(TypedDict):
     entries: list[Entry]
     found: list[str]  # the requested paths that exist
-    older: int
+    older: int  # how many files were there before the job
+    later: int  # how many only later jobs have made
+    is_contested: bool  # another job runs there, so a file that changes now is not the job's
     problems: list[Problem]
+    conflicts: dict[str, str]  # name -> what a later job has done to it
+    growing: list[str]  # logs that are open for writing
+    unfinished: list[str]  # other files that are
 
 
 class ListFiles(Request[Listed]):
@@ -118,7 +127,10 @@ class ListFiles(Request[Listed]):
 
     folder: str
     paths: list[str]
-    age: float  # the job's age. Outside a synced copy, older files are not the job's output
+    series: str
+    age: float  # of its first job. Outside a job folder, older files are not its outputs
+    # Each job that has run there since, with the ages of its start and end. Its own have no name.
+    jobs: list[tuple[str, float, float]]
     marker: str  # a subfolder that has this marker is the destination of the copy
 
 
@@ -136,3 +148,4 @@ class Read(Request[Batch]):
 
     folder: str
     wanted: list[Wanted]  # files to read after the files that were requested earlier
+    only_as_listed: bool = False

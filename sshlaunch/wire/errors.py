@@ -50,6 +50,10 @@ class NoRoom(Refused):
     """The job would fit if other jobs left."""
 
 
+class FolderBusy(NoRoom):
+    """Another job has the job folder."""
+
+
 class DiskFull(Refused):
     """A copy has no room for a file."""
 
@@ -86,9 +90,21 @@ def revive(described: Mapping[str, Any]) -> LaunchError:
     return _KINDS.get(fields.pop("kind"), LaunchError)(**fields)
 
 
+ROOM_HINT = (
+    "put job folders on another volume with --sync-root DIR, or make room: `sshlaunch folders`"
+    " shows what takes it"
+)
+
+
 def ignored_hint(name: str) -> str:
     """Return the hint for a setup or a job that fails on a path that --sync left out."""
+    if name == ".git":
+        return (
+            "--sync leaves out .git, so git does not work in the job's folder. Give the job what it"
+            " needs from git, as in -x GIT_COMMIT=$(git rev-parse HEAD)"
+        )
     return (
         f"--sync left out {name}, since it is ignored or holds a secret. To send it, add the line"
-        f" !{name} to .sshlaunchignore"
+        f" !{name} to .sshlaunchignore. For large data, copy it once with `sshlaunch push {name}"
+        " DIR/`, and give the job that path"
     )

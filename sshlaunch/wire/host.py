@@ -53,12 +53,10 @@ class ReadOverview(Request[NodeOverview]):
 
 class Forgotten(TypedDict):
     running: list[str]  # the jobs that are still running here
-    kept: dict[str, str]  # a copy -> why it was not removed
 
 
 class Forget(Request[Forgotten]):
     jobs: list[str]
-    copies: list[str]  # synced copies to remove
 
 
 class Terminate(Request[Done]):

@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Sequence
 
+    from .folder import Run
     from .status import Epoch, Result, Stack, Status, Stop
 
 
@@ -58,12 +59,19 @@ class Start(Request[Done]):
     hook: bool = False
     warm: Warm | None = None
     hang_timeout: float | None = None
-    has_spares: bool = False  # the job has spare nodes, and a restart may use them
+    run: Run | None = None
+    watches_writes: bool = False  # the node reports when the job first writes in its folder
     detached: bool = False
     link: PeerLink | None = None
     neighbours: Sequence[tuple[int, str, int]] = ()  # a node's rank, address, and a port to try
     restart_data: str | None = None  # what a new coordinator needs. It is kept only in memory
     manifest: str | None = None  # in hex, for the job's record on the node
+
+
+class NoteWriters(Request[Done]):
+    """Tells a node which others have outputs, since one that is lost later cannot be asked."""
+
+    writers: list[int]
 
 
 class StatusChanged(Request[Done]):

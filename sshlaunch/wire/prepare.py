@@ -7,6 +7,7 @@ from .session import Clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .folder import Looked  # noqa: F401
     from .status import Objection
 
 
@@ -111,12 +112,23 @@ class Survey(Request[SurveyFacts]):
     addr: str | None
     loopback_only: bool
     logind: bool
+    job: str | None  # None for work that keeps no other code out of a job folder, such as `exec`
+    is_restart: bool
     may_restart: bool
+    has_hook: bool
     links: list[str]  # symbolic links in the copy whose targets exist on the launcher
     code: CodeRequest | None
     counts_devices: bool
     ports: list[int]  # the ports that --forward leads to
     holds_port: bool  # any node may turn out to be rank 0, so each holds a master port
+
+
+class LookAtWorkdir(Request["Looked"]):
+    """Asks what the node remembers of a folder that is no job folder."""
+
+    workdirs: list[str]
+    seeks_outputs: bool  # that may take a search of the whole folder
+    age: float | None  # if set, all that is younger than this counts as an output
 
 
 class EnterContainer(Request[JobFacts]):

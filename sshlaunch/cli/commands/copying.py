@@ -10,7 +10,7 @@ from typing import NoReturn, Protocol
 
 from sshlaunch.cli.render.screen import leave, until_signal
 from sshlaunch.jobs.catalogue import read_catalogue
-from sshlaunch.jobs.placed import as_placed, find_placed, with_later_use
+from sshlaunch.jobs.placed import as_placed, find_placed, jobs_since
 from sshlaunch.notice import Notice, Say
 from sshlaunch.output.terminal import LiveRows, Outlet, for_terminal
 from sshlaunch.remote.tally import Tally, describe_progress
@@ -35,8 +35,9 @@ def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:
         raise InputError("push needs a SOURCE and a DEST", "for example: sshlaunch push data ./")
 
     async def begin(say: Say) -> Copy:
-        spec = build_spec({**options, "command": ["true"]}, find_placed, PUSH_OPTIONS)
-        return Push(spec, paths[:-1], paths[-1], say)
+        of_hosts = {key: options[key] for key in options.keys() - {"overwrite"}}
+        spec = build_spec({**of_hosts, "command": ["true"]}, find_placed, PUSH_OPTIONS)
+        return Push(spec, paths[:-1], paths[-1], "overwrite" in options, say)
 
     _carry_out(begin, "quiet" in options)
 
@@ -54,8 +55,8 @@ def pull(options: Mapping[str, object], words: Sequence[str]) -> NoReturn:
         catalogue = await read_catalogue(of_hosts, job)
         handle = await catalogue.open(job)
         manifest = (await handle.load()).manifest
-        placed = with_later_use(as_placed(manifest, handle.read_spec(manifest)), catalogue)
-        return Pull(placed, manifest.created, paths, to, overwrite, say)
+        placed = as_placed(manifest, handle.read_spec(manifest))
+        return Pull(placed, jobs_since(manifest, catalogue), paths, to, overwrite, say)
 
     _carry_out(begin, "quiet" in options)
 

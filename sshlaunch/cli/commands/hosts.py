@@ -46,6 +46,7 @@ def _describe(host: Host) -> dict[str, object]:
         "python": host.python,
         "workdir": host.workdir,
         "setup": host.setup,
+        "sync_root": host.sync_root,
         "env": list(host.env),  # names only
     }
 
@@ -64,6 +65,7 @@ def _cells(host: Host) -> dict[str, str]:
         "python": host.python or "",
         "workdir": host.workdir or "",
         "setup": host.setup or "",
+        "sync root": host.sync_root or "",
         "env": " ".join(host.env),
         "alias and groups": " ".join(host.aliases),
     }

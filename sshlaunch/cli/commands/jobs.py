@@ -120,7 +120,7 @@ def rm(
         ),
     ] = None,
     outputs: Annotated[
-        bool, typer.Option("--outputs", help="Also remove their synced copies, with the outputs.")
+        bool, typer.Option("--outputs", help="Also remove what they alone made in job folders.")
     ] = False,
 ) -> None:
     """Forget jobs that have ended, here and on the nodes."""

@@ -13,7 +13,7 @@ from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.diagnose.symptoms import is_communication_error
 from sshlaunch.jobs.launching import Launched, launch_job
-from sshlaunch.jobs.record import new_job_id
+from sshlaunch.jobs.record import new_job_id, standing
 from sshlaunch.notice import Notice
 from sshlaunch.output.printer import Printer, View
 from sshlaunch.output.terminal import for_terminal
@@ -122,5 +122,6 @@ async def _dry_run(spec: JobSpec) -> int:
     from sshlaunch.coordinator.prepare.steps import dry_run
 
     printer = Printer(View(quiet=spec.quiet))
-    printer.stdout.write([for_terminal(await dry_run(spec, new_job_id(), printer.tell) + "\n")])
+    plan = await dry_run(spec, new_job_id(), printer.tell, standing=standing)
+    printer.stdout.write([for_terminal(plan + "\n")])
     return 0

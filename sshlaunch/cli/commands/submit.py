@@ -12,17 +12,18 @@ from sshlaunch.cli.render.screen import leave, until_signal
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.catalogue import Catalogue
-from sshlaunch.jobs.placed import find_placed
+from sshlaunch.jobs.placed import continued, find_placed
 from sshlaunch.jobs.record import Record, new_job_id
 from sshlaunch.jobs.submission import enqueue
 from sshlaunch.notice import Notice, count
 from sshlaunch.output.terminal import Outlet, for_terminal
 from sshlaunch.plan.manifest import Manifest
+from sshlaunch.queue.holds import find_outputs, hold_folders
 from sshlaunch.queue.precheck import precheck
 from sshlaunch.spec import again
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.injob import on_hosts_of
-from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.model import Continued, JobSpec
 from sshlaunch.spec.options import sweep
 from sshlaunch.spec.options.sweep import Variant
 from sshlaunch.wire.errors import InputError
@@ -30,7 +31,8 @@ from sshlaunch.wire.errors import InputError
 
 def submit(options: Mapping[str, object]) -> NoReturn:
     spec = build_spec(options, lambda job: find_placed(job, may_be_queued=True))
-    _queue(note_unsent_input(spec), sweep.variants(spec))
+    variants = [one._replace(continues=spec.continues) for one in sweep.variants(spec)]
+    _queue(note_unsent_input(spec), variants)
 
 
 def rerun(wanted: str, options: Mapping[str, object]) -> NoReturn:
@@ -58,7 +60,7 @@ def rerun(wanted: str, options: Mapping[str, object]) -> NoReturn:
     if "after" not in options and (gone := [job for job in spec.after if not catalogue.knows(job)]):
         _tell(spec, [Notice("info", f"not waiting for {', '.join(gone)}, which has been removed")])
         spec = replace(spec, after=tuple(job for job in spec.after if job not in gone))
-    variants = [_variant(one, name) for one in jobs]
+    variants = [_variant(one, name, spec) for one in jobs]
     if spec.queued and spec.queued.values:
         command = replace(spec.command, argv=spec.queued.command)
         spec = replace(spec, command=command, name=name or spec.queued.name)
@@ -68,10 +70,17 @@ def rerun(wanted: str, options: Mapping[str, object]) -> NoReturn:
     _queue(spec, variants)
 
 
-def _variant(manifest: Manifest, name: str | None) -> Variant:
-    spec = manifest.read_spec()
+def _variant(manifest: Manifest, name: str | None, again: JobSpec) -> Variant:
+    """`again` is the spec of the rerun."""
+    spec, earlier = manifest.read_spec(), continued(manifest)
     values = spec.queued.values if spec.queued else ()
-    return Variant(spec.command, sweep.fill_name(name, dict(values)) or spec.name, values)
+    # With --sync where there was none, or another --workdir, the job does not run where it ran.
+    is_same_place = again.sync == spec.sync and (spec.sync or again.workdir == spec.workdir)
+    is_continued = earlier.logins and is_same_place and not again.fresh
+    continues = again.continues if spec.in_job else earlier if is_continued else None
+    return Variant(
+        spec.command, sweep.fill_name(name, dict(values)) or spec.name, values, continues
+    )
 
 
 def _supply(jobs: list[Manifest], options: Mapping[str, object]) -> NoReturn:
@@ -101,6 +110,8 @@ def _queue(spec: JobSpec, variants: Sequence[Variant]) -> NoReturn:
             "let it read a file; for a port, use `sshlaunch attach JOB --forward PORT` later",
         )
     spec = _with_earlier_jobs(spec)
+    variants = _with_outputs_found(spec, variants)
+    spec = replace(spec, continues=variants[0].continues)
     first = replace(spec, command=variants[0].command, name=variants[0].name)
     if spec.dry_run:
         _dry_run(first, variants)
@@ -112,7 +123,11 @@ def _queue(spec: JobSpec, variants: Sequence[Variant]) -> NoReturn:
     if isinstance(environment, int):
         leave(128 + environment)
     spec = replace(spec, environment=environment)
-    batch, jobs, notices = enqueue(spec, variants)
+    batch, jobs, notices, spec = enqueue(spec, variants)
+    pairs = list(zip(jobs, variants, strict=True))
+    earlier = {job: one.continues for job, one in pairs if one.continues}
+    names = {job: one.name or job for job, one in pairs}
+    asyncio.run(hold_folders(spec, batch, earlier, names))
     if not (spec.sync or spec.in_job):
         text = "the job runs the files as they are at its start, so later edits will be picked up"
         notices.append(Notice("info", f"{text}; --sync keeps them as they are now"))
@@ -122,6 +137,17 @@ def _queue(spec: JobSpec, variants: Sequence[Variant]) -> NoReturn:
     text = f"queued; see `sshlaunch ps`, or `sshlaunch wait {batch}`. Note that {queue_link.LIMIT}"
     _tell(spec, [Notice("info", text)])
     _print_ids(jobs)
+
+
+def _with_outputs_found(spec: JobSpec, variants: Sequence[Variant]) -> Sequence[Variant]:
+    earlier = list(dict.fromkeys(one.continues for one in variants if one.continues))
+    if spec.awaits_place or not earlier:
+        return variants
+    found = asyncio.run(until_signal(find_outputs(spec, earlier)))
+    if isinstance(found, int):
+        leave(128 + found)
+    settled: dict[Continued | None, Continued] = dict(zip(earlier, found, strict=True))
+    return [one._replace(continues=settled.get(one.continues)) for one in variants]
 
 
 def _with_earlier_jobs(spec: JobSpec) -> JobSpec:

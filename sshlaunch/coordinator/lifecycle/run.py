@@ -12,7 +12,6 @@ from dataclasses import replace
 from sshlaunch.coordinator.lifecycle import model
 from sshlaunch.coordinator.lifecycle.decide import begin, decide
 from sshlaunch.coordinator.prepare import start
-from sshlaunch.coordinator.prepare.order import Order, login_of
 from sshlaunch.coordinator.prepare.spares import Restart, listed_now
 from sshlaunch.coordinator.prepare.steps import Prepared, prepare
 from sshlaunch.coordinator.prepare.waiting import Waiting, manner_of
@@ -23,13 +22,15 @@ from sshlaunch.notice import Notice
 from sshlaunch.output.entries import Entry, notice_entry
 from sshlaunch.plan import describe
 from sshlaunch.plan.build import input_node
+from sshlaunch.plan.jobfolder import wants_project_folder
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
 from sshlaunch.tasks import TaskOwner
 from sshlaunch.wire.errors import LaunchError, OtherVersion, Unreachable
-from sshlaunch.wire.job import Conclude, Input, Release
+from sshlaunch.wire.folder import Order
+from sshlaunch.wire.job import Conclude, Input, NoteWriters, Release
 from sshlaunch.wire.status import JobState, Result
 
 RUNNING_TICK, OTHER_TICK = 0.5, 0.1
@@ -72,9 +73,8 @@ class Recorder:
     async def require_record(self) -> None:
         """Wait for the disk, and refuse the job if its record lacks the plan."""
 
-    async def note_order(self, spec: JobSpec, order: Order) -> Order | None:
-        """Remember the ranks for the job's folder, and return those of its last launch."""
-        return None
+    def note_order(self, spec: JobSpec, folder: str | None, order: Order) -> None:
+        """Remember the ranks for later launches from the same folder."""
 
 
 class Coordinator:
@@ -92,6 +92,7 @@ class Coordinator:
         self._nodes: list[Node] = []
         self._former: list[Node] = []  # the last attempt's nodes, kept until the next can be found
         self._listed: list[int] = []  # each node's index in the host list, in some attempt
+        self._order: Order | None = None  # as the nodes have last been told
         self._restart: Restart | None = None
         self._launch: asyncio.Task[None] | None = None
         self._prepared: tuple[Prepared, asyncio.Event] | None = None
@@ -193,7 +194,20 @@ class Coordinator:
         for node in self._nodes:
             if isinstance(node.problem, OtherVersion):  # the node is not lost, but we cannot steer
                 raise node.problem
+        self._share_writers()
         return model.Observed([node.report() for node in self._nodes])
+
+    def _share_writers(self) -> None:
+        """Tell all nodes which of them have outputs, for a later launch that finds one down."""
+        spec, plan = self._context.spec, self._manifest.plan
+        writers = (rank for node in self._nodes for rank in node.status.get("writers", ()))
+        order = start.order_of(self._manifest, plan, writers) if plan and self._nodes else None
+        if plan and order and order != self._order:
+            self._order = order
+            for node in self._nodes if order["writers"] else ():
+                node.order(NoteWriters(writers=order["writers"]))
+            if wants_project_folder(spec) or not spec.sync:
+                self._recorder.note_order(spec, plan.history.job_folder, order)
 
     def _post(self, event: model.Event) -> None:
         self._events.append(event)
@@ -274,28 +288,12 @@ class Coordinator:
         facts = prepared.members[0].facts
         python = f", with {facts.describe_python()}" * facts.uses_python
         self._say(Notice("info", f"rank 0 is on {master.host}, in {master.workdir}{python}"))
-        spec, is_shared = self._context.spec, prepared.is_shared
+        spec = self._context.spec
         if spec.hang_timeout and spec.hook:
             self._say(
                 Notice("info", "--hang-timeout counts from the job's first collective or step")
             )
-        order = Order([login_of(node.host) for node in prepared.nodes], is_shared)
-
-        async def warn_if_moved() -> None:
-            earlier = await self._recorder.note_order(spec, order)
-            if earlier and earlier.master != master.host and not is_shared and plan.nodes[1:]:
-                text = (
-                    f"rank 0 was on {earlier.master} last time and this folder is not shared, so a"
-                    f" checkpoint may be there, not on {master.host}"
-                )
-                self._say(
-                    Notice("warning", text, "keep rank 0 in one place with --rank-order hostfile")
-                )
-
-        # A job of a sweep, or one in another job's folder, is not a run of the launch folder.
-        is_apart = self.is_trial or spec.in_job or self._manifest.sweep
-        # The disk gets to this after the plan.
-        stored = self._awaited.start(self._recorder.flush() if is_apart else warn_if_moved())
+        stored = self._awaited.start(self._recorder.flush())
         await asyncio.wait([stored], timeout=None if spec.detach else PATIENCE_FOR_RECORD)
         if spec.detach:
             await self._recorder.require_record()

@@ -75,7 +75,7 @@ class CodeCheck:
                 text = f"lacks {some_of(lacking)}, which git tracks and this machine has"
                 hosts.setdefault(text, []).append(host.host)
         fix = "send your code with --sync"
-        if self._spec.in_job or self._request is ONLY_USED:  # neither --in nor exec takes --sync
+        if self._spec.in_job or self._request is ONLY_USED:  # such a job, or exec, takes no --sync
             fix = "send your code with `sshlaunch push`"
         for text, names in hosts.items():
             yield Objection("other-code", f"{fold_names(names)} {text}", fix)

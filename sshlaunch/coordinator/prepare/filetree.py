@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections.abc import Collection, Iterator
@@ -9,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sshlaunch.coordinator.prepare.ignoring import OWN_RULES, Git, Scope
-from sshlaunch.files.copies import digest_of, digest_of_link
+from sshlaunch.files.digests import digest_of_link
 from sshlaunch.files.disk import OURS
+from sshlaunch.files.project import repository_of
 from sshlaunch.notice import some_of
 from sshlaunch.spec import secrets
 from sshlaunch.spec.checks import Objection
@@ -28,7 +30,7 @@ TRIM_HINT = "list what the job does not need in .sshlaunchignore"
 class Tree:
     """The result of a scan. All paths are relative to the scanned folder."""
 
-    files: dict[str, str] = field(default_factory=dict)  # path -> digest
+    files: dict[str, str] = field(default_factory=dict)  # path -> digest, which a snapshot adds
     folders: list[str] = field(default_factory=list)  # a job may need an empty folder
     folder_modes: dict[str, int] = field(default_factory=dict)
     targets: dict[str, str] = field(default_factory=dict)  # each symlink's target in the copy
@@ -38,11 +40,14 @@ class Tree:
     ignored_files: int = 0
     secrets: list[str] = field(default_factory=list)  # those that are ignored for what they hold
     objections: list[Objection] = field(default_factory=list)
+    pulled: list[str] = field(default_factory=list)  # files that are as `pull` has written them
+    has_git: bool = False
 
 
 def scan(root: Path, variable_files: Collection[Path] = ()) -> Tree:
     """`variable_files` are those from which the job gets variables through SSH."""
-    root, tree = root.resolve(), Tree()
+    root = root.resolve()
+    tree = Tree(has_git=repository_of(str(root)) is not None)
     try:
         sizes: dict[Path, int] = {}
         git = Git(tree.objections.append)
@@ -56,7 +61,7 @@ def scan(root: Path, variable_files: Collection[Path] = ()) -> Tree:
             if len(sizes) + len(tree.folders) > MAX_FILES:
                 raise InputError(f"--sync: {root} has more than {MAX_FILES:,} files", TRIM_HINT)
         _refuse_if_large(root, sizes)
-        tree.files = {str(path.relative_to(root)): digest_of(str(path)) for path in sizes}
+        tree.files = {str(path.relative_to(root)): "" for path in sizes}
         _settle_links(root, tree)
         return tree
     except OSError as error:
@@ -70,7 +75,7 @@ def _settle_links(root: Path, tree: Tree) -> None:
     copy cannot work.
     """
     outward, travelling = [], {".", *tree.files, *tree.folders}
-    for name in [name for name, digest in tree.files.items() if digest.startswith("l")]:
+    for name in [name for name in tree.files if os.path.islink(f"{root}/{name}")]:
         target, folder = os.readlink(root / name), os.path.dirname(name)
         if os.path.isabs(target):
             inside = os.path.relpath(os.path.realpath(target), root)
@@ -118,7 +123,8 @@ class _Walk:
             path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
             is_usable = is_folder or entry.is_symlink() or entry.is_file()
             is_never_sent = entry.name in NEVER or entry.name.startswith(OURS)
-            if is_never_sent or not is_usable or (is_folder and _is_environment(path)):
+            is_useless = is_folder and (_is_environment(path) or _has_only_bytecode(entry.path))
+            if is_never_sent or not is_usable or is_useless:
                 continue
             is_ignored = scope.ignores(path, is_folder)
             if not scope.sends(path, is_folder, is_ignored, self._git):
@@ -168,3 +174,16 @@ class _Walk:
 def _is_environment(folder: Path) -> bool:
     """A virtual environment does not work once it has been moved."""
     return os.path.exists(folder / "pyvenv.cfg")
+
+
+def _has_only_bytecode(folder: str) -> bool:
+    """git leaves such a folder of a deleted package, which Python would still import."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        found = False
+        for entry in entries:
+            is_folder = entry.is_dir(follow_symlinks=False)
+            if not (entry.name == "__pycache__" or (is_folder and _has_only_bytecode(entry.path))):
+                return False
+            found = True
+        return found
+    return False

@@ -1,63 +1,46 @@
-"""The order of the ranks in earlier launches from a folder.
+"""What the launcher remembers of the rank orders in a folder.
 
-Where nodes do not share the folder, each keeps its own shard of a checkpoint. A relaunch finds its
-shards only if every host has the rank that it had.
+The nodes keep them too, and their answers count. This is for a host that is down and was alone.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from sshlaunch.files.disk import read_json, write_json
 from sshlaunch.paths import orders_path
-from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.model import JobSpec
+from sshlaunch.wire.folder import Order
 
 MOST_ORDERS = 20  # kept for each folder; each order is for a different set of hosts
 
-
-class Order(NamedTuple):
-    logins: list[str]  # by rank
-    is_shared: bool  # whether those hosts shared the folder
-
-    @property
-    def master(self) -> str:
-        """The name of rank 0's host."""
-        return self.logins[0].rpartition("@")[2].rpartition(":")[0]
+# A row has the logins, and whether they shared the folder. Since format 2 it goes on with the name
+# of the job folder, if any, and the rest of the order.
+Row = list[Any]
 
 
-def login_of(host: Host) -> str:
-    return f"{host.user or ''}@{host.host}:{host.port or ''}"
+def remembered_orders(spec: JobSpec, folder: str | None) -> list[Order]:
+    """Return those that had one of the listed hosts. May block on a slow disk."""
+    listed, orders = {host.login for host in spec.hosts}, list[Order]()
+    for age, (logins, is_shared, *rest) in enumerate(_read(spec)):
+        order: Order = {"time": [-age, 0], "series": "", "logins": logins, "writers": []}
+        name, more = rest or (folder, order)
+        if name == folder and listed & set(logins) and not is_shared:
+            orders.append({**order, **more})
+    return orders
 
 
-def earlier_order(spec: JobSpec, wanted: int) -> Order | None:
-    """Return the order of the last launch on `wanted` of these hosts. May block on a slow disk."""
-    listed = Counter(map(login_of, spec.hosts))
-    fitting = (one for one in _read(spec) if Counter(one.logins) <= listed)
-    return next((one for one in fitting if len(one.logins) == wanted), None)
-
-
-def remember_order(spec: JobSpec, order: Order) -> Order | None:
-    """Store the order of a launch, and return that of the launch before it."""
-    known = _read(spec)
-    if known[:1] != [order]:
-        others = [one for one in known if sorted(one.logins) != sorted(order.logins)]
-        with contextlib.suppress(OSError):  # the record's writer reports a full disk
-            write_json(_file(spec), [order, *others][:MOST_ORDERS])
-    return known[0] if known else None
-
-
-def arrange(logins: Sequence[str], earlier: Sequence[str]) -> list[int]:
-    """Return each rank's index in `logins`. A new host takes the rank of a host that has left."""
-    indexes: dict[str, list[int]] = {}
-    for index, login in enumerate(logins):
-        indexes.setdefault(login, []).append(index)
-    kept = [indexes[login].pop(0) if indexes.get(login) else None for login in earlier]
-    new = iter(sorted(index for rest in indexes.values() for index in rest))
-    return [next(new) if index is None else index for index in kept]
+def remember_order(spec: JobSpec, folder: str | None, order: Order) -> None:
+    more = {key: value for key, value in order.items() if key != "logins"}
+    others = [
+        row
+        for row in _read(spec)
+        if sorted(row[0]) != sorted(order["logins"]) or row[2:3] not in ([], [folder])
+    ]
+    with contextlib.suppress(OSError):  # the record's writer reports a full disk
+        write_json(_file(spec), [[order["logins"], False, folder, more], *others][:MOST_ORDERS])
 
 
 def _file(spec: JobSpec) -> str:
@@ -67,10 +50,11 @@ def _file(spec: JobSpec) -> str:
     return orders_path(folder)
 
 
-def _read(spec: JobSpec) -> list[Order]:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        stored = read_json(_file(spec))
-        return [
-            Order(list(map(str, logins)), bool(is_shared)) for logins, is_shared in stored if logins
-        ]
+def _read(spec: JobSpec) -> list[Row]:
+    with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
+        rows = [[list(map(str, row[0])), *row[1:]] for row in read_json(_file(spec))]
+        is_whole = all(
+            len(row) == 2 or {"time", "series", "writers"} == set(row[3]) for row in rows
+        )
+        return [row for row in rows if row[0] and is_whole]
     return []

@@ -12,7 +12,7 @@ import contextlib
 import os
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
 from sshlaunch.coordinator.prepare.waiting import Waiting
@@ -56,8 +56,16 @@ NEWS_SECONDS = 30.0  # between two messages about what the job waits for
 
 class Reservation:
     def __init__(
-        self, spec: JobSpec, job_id: str, facts: Mapping[Node, Facts], say: Say, waiting: Waiting
+        self,
+        spec: JobSpec,
+        job_id: str,
+        facts: Mapping[Node, Facts],
+        say: Say,
+        waiting: Waiting,
+        held: Collection[Node] = (),
     ) -> None:
+        """No spare may stand in for the `held` nodes."""
+        self._held = held
         self._waiting = waiting
         self._may_wait = waiting.manner == "wait" and not spec.dry_run
         self._owner = os.urandom(8).hex()
@@ -96,7 +104,9 @@ class Reservation:
                 continue
             else:
                 hopeful = sum(not one.lasting for one in short.values()) + len(self._may_recover())
-                hopeless = hopeful + len(placed) < wanted
+                lasting = {*self._broken, *(node for node in short if short[node].lasting)}
+                is_stuck = lasting.intersection(self._held).difference(self._may_recover())
+                hopeless = hopeful + len(placed) < wanted or bool(is_stuck)
                 racing = any(not job.settled for node in short for job in views[node].jobs)
                 if self._may_wait and not hopeless:
                     await self._hold_places(claims)
@@ -181,9 +191,11 @@ class Reservation:
         if manner == "check":
             plain = [(demand, replace(view.emptied(), places=())) for demand, view in plain]
         hosts = [(demand, turns.behind(view, self._earlier(view))) for demand, view in plain]
-        results = place_job(self._job_id, hosts, wanted)
+        needed = [position for position, node in enumerate(nodes) if node in self._held]
+        possible = wanted - len(self._held) + len(needed)
+        results = place_job(self._job_id, hosts, possible, needed)
         if manner == "jump" and hosts != plain:  # avoid waiting jobs' GPUs if that costs nothing
-            at_once = place_job(self._job_id, plain, wanted)
+            at_once = place_job(self._job_id, plain, possible, needed)
             if _size(at_once) > _size(results) or _size(at_once)[0] < wanted:
                 hosts, results = plain, at_once
         placed, short = {}, {}

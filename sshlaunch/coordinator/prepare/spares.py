@@ -13,18 +13,17 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from sshlaunch.coordinator.prepare.order import login_of
 from sshlaunch.coordinator.prepare.steps import Prepared, prepare
 from sshlaunch.coordinator.prepare.survey import remarks
 from sshlaunch.coordinator.prepare.waiting import Waiting
 from sshlaunch.hosts.node import Context, Node, on_all
 from sshlaunch.hosts.session import HostSession
-from sshlaunch.notice import Notice, Say, count, some_of
+from sshlaunch.notice import Notice, Say, count
 from sshlaunch.plan.build import Placement, place_again
 from sshlaunch.plan.model import LAUNCHER, History, Plan, Replacement
 from sshlaunch.spec.model import Host
 from sshlaunch.wire.errors import LaunchError, LoginRefused, NoRoom, Refused
-from sshlaunch.wire.sync import CommitFiles, ListSent, OfferFiles
+from sshlaunch.wire.folder import ReadCode, TakeFolder
 
 
 class Vacancy(NamedTuple):
@@ -116,11 +115,11 @@ class Restart:
         """List the unused hosts. A host that left the job is excluded, even if listed twice."""
         hosts = self._context.spec.hosts
         gone = [self._listed[rank], *(one.old for one in self.earlier.history.replaced)]
-        logins = {login_of(hosts[index]) for index in gone}
+        logins = {hosts[index].login for index in gone}
         return [
             index
             for index, host in enumerate(hosts)
-            if index not in self._listed and login_of(host) not in logins
+            if index not in self._listed and host.login not in logins
         ]
 
     def _with_ranks(self, host: Host, nproc: int) -> Host:
@@ -157,9 +156,29 @@ class Restart:
             copies.push_async_callback(session.leave)
         await on_all(sessions, HostSession.connect)
         (workdir,) = await on_all(
-            [target], lambda _: _relay_copy(source, target, staying.workdir, self._say)
+            [target], lambda _: self._relay_code(source, target, staying.workdir)
         )
         return workdir
+
+    async def _relay_code(self, source: HostSession, target: HostSession, workdir: str) -> str:
+        from sshlaunch.coordinator.prepare.sync import send_code
+        from sshlaunch.hosts.copier import read_from
+
+        stored = await source.link.call(ReadCode(workdir=workdir))
+        request = TakeFolder(
+            name=stored["name"],
+            root=target.host.sync_root or self._context.spec.sync_root,
+            kind=stored["kind"],
+            job=self.earlier.job_id,
+            code=stored["code"],
+            sizes=stored["sizes"],
+            pulled=[],
+            stores_code=True,
+            later_holds=[],
+            void_holds=[],
+        )
+        path, _ = await send_code(target.link, request, read_from(source.link, stored["store"]))
+        return os.path.normpath(os.path.join(path, stored["inside"]))
 
     @contextlib.contextmanager
     def _set_aside_on_failure(self, chosen: dict[Vacancy, int]) -> Iterator[None]:
@@ -209,36 +228,3 @@ class Restart:
         ranks = {vacancy.rank for vacancy in chosen}
         faulty = None if history.faulty in ranks else history.faulty
         return replace(history, faulty=faulty, replaced=replaced)
-
-
-async def _relay_copy(
-    source: HostSession, target: HostSession, workdir: str, say: Say
-) -> str | None:
-    """Copy the synced folder that holds `workdir` from `source` to `target`, without outputs."""
-    sent = await source.link.call(ListSent(workdir=workdir))
-    if sent["inside"] is None:
-        return None
-    offer = await target.link.call(
-        OfferFiles(name=sent["name"], number=sent["number"], files=sent["files"])
-    )
-    if offer["diverted"]:
-        raise Refused(f"another job is running in {offer['folder']}")
-    from sshlaunch.coordinator.prepare.sync import fill_staging
-    from sshlaunch.hosts.copier import read_from
-
-    await fill_staging(target.link, offer, sent["links"], read_from(source.link, sent["copy"]))
-    committed = await target.link.call(
-        CommitFiles(
-            links=sent["links"],
-            folders=sent["folders"],
-            folder_modes={},
-            ignored=sent["ignored"],
-            is_for_a_job=True,
-        )
-    )
-    if committed["kept"]:
-        raise Refused(f"has its own {some_of(committed['kept'])} in {offer['folder']}")
-    if changed := sent["changed"]:
-        text = f"{target.name} does not get {some_of(changed)}, which changed on {source.name}"
-        say(Notice("warning", f"{text} after --sync"))
-    return os.path.normpath(os.path.join(offer["folder"], sent["inside"]))

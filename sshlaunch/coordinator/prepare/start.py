@@ -5,20 +5,21 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sshlaunch.coordinator.prepare.steps import Prepared
 from sshlaunch.hosts.node import Node, on_all
 from sshlaunch.plan.build import input_node, is_python
 from sshlaunch.plan.environment import NodeVariables, variables_for
 from sshlaunch.plan.manifest import Manifest
-from sshlaunch.plan.model import Facts
+from sshlaunch.plan.model import Facts, Plan
 from sshlaunch.plan.network import peers_to_try
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
-from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import parse_size
 from sshlaunch.ssh.caller import caller
 from sshlaunch.wire.errors import InputError
+from sshlaunch.wire.folder import Order, Run
 from sshlaunch.wire.frames import NO_RANK
 from sshlaunch.wire.job import OpenHub, PeerLink, Start, Warm
 
@@ -66,7 +67,10 @@ def start(
         order.torchrun = is_python(spec.command) and not plan.per_rank
         order.hook, order.warm = spec.hook, _warm(spec, node.warm_server, member.facts)
         order.timeout, order.hang_timeout = manifest.time_left(), spec.hang_timeout
-        order.has_spares = plan.attempt < spec.max_restarts and bool(plan.history.folders)
+        order.run = _run_on(node, prepared, manifest)
+        has_spares = plan.attempt < spec.max_restarts and bool(plan.history.folders)
+        may_hold = order.run["order"] is not None and (spec.sync or len(spec.hosts) > 1)
+        order.watches_writes = has_spares or may_hold
         order.detached, order.restart_data = spec.detach, restart_data
         order.link = {**link, "node": node.rank} if link else None
         order.neighbours = [
@@ -75,6 +79,32 @@ def start(
             if plan.nodes[rank].address != planned.address
         ]
         node.order(order)
+
+
+def order_of(manifest: Manifest, plan: Plan, writers: Iterable[int] = ()) -> Order | None:
+    """Return the ranks of this attempt, unless they must not affect later launches."""
+    if plan.history.order_time is None:
+        return None
+    return {
+        "time": [plan.history.order_time, plan.attempt],
+        "series": manifest.series,
+        "logins": [Host(node.host, node.user, node.port).login for node in plan.nodes],
+        "writers": sorted({*plan.history.writers, *writers}),
+    }
+
+
+def _run_on(node: Node, prepared: Prepared, manifest: Manifest) -> Run:
+    folders = prepared.folders or [0]
+    return {
+        "job": manifest.id,
+        "name": manifest.name or manifest.id,
+        "series": manifest.series,
+        "is_synced": prepared.plan.history.job_folder is not None,
+        "order": order_of(manifest, prepared.plan),
+        "sharers": [
+            one.host.login for one in prepared.nodes if folders[one.rank] == folders[node.rank]
+        ],
+    }
 
 
 def order_to_run(

@@ -3,40 +3,47 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+import random
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sshlaunch.coordinator.prepare.code import CodeCheck
 from sshlaunch.coordinator.prepare.container import enter_containers, showing_pulls
+from sshlaunch.coordinator.prepare.folder import FolderSearch
 from sshlaunch.coordinator.prepare.network import NetworkSearch, hold_port
-from sshlaunch.coordinator.prepare.order import Order, arrange, earlier_order, login_of
 from sshlaunch.coordinator.prepare.survey import remarks, survey, survey_request, taken_ports
 from sshlaunch.coordinator.prepare.waiting import Waiting, manner_of
 from sshlaunch.hosts.dialers import dialer_for_launch
-from sshlaunch.hosts.node import Context, Node, combine, on_all, try_on_all
+from sshlaunch.hosts.node import Context, Node, on_all, try_on_all
 from sshlaunch.hosts.pool import Pool
 from sshlaunch.hosts.sharing import SharingTest
 from sshlaunch.notice import Notice, Say
+from sshlaunch.paths import queue_name
 from sshlaunch.plan import describe
 from sshlaunch.plan.build import Member, Placement, build_plan
 from sshlaunch.plan.differences import Surveyed, objections_to
 from sshlaunch.plan.environment import variables_for
-from sshlaunch.plan.model import LAUNCHER, Facts, Plan, Share
+from sshlaunch.plan.jobfolder import Asker, Standing
+from sshlaunch.plan.model import LAUNCHER, Facts, History, Plan, Share
 from sshlaunch.plan.network import master_among
 from sshlaunch.spec.checks import enforce
-from sshlaunch.spec.model import Host, JobSpec
+from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.options.environment import forward_too
 from sshlaunch.spec.options.slips import about_late_options
-from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import in_thread
-from sshlaunch.wire.errors import LaunchError, Refused
+from sshlaunch.wire.errors import FolderBusy, LaunchError, NoRoom, Refused
 from sshlaunch.wire.job import PeerLink
+from sshlaunch.wire.link import Request
 from sshlaunch.wire.prepare import Survey
 
 if TYPE_CHECKING:
     from sshlaunch.coordinator.prepare.sync import Sync
+
+
+MOST_RACES = 10  # for a job folder, with launches that come at the same moment
 
 
 @dataclass
@@ -46,11 +53,6 @@ class Prepared:
     members: list[Member]
     folders: list[int]  # as in `History.folders`. Empty if only one host is listed
     link: PeerLink | None = None
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether the nodes have the very same folder. One node is compared with ours."""
-        return self.folders != [0] and len(set(self.folders)) <= 1
 
 
 @asynccontextmanager
@@ -72,39 +74,47 @@ async def prepare(
     if spec.sync and not (spec.dry_run or placement):
         from sshlaunch.coordinator.prepare.sync import Sync
 
-        sync = Sync(spec, say, None if is_trial and not spec.queued else job_id)
-        await sync.scan()
+        sync = Sync(spec, say, job_id)
+        await sync.read()
 
     # A job may have changed a tracked file itself, so a restart looks at those only for a spare.
     whole = placement is None or None in placement.workdirs
     code = await in_thread(lambda: CodeCheck(spec, is_first=placement is None, whole=whole))
 
-    def survey_ahead(host: Host) -> Survey | None:
-        """Return the survey to send with the login, or None if the survey must wait.
+    asker = Asker(job_id, spec.queued.time if spec.queued else None, queue_name(), context.standing)
+    is_check = is_trial or waiting.manner == "check"
+    for races in range(MOST_RACES + 1):
+        search = None if placement else FolderSearch(spec, asker, say, is_trial=is_check)
+        steps = _Preparation(context, job_id, attempt, sync, code, placement, search, say)
+        try:
+            try:
+                prepared = await steps.run(waiting)
+            except FolderBusy as busy:
+                if not busy.temporary or races == MOST_RACES:
+                    raise
+                # Leave the folder on all nodes, or both launches would fail.
+                await steps.pool.keep_only([])
+                await asyncio.sleep(random.uniform(0, 0.3 * (races + 1)))
+                continue
+            yield prepared
+            return
+        except BaseException as error:
+            if isinstance(error, Refused) and attempt == 0:
+                hints = [error.hint, about_late_options(spec.command)]
+                error.hint = ". ".join(filter(None, hints)) or None
+            await steps.pool.keep_only([])
+            raise
 
-        A setup runs only after all hosts have connected, and a spare may never be needed.
-        """
-        must_wait = spec.has_setup or spec.nnodes or sync or placement
-        if must_wait:
-            return None
-        return survey_request(spec, host, code=code.request_for(host), for_launch=True)
 
-    hosts = placement.hosts if placement else spec.hosts
-    pool = Pool(context, hosts, job_id, attempt, say, survey_ahead)
-    try:
-        preparation = _Preparation(context, pool, sync, code, placement, say)
-        yield await preparation.run(job_id, attempt, waiting)
-    except BaseException as error:
-        if isinstance(error, Refused) and attempt == 0:
-            hints = [error.hint, about_late_options(spec.command)]
-            error.hint = ". ".join(filter(None, hints)) or None
-        await pool.keep_only([])
-        raise
-
-
-async def dry_run(spec: JobSpec, job_id: str, say: Say, waiting: Waiting | None = None) -> str:
+async def dry_run(
+    spec: JobSpec,
+    job_id: str,
+    say: Say,
+    waiting: Waiting | None = None,
+    standing: Callable[[str], Standing] = lambda job: "unsure",
+) -> str:
     """Do everything up to the start, and return the plan in words."""
-    context = Context(spec, dialer_for_launch(spec), epoch=[0, ""])
+    context = Context(spec, dialer_for_launch(spec), epoch=[0, ""], standing=standing)
     try:
         async with prepare(context, job_id, 0, say, waiting=waiting) as prepared:
             await asyncio.gather(*(node.leave() for node in prepared.nodes))
@@ -119,56 +129,44 @@ async def dry_run(spec: JobSpec, job_id: str, say: Say, waiting: Waiting | None 
     return describe.dry_run(plan, variables, synced=spec.sync)
 
 
-def _arranged(nodes: list[Node], earlier: Order) -> list[Node]:
-    indexes = arrange([login_of(node.host) for node in nodes], earlier.logins)
-    return [nodes[index] for index in indexes]
-
-
 class _Preparation:
     def __init__(
         self,
         context: Context,
-        pool: Pool,
+        job_id: str,
+        attempt: int,
         sync: Sync | None,
         code: CodeCheck,
         placement: Placement | None,
+        search: FolderSearch | None,
         say: Say,
     ) -> None:
-        self._context = context
-        self._spec = context.spec
-        self._code = code
-        self._pool = pool
-        self._sync = sync
-        self._placement = placement
+        """A restart has a `placement`, and a first start has a `search`."""
+        self._context, self._spec = context, context.spec
+        self._job_id, self._attempt = job_id, attempt
+        self._sync, self._code = sync, code
+        self._placement, self._search = placement, search
         self._say = say
         self._facts: dict[Node, Facts] = {}
+        hosts = placement.hosts if placement else self._spec.hosts
+        self.pool = Pool(context, hosts, job_id, attempt, say, self._ahead)
 
-    async def run(self, job_id: str, attempt: int, waiting: Waiting) -> Prepared:
-        spec = self._spec
-        wanted = spec.nnodes or len(self._pool.nodes)
-        if not spec.dry_run and spec.has_setup:
-            self._say(Notice("info", "each node runs the setup first"))
-        earlier = await self._prefer_earlier_hosts(wanted)
-        ready: list[Node] = []
-        while len(ready) < wanted:
-            ready += await self._survey(await self._pool.take(wanted - len(ready)))
-        if spec.master_addr and self._master_among(ready) is None:
-            ready = self._master_first([*ready, *await self._spares()])[:wanted]
-        # Check now, since the job may wait for hours. Spares and containers need a second check.
-        checked = [(node.host, self._facts[node]) for node in ready]
-        await self._check(checked)
-        shares = await self._reserve(job_id, ready, waiting)
-        nodes = self._in_rank_order(
-            list(shares), None if earlier and earlier.is_shared else earlier
-        )
-        await self._pool.keep_only(nodes)
+    async def run(self, waiting: Waiting) -> Prepared:
+        try:
+            shares = await self._choose_nodes(waiting)
+        finally:
+            if self._search:
+                self._search.close()
+        spec, job_id, attempt = self._spec, self._job_id, self._attempt
+        nodes = self._in_rank_order(list(shares))
+        await self.pool.keep_only(nodes)
         for rank, node in enumerate(nodes):
             node.rank = rank
         members = [Member(n.host, n.folder, self._facts[n], shares[n]) for n in nodes]
         if self._sync:
             self._sync.report(nodes)
         members = await enter_containers(spec, nodes, members, self._say, is_first=attempt == 0)
-        if (chosen := [(one.host, one.facts) for one in members]) != checked:
+        if (chosen := [(one.host, one.facts) for one in members]) != self._checked:
             await self._check(chosen)
         if attempt == 0:
             enforce(taken_ports(spec, *chosen[0]), spec.allow)
@@ -189,7 +187,64 @@ class _Preparation:
             for notice in search.remarks(route):
                 self._say(notice)
         plan = build_plan(spec, job_id, attempt, members, route, port)
+        if self._search:
+            plan = replace(plan, history=self._first_history(self._search, nodes, folders))
         return Prepared(plan, nodes, members, folders)
+
+    def _ahead(self, node: Node) -> list[Request[Any]]:
+        """Return what to send with the login.
+
+        A setup runs only after all hosts have connected, and a spare may never be needed.
+        """
+        spec, requests = self._spec, list[Request[Any]]()
+        if self._search:
+            requests += self._search.request_for(node.listed)
+        if not (spec.has_setup or spec.nnodes or self._sync or self._placement):
+            requests.append(self._survey_request(node))
+        return requests
+
+    async def _choose_nodes(self, waiting: Waiting) -> dict[Node, Share]:
+        spec, pool, search = self._spec, self.pool, self._search
+        wanted = spec.nnodes or len(pool.nodes)
+        if not spec.dry_run and spec.has_setup:
+            self._say(Notice("info", "each node runs the setup first"))
+        if search:
+            await search.settle(pool, waiting)
+            if wanted < len(pool.nodes):
+                pool.preferred = list(dict.fromkeys([*search.preferred(pool), *pool.preferred]))
+        held = search.held(pool.nodes) if search else []
+        ready: list[Node] = []
+        try:
+            while len(ready) < wanted:
+                taken = await pool.take(wanted - len(ready))
+                pool.require(held)
+                ready += await self._survey(taken)
+            pool.require(held)
+            if spec.master_addr and self._master_among(ready) is None:
+                others = self._master_first([*ready, *await self._spares()])
+                ready = sorted(others, key=lambda node: node not in [others[0], *held])[:wanted]
+            # Check now, as the job may wait for hours. Spares and containers need a second check.
+            self._checked = [(node.host, self._facts[node]) for node in ready]
+            await self._check(self._checked)
+            return await self._reserve(ready, held, waiting)
+        except LaunchError as error:
+            is_about_hosts = isinstance(error, NoRoom) or error.hosts
+            if search and is_about_hosts and not isinstance(error, FolderBusy):
+                search.explain(error)
+            raise
+
+    def _first_history(
+        self, search: FolderSearch, nodes: list[Node], folders: list[int]
+    ) -> History:
+        is_shared = folders not in ([], [0]) and len(set(folders)) == 1
+        notes_order = search.notes_order and bool(search.name or not is_shared)
+        return History(
+            writers=search.writers(nodes),
+            job_folder=search.name,
+            is_shared=is_shared,
+            # Launchers' clocks differ, and a later order must sort later.
+            order_time=max(time.time(), search.latest_time + 0.001) if notes_order else None,
+        )
 
     async def _check(self, nodes: Surveyed) -> None:
         found = list(objections_to(self._spec, nodes))
@@ -197,8 +252,10 @@ class _Preparation:
             found = await in_thread(lambda: self._code.objections(nodes)) + found
         enforce(found, self._spec.allow)
 
-    async def _reserve(self, job_id: str, nodes: list[Node], waiting: Waiting) -> dict[Node, Share]:
-        """Reserve as many nodes as given, perhaps using spares. Return shares in rank order."""
+    async def _reserve(
+        self, nodes: list[Node], held: list[Node], waiting: Waiting
+    ) -> dict[Node, Share]:
+        """Reserve as many nodes as given. Spares may stand in for those that are not `held`."""
         spec, facts = self._spec, self._facts
         finds_gpus = spec.gpu == "auto" and any(facts[node].has_nvidia_smi for node in nodes)
         asks = not isinstance(spec.gpu, str) or spec.cpus_per_gpu or spec.mem_per_gpu or spec.dcgm
@@ -213,19 +270,9 @@ class _Preparation:
             await self._spares()
             return [node for node in facts if node not in nodes]
 
-        reservation = Reservation(spec, job_id, facts, self._say, waiting)
-        return await reservation.make(nodes, spares if len(nodes) < len(self._pool.nodes) else None)
-
-    async def _prefer_earlier_hosts(self, wanted: int) -> Order | None:
-        """Return the earlier order that a relaunch may keep. With spares, wait for its hosts."""
-        spec, nodes = self._spec, self._pool.nodes
-        is_free = spec.keeps_order and spec.rank_order == "connect" and not self._placement
-        if not is_free or spec.local or len(nodes) == 1:
-            return None
-        earlier = await in_thread(lambda: earlier_order(spec, wanted))
-        if earlier and not earlier.is_shared and wanted < len(nodes):
-            self._pool.preferred = _arranged(nodes, earlier)
-        return earlier
+        reservation = Reservation(spec, self._job_id, facts, self._say, waiting, held)
+        has_choice = len(held) < len(nodes) < len(self.pool.nodes)
+        return await reservation.make(nodes, spares if has_choice else None)
 
     async def _test_sharing(self, nodes: list[Node]) -> list[int]:
         """Return the value for `Prepared.folders`."""
@@ -240,21 +287,18 @@ class _Preparation:
         is_here = await in_thread(lambda: test.is_seen_here(facts[nodes[0]].workdir))
         return [LAUNCHER if is_here else 0]
 
-    def _in_rank_order(self, nodes: list[Node], earlier: Order | None) -> list[Node]:
-        nodes = self._master_first(_arranged(nodes, earlier) if earlier else nodes)
-        if earlier is None:
+    def _in_rank_order(self, nodes: list[Node]) -> list[Node]:
+        search = self._search
+        if search is None:
             return nodes
-        pairs = enumerate(zip(nodes, earlier.logins, strict=True))
-        moved = [(rank, node.name) for rank, (node, was) in pairs if login_of(node.host) != was]
-        if not moved:
-            text = "keeping the order of the last launch on these hosts, so that each rank finds"
-            self._say(Notice("info", f"{text} its files; --rank-order connect turns this off"))
-        elif later := [name for rank, name in moved if rank or len(nodes) == 1]:
-            text = (
-                "another host had its rank last time, and this folder is not shared, so what that"
-                " rank saved is not here"
-            )
-            self._say(Notice("warning", f"{fold_names(later)}: {text}"))
+        if self._spec.rank_order == "hostfile":
+            nodes = sorted(nodes, key=lambda node: node.listed)
+        if search.arranges:
+            nodes = [
+                self.pool.nodes[n] for n in search.ranks.arrange([one.listed for one in nodes])
+            ]
+        nodes = self._master_first(nodes)
+        search.check_order(nodes)
         return nodes
 
     def _master_among(self, nodes: list[Node]) -> Node | None:
@@ -268,38 +312,39 @@ class _Preparation:
         return sorted(nodes, key=lambda node: node is not master)
 
     async def _spares(self) -> list[Node]:
-        return await self._survey(await self._pool.take_the_rest())
+        return await self._survey(await self.pool.take_the_rest())
+
+    def _survey_request(self, node: Node, copy: str | None = None) -> Survey:
+        workdir = self._placement.workdirs[node.listed] if self._placement else None
+        links, code = self._sync.links if self._sync else (), self._code.request_for(node.host)
+        request = survey_request(
+            self._spec, node.host, copy, workdir, links, code=code, for_launch=True
+        )
+        request.job = None if self._spec.dry_run else self._job_id
+        request.is_restart = self._attempt > 0
+        return request
 
     async def _survey(self, nodes: list[Node]) -> list[Node]:
         """Return the nodes that can run the job. The pool refuses the job if too few are left."""
-        copies = await self._sync.send_to(nodes) if self._sync else {}
+        sync, search = self._sync, self._search
+        nodes = [node for node in nodes if search is None or await search.fits(node)]
+        copies = await sync.send_to(nodes, search.choice) if sync and search else {}
 
         async def ask(node: Node) -> Facts:
             copy = copies.get(node)
             if isinstance(copy, LaunchError):
                 raise copy
-            workdir = self._placement.workdirs[node.listed] if self._placement else None
-            links = self._sync.links if self._sync else ()
-            spec, code = self._spec, self._code.request_for(node.host)
-            request = survey_request(
-                spec, node.host, copy, workdir, links, code=code, for_launch=True
-            )
-            facts = await survey(spec, node, request)
+            facts = await survey(self._spec, node, self._survey_request(node, copy))
             if facts.devices:  # as with GPUs, repeated lines give no more ranks than devices
                 slots = min(facts.devices, node.host.slots or facts.devices)
                 node.host = replace(node.host, slots=slots, slots_from_repeats=False)
             return facts
 
-        asked = list(copies or nodes)  # includes earlier nodes if a spare made them change copies
-        with showing_pulls(self._spec, asked, self._say):
-            results = await try_on_all(asked, ask)
-        for node, result in zip(asked, results, strict=True):
-            if not isinstance(result, LaunchError):
-                self._facts[node] = result
-            elif node in self._facts:
-                raise combine([(node.name, result)])
+        with showing_pulls(self._spec, nodes, self._say):
+            results = await try_on_all(nodes, ask)
+        for node, result in zip(nodes, results, strict=True):
+            if isinstance(result, LaunchError):
+                self.pool.pass_over(node, result)
             else:
-                self._pool.pass_over(node, result)
-                if self._sync:
-                    self._sync.forget(node)
+                self._facts[node] = result
         return [node for node in nodes if node in self._facts]

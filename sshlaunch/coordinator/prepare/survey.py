@@ -66,7 +66,7 @@ def survey_request(
     is_counted = spec.nproc_per_node or (host.slots and not host.slots_from_repeats)
     command = spec.command
     pythons = () if spec.image else spec.origin.pythons
-    if spec.sync and spec.dry_run:  # there is no copy to look in
+    if spec.sync and spec.dry_run:  # there is no job folder to look in
         workdir = "~"
     return Survey(
         container=_container(spec, for_launch),
@@ -90,7 +90,10 @@ def survey_request(
         addr=host.addr,
         loopback_only=spec.local,
         logind=spec.detach,
+        job=None,
+        is_restart=False,
         may_restart=spec.max_restarts > 0,
+        has_hook=for_launch and spec.hook,
         holds_port=for_launch and spec.master_port is None,
         links=list(links),
         code=code,

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sshlaunch.coordinator.prepare.order import login_of
 from sshlaunch.diagnose.pace import describe_rate, find_slowest
 from sshlaunch.hosts.dialers import plain_dialer
 from sshlaunch.hosts.discovery import Discovery, note_listing
@@ -128,9 +127,9 @@ class Overview:
         for spec, hosts in self._wanted_hosts():
             way = repr((spec.local, spec.ssh))
             for host in hosts:
-                if (way, login_of(host)) not in self._watches:
+                if (way, host.login) not in self._watches:
                     watch = HostWatch(spec, self._dialer(way, spec), host)
-                    self._watches[way, login_of(host)] = watch
+                    self._watches[way, host.login] = watch
                     allow_descriptors(len(self._watches))
                     self._tasks.start(watch.run())
 

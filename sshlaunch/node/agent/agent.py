@@ -66,6 +66,8 @@ class Agent:
         self._loop.run()
         attempt.upkeep.close()
         workdir.remove_if_empty()
+        if attempt.workspace.use:
+            attempt.workspace.use.close()
         if not attempt.has_record:
             disk.remove_tree(attempt.folder.path)
 

@@ -9,6 +9,7 @@ from ...files import disk
 from ...wire import errors, frames
 from ...wire.errors import Refused
 from ...wire.rules import is_final, objection_to_start
+from ..folder.orders import OrderFile
 from ..job.work import Work
 from ..marks import JobMarks, update_marks
 from ..prepare.survey import Workspace
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import socket
     from typing import Callable
 
+    from ...wire.folder import Run
     from ...wire.job import Conclude, OpenHub, Start
     from ...wire.local import Listener
     from ...wire.prepare import Port
@@ -57,6 +59,8 @@ class Attempt:
         self._hook_files = hook_files
         self._lifeline: socket.socket | None = None
         self._marks: Marks = {}
+        self._orders: OrderFile | None = None
+        self.work.on_finish.append(self._leave_folder)
         if self.status["stop"] == TERMINATED:  # as an earlier agent has stored it
             self.status["stop"] = self.cause_of_sigterm()
 
@@ -146,7 +150,36 @@ class Attempt:
             self.status["result"] = request.result
         if request.everyone:
             self.peers = None
+        if is_last and self.workspace.use:
+            self.workspace.use.release()
         self._changed()
+
+    def note_writers(self, writers: list[int]) -> None:
+        if self._orders:
+            self._orders.add_writers(writers)
+
+    def _note_run(self, run: Run) -> None:
+        use, workdir = self.workspace.use, self.workspace.start
+        if use and use.record:
+            use.note_start(run, workdir)
+        if run["order"]:
+            folder = use.record.folder if use and use.record and run["is_synced"] else None
+            self._orders = (
+                OrderFile(folder.file(".order")) if folder else OrderFile.of_workdir(workdir)
+            )
+            self._orders.begin(run["order"], run["sharers"])
+
+    def _leave_folder(self) -> None:
+        """While a restart may follow, the job folder stays the job's until the verdict."""
+        status, use = self.status, self.workspace.use
+        if self._orders:
+            self._orders.end()
+        if use and status["stop"] and status["stop"]["reason"] in ("failure", "peer"):
+            from ..prepare.ignored import last_words
+
+            status["ignored"] = self.workspace.find_ignored(last_words(self.work.snapshot()))
+        if use and not (self.workspace.may_restart and status.get("started")):
+            use.release()
 
     def _changed(self) -> None:
         self.on_change()
@@ -174,10 +207,16 @@ class Attempt:
 
     def _run(self, order: Start) -> None:
         loop, work = self._loop, self.work
-        if order.has_spares:
+        if order.run:
+            self._note_run(order.run)
+        if order.watches_writes:
             from ..job.writes import WriteWatch
 
-            writes = WriteWatch(loop, work, self.peers, self.workspace.workdir, self._changed)
+            def on_writer() -> None:
+                self.note_writers(self.status["writers"])
+                self._changed()
+
+            writes = WriteWatch(loop, work, self.peers, self.workspace, on_writer)
             loop.post(lambda: loop.drive(writes.steps()))
         work.start(order, self.workspace, self._hook_files)
         if order.hang_timeout:

@@ -11,6 +11,7 @@ from ...wire.job import (
     Drained,
     HoldOutput,
     Input,
+    NoteWriters,
     OpenHub,
     ReadStacks,
     Release,
@@ -65,6 +66,7 @@ class Client:
             Mark.heard_by(lambda request: attempt.add_marks(request.marks)),
             Bye.heard_by(self._bye),
             HoldOutput.heard_by(self._hold_output),
+            NoteWriters.heard_by(lambda request: attempt.note_writers(request.writers)),
             Steer.answered_by(self._steer),
             StopJob.heard_by(self._stop),
             ReadStacks.served_by(self._read_stacks),
@@ -73,7 +75,7 @@ class Client:
             *self._only_while("finished", *after_end),
             gpus=lambda: self._only_while("preparing", *preparation.gpu_routes()),
             copy=lambda: self._only_while("preparing", *preparation.copy_routes()),
-            sync=lambda: self._only_while("preparing", *preparation.sync_routes()),
+            folder=lambda: self._only_while("preparing", *preparation.folder_routes()),
             forward=self._forward_routes,
         )
 

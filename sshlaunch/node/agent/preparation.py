@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import time
 
-from ...wire.prepare import EnterContainer, HoldPort, Inspect, Probe, ReadClock, Survey
+from ...wire.prepare import (
+    EnterContainer,
+    HoldPort,
+    Inspect,
+    LookAtWorkdir,
+    Probe,
+    ReadClock,
+    Survey,
+)
 from ...wire.session import Claim
 from .. import processes, sharing
+from ..folder.orders import look_at_workdir
 from ..prepare.probes import Prober
 
 TYPE_CHECKING = False
@@ -30,11 +39,12 @@ class Preparation:
         self._prober = Prober(loop)
         self._is_surveying = False
         self._work.on_start += [sharing.remove_all, self._close_prober, self._pass_on_limits]
-        self._work.on_finish += [sharing.remove_all, self._end_survey, self._end_use_of_copy]
+        self._work.on_finish += [sharing.remove_all, self._end_survey]
 
     def routes(self) -> list[Route]:
         threaded, prober = self._loop.threaded, self._prober
         return [
+            LookAtWorkdir.served_by(threaded(look_at_workdir)),
             Survey.served_by(self._survey),
             EnterContainer.served_by(threaded(self._workspace.enter_container)),
             Inspect.served_by(threaded(self._inspect)),
@@ -54,13 +64,10 @@ class Preparation:
 
         return Copying(self._loop).routes()
 
-    def sync_routes(self) -> list[Route]:
-        from ..copy.sync import Copy
+    def folder_routes(self) -> list[Route]:
+        from ..folder import requests
 
-        copy = Copy()
-        self._work.on_start.append(copy.note_start)
-        self._work.on_finish.append(copy.release)
-        return copy.routes(self._loop)
+        return requests.routes(self._loop, self._workspace.folder_use())
 
     def _survey(self, request: Survey, reply: Reply[SurveyFacts]) -> None:
         port, nonce = self._prober.listen(request.loopback_only)
@@ -92,13 +99,3 @@ class Preparation:
         while self._is_surveying and time.monotonic() < deadline:
             yield 0.02
             yield from processes.kill_descendants([])
-
-    def _end_use_of_copy(self) -> None:
-        status, copy = self._work.status, self._workspace.copy
-        if copy is None:
-            return
-        if status["stop"] and status["stop"]["reason"] in ("failure", "peer"):
-            from ..prepare.ignored import last_words
-
-            status["ignored"] = self._workspace.find_ignored(last_words(self._work.snapshot()))
-        self._loop.drive(copy.hold_until_verdict(status))

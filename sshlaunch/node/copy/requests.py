@@ -6,10 +6,10 @@ import _thread
 import os
 
 from ...files import disk, tree
-from ...files.copies import note_pushed
 from ...files.reader import read_batches
 from ...files.writer import Writer
 from ...wire.copy import (
+    UNFINISHED,
     Digest,
     ListFiles,
     Locate,
@@ -21,8 +21,11 @@ from ...wire.copy import (
     with_names,
 )
 from ...wire.errors import Refused
+from ..folder.record import note_pushed
+from ..folder.use import FolderUse
 from ..loop import Loop, Worker
 from . import offers
+from .writers import OpenFiles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 class Copying:
     def __init__(self, loop: Loop) -> None:
+        self._use = FolderUse()  # of a job folder into which `push` copies
         self._worker = Worker(loop)
         self._writer = Writer("")
         self._writing = _thread.allocate_lock()
@@ -48,7 +52,7 @@ class Copying:
     def routes(self) -> list[Route]:
         in_order = self._worker.in_order
         return [
-            Locate.served_by(in_order(offers.locate)),
+            Locate.served_by(in_order(lambda request: offers.locate(request, self._use))),
             MakeFolder.served_by(in_order(_make_folder)),
             Offer.served_by(in_order(self._offer)),
             Write.served_by(in_order(self._write)),
@@ -60,6 +64,7 @@ class Copying:
     def finish(self) -> None:
         """Wait for the batch that is being written, and write no more."""
         self._writing.acquire()
+        self._use.close()
 
     def _writer_in(self, folder: str) -> Writer:
         if self._writer.folder != folder:
@@ -89,8 +94,14 @@ class Copying:
         return self._outputs.next_page()
 
     def _read(self, request: Read) -> Batch:
+        def objection(name: str, info: os.stat_result) -> str | None:
+            if request.only_as_listed:
+                return "another job has just written it"
+            return UNFINISHED if OpenFiles().is_growing(name, info) is False else None
+
         if wanted := list(map(Wanted._make, request.wanted)):
-            self._batches.append(read_batches(wanted, lambda name: f"{request.folder}/{name}"))
+            folder = request.folder
+            self._batches.append(read_batches(wanted, lambda name: f"{folder}/{name}", objection))
         while self._batches:
             if batch := next(self._batches[0], None):
                 return batch

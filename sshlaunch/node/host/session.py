@@ -42,7 +42,8 @@ class Session:
             host=self._host,
             gpus=self._gpus,
             copy=self._copy,
-            sync=self._sync,
+            folder=self._folder,
+            prepare=self._prepare,
             warm=self._warm,
         )
 
@@ -85,10 +86,19 @@ class Session:
         self._on_exit.insert(0, copying.finish)
         return copying.routes()
 
-    def _sync(self) -> list[Route]:
-        from ..copy.sync import Copy
+    def _folder(self) -> list[Route]:
+        from ..folder import requests
+        from ..folder.use import FolderUse
 
-        return Copy().routes(self._loop)
+        use = FolderUse()
+        self._on_exit.append(use.close)
+        return requests.routes(self._loop, use)
+
+    def _prepare(self) -> list[Route]:
+        from ...wire.prepare import LookAtWorkdir
+        from ..folder.orders import look_at_workdir
+
+        return [LookAtWorkdir.served_by(self._loop.threaded(look_at_workdir))]
 
     def _warm(self) -> list[Route]:
         from ...warm.node.session import WarmSession

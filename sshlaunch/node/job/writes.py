@@ -6,22 +6,22 @@ also tell each other, since no coordinator may be listening.
 
 from __future__ import annotations
 
-import os
 import time
+
+from ...files.tree import find_written
+from ..folder.orders import COARSE_CLOCK_NS, FOR_EVER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Iterator
 
     from ..loop import Loop
+    from ..prepare.survey import Workspace
     from .peers import Peers
     from .work import Work
 
 LEAST_PAUSE, MOST_CPU = 0.1, 0.01
-MOST_FILES = 200_000
 LAST_LOOK_SECONDS = 10.0
-COARSE_CLOCK_NS = 10_000_000  # file times lag the clock by up to a tick of the kernel
-NO_CHECKPOINTS = ("__pycache__", ".git", ".cache", "site-packages")
 
 
 class WriteWatch:
@@ -30,15 +30,15 @@ class WriteWatch:
         loop: Loop,
         work: Work,
         peers: Peers | None,
-        folder: str,
+        workspace: Workspace,
         changed: Callable[[], object],
     ) -> None:
         self._loop = loop
         self._work = work
         self._peers = peers
-        self._folder = folder
+        self._workspace = workspace
         self._changed = changed
-        self._since = time.time_ns() - COARSE_CLOCK_NS
+        self._spans = [[time.time_ns() - COARSE_CLOCK_NS, FOR_EVER]]
         work.status["writers"] = []
         work.on_finish.append(self._look_last)
         if peers:
@@ -67,32 +67,21 @@ class WriteWatch:
                 self._note_writer(self._work.spool.node)
 
         if "written" not in self._work.status:
-            self._loop.in_thread(lambda: find_written(self._folder, self._since), found)
+            self._loop.in_thread(self._search, found)
             deadline, pause = time.monotonic() + patience, 0.001
             while not done and time.monotonic() < deadline:
                 yield pause
                 pause = min(2 * pause, LEAST_PAUSE)
 
+    def _search(self) -> str | None:
+        """The code may have come just before the start, or later with `push`."""
+        use = self._workspace.use
+        if not (use and use.record):
+            return find_written(self._workspace.root, self._spans)
+        use.record.read_pushed()
+        return find_written(self._workspace.root, self._spans, use.record.ours)
+
     def _note_writer(self, node: int) -> None:
         if node not in self._work.status["writers"]:
             self._work.status["writers"].append(node)
             self._changed()
-
-
-def find_written(top: str, since: int) -> str | None:
-    """Return a file that has changed after `since`, or "" if there are too many files to check."""
-    folders, seen = [top], 0
-    for folder in folders:
-        try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    seen += 1
-                    if seen > MOST_FILES:
-                        return ""
-                    if entry.is_dir(follow_symlinks=False):
-                        folders += [entry.path] * (entry.name not in NO_CHECKPOINTS)
-                    elif entry.stat(follow_symlinks=False).st_ctime_ns >= since:
-                        return os.path.relpath(entry.path, top)
-        except OSError:
-            continue  # the folder has just been removed, or we may not read it
-    return None

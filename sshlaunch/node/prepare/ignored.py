@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 import re
 
-from ...files.copies import CopyRecord
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Iterator
@@ -15,6 +13,7 @@ if TYPE_CHECKING:
 
 LAST_CHARACTERS = 2000  # how much of each text is searched
 _IS_MISSING = r"(?i)no such|not ?found|not exist|n't exist|missing|(cannot|can't|could not|unable) "
+_NO_GIT = r"(?i)not a git repository|InvalidGitRepository|Command '.{0,3}git\b|setuptools.scm"
 _IMPORT = r"No module named '?([\w.]+)|cannot import name '(\w+)' from '([\w.]+)'"
 
 
@@ -24,13 +23,14 @@ def last_words(status: Status) -> list[str]:
     return [*texts, *(error["message"] for error in errors if error)]
 
 
-def find_ignored(record: CopyRecord, workdir: str, texts: list[str]) -> dict[str, str]:
-    """Map each word in `texts` that names an ignored path, missing from the copy, to that path."""
+def find_ignored(names: list[str], folder: str, workdir: str, texts: list[str]) -> dict[str, str]:
+    """Map each word in `texts` that names an ignored path, missing from `folder`, to that path."""
     found = {}
-    ignored, copy = set(record.ignored), os.path.realpath(record.copy)
+    ignored, copy = set(names), os.path.realpath(folder)
     lines = {line for text in texts for line in text[-LAST_CHARACTERS:].splitlines()}
     for line in lines if ignored else ():
-        for word, name in (*_paths_in(line, workdir, copy), *_modules_in(line, record.ignored)):
+        of_git = [(word, ".git") for word in re.findall(_NO_GIT, line)]
+        for word, name in (*_paths_in(line, workdir, copy), *_modules_in(line, names), *of_git):
             while name and name not in ignored:
                 name = os.path.dirname(name)
             if name and not os.path.lexists(os.path.join(copy, name)):

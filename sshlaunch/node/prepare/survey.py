@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 
-from ...files import project
+from ...files import editable, project
 from ...files.proc import machine_id
 from ...wire.errors import Refused, ignored_hint
 from ...wire.prepare import (
@@ -18,6 +18,7 @@ from ...wire.prepare import (
     SurveyFacts,
 )
 from .. import programs, rejections, workdir
+from ..folder.place import folder_around
 from ..paths import AttemptFolder
 from ..settings import logind_hazards, read_settings
 from . import accelerators
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
     from ...wire.status import Objection
     from ..container.container import Container
-    from .frozen import FrozenCopy
+    from ..folder.use import FolderUse
     from .setup import Shell
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -44,40 +45,54 @@ class Workspace:
         self, folder: AttemptFolder | None = None, env: dict[str, str] | None = None
     ) -> None:
         """`env` is given only inside a container, where the container's init has a Workplace."""
-        self.workdir = ""
+        self.start = self.workdir = ""  # before and after --setup, which may change the folder
         self.env = env or _login_environment()
         self.container: Container | None = None  # if set, `env` is only for the node's own tools
         self.on_pull: Callable[[str | None], object] = lambda text: None
         self.site_path = self.env.get("PATH", os.defpath)  # without the job's Python in front
         self.shell: Shell | None = None  # as --setup left it
-        self.copy: FrozenCopy | None = None  # set if the job's folder is inside a synced copy
+        self.use: FolderUse | None = None  # of a job folder
+        self.may_restart = False
         self._folder = folder
         self._login_env = env or {}
         self._links: list[str] = []
         self._is_in_container = env is not None
+
+    @property
+    def root(self) -> str:
+        """The folder that holds all that the job has: the job folder, or else its workdir."""
+        return self.use.record.folder.path if self.use and self.use.record else self.workdir
+
+    def folder_use(self) -> FolderUse:
+        from ..folder.use import FolderUse
+
+        self.use = self.use or FolderUse()
+        return self.use
 
     def find_tool(self, name: str) -> str | None:
         return programs.which(name, {"PATH": f"{self.site_path}:{WSL_TOOLS}"}, self.workdir)
 
     def find_ignored(self, texts: list[str]) -> dict[str, str]:
         """Map each word in `texts` that names a file left out by --sync to that file's path."""
-        if self.copy is None:
+        if not (self.use and self.use.record):
             return {}
         from .ignored import find_ignored
 
-        return find_ignored(self.copy.record, self.workdir, texts)
+        return find_ignored(self.use.record.code["ignored"], self.root, self.workdir, texts)
 
     def survey(
         self, request: Survey, probe_port: int, nonce: str, held_port: int | None = None
     ) -> SurveyFacts:
+        self._enter_job_folder(request)
         try:
-            self.workdir = start = workdir.find_workdir(request.workdirs, request.to_make)
+            self.start = self.workdir = start = workdir.find_workdir(
+                request.workdirs, request.to_make
+            )
         except Refused as refusal:
             if request.container and refusal.about == "missing folder":
                 refusal.hint = f"{refusal.hint}; for a folder of the image, use --setup 'cd DIR'"
             raise
         self._login_env = self._login_env or self.env
-        self._freeze_copy(request.may_restart)
         machine, taken_ports = machine_id(), _taken(request.ports)  # the setup may take one too
         if machine != request.launcher_machine:
             request.if_launcher_machine = {}
@@ -120,6 +135,9 @@ class Workspace:
         self.env.update(PWD=self.workdir, SHLVL="1")
         self.site_path = self.env.get("PATH", os.defpath)
         python, torch, dead_link = self._settle_python(request)
+        if python and editable.VARIABLE in self.env and not request.has_hook:
+            paths = [self.env.get("PYTHONPATH"), *editable.python_path(python, self.env)]
+            self.env.update({"PYTHONPATH": ":".join(filter(None, paths))} if paths[1:] else {})
         kind, argv = request.kind, request.argv
         try:
             launcher = self._find_command(kind, argv[0])
@@ -175,27 +193,26 @@ class Workspace:
         # CUDA_VISIBLE_DEVICES limits which of the node's GPUs may be leased.
         self.env = {**self._login_env, **{k: v for k, v in given.items() if k.startswith("CUDA_")}}
         self.container = self.container or Container(self._folder, self._login_env, self.on_pull)
-        root = self.copy.record.copy if self.copy else self.workdir
         has_gpus = self.find_tool("nvidia-smi") is not None
-        return self.container.survey(request, wanted, self.workdir, root, has_gpus)
+        return self.container.survey(request, wanted, self.workdir, self.root, has_gpus)
 
-    def _freeze_copy(self, may_restart: bool) -> None:
-        """Lock the synced copy around the workdir, also for a restart or with --workdir."""
-        if self.copy:
-            self.copy.release()
-        self.copy = None
-        if programs.SYNC_MARKER in f"{self.workdir} {os.path.realpath(self.workdir)}":
-            from ...files.copies import copy_around
-            from .frozen import FrozenCopy
-
-            copy = copy_around(self.workdir)
-            self.copy = FrozenCopy(copy, may_restart) if copy else None
-        if self.copy and self._folder:
-            self.copy.compare_with_earlier_attempts(self._folder)
+    def _enter_job_folder(self, request: Survey) -> None:
+        """A workdir may be in a job folder also without --sync: for a restart, or with --in."""
+        folder = folder_around(workdir.absolute(request.workdirs[0]))
+        if folder is None or not os.path.isdir(folder.path):
+            return
+        use, self.may_restart = self.folder_use(), request.may_restart
+        use.enter(folder, request.job, is_restart=request.is_restart)
+        assert use.record
+        # A repository around the job folder, such as a home's, is not the project's.
+        own = {"GIT_CEILING_DIRECTORIES": os.path.realpath(folder.root)}
+        if origins := [os.path.expanduser(one) for one in use.record.code["origins"]]:
+            own[editable.VARIABLE] = "\n".join([folder.path, *origins])
+        request.explicit = {**own, **request.explicit}
 
     def _dead_links(self, names: list[str]) -> list[Objection]:
         """Find broken symbolic links. Call this after the setup, which may create targets."""
-        paths = {name: f"{self.copy.record.copy}/{name}" for name in names if self.copy}
+        paths = {name: f"{self.root}/{name}" for name in names}
         dead = [
             f"{name} -> {os.readlink(path)}"
             for name, path in paths.items()

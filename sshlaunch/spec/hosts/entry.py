@@ -27,7 +27,7 @@ MAX_LINE = 200_000
 _MAX_SETTINGS = 20
 
 _IGNORED_KEYS = ("max_slots", "type")
-_YAML_ONLY_KEYS = ("python", "workdir", "setup", "env")
+_YAML_ONLY_KEYS = ("python", "workdir", "setup", "sync_root", "env")
 _SYNONYMS = {"username": "user"}
 _OTHER_TOOLS_KEYS = {
     **dict.fromkeys(("cpu", "cpus", "count", "np", "gpu", "ngpus", "num_gpus"), "slots"),
@@ -59,6 +59,7 @@ _SETTINGS: dict[str, Reader] = {
     "python": Given.text,
     "workdir": Given.text,
     "setup": Given.text,
+    "sync_root": Given.text,
     "env": read_variables,
 }
 
@@ -110,7 +111,7 @@ def _entries(names: list[str], words: list[str], source: Given) -> Iterator[Entr
             if count == _MAX_SETTINGS:
                 raise source.error(f"{name} has more than {count} settings", "give each one once")
             key, equals, value = word.partition("=")
-            if key.lower() in _YAML_ONLY_KEYS:
+            if key.lower().replace("-", "_") in _YAML_ONLY_KEYS:
                 raise source.error(
                     f"{key} cannot be set on a host line",
                     f"use a YAML hostfile, with entries like {{host: {pattern}, {key}: ...}}",

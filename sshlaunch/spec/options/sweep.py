@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.model import Command, InputWarning, JobSpec
+from sshlaunch.spec.model import Command, Continued, InputWarning, JobSpec
 from sshlaunch.spec.options.command import build_command
 from sshlaunch.spec.values import job_name
 from sshlaunch.wire.errors import InputError
@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     command: Command
     name: str | None
     values: tuple[tuple[str, str], ...] = ()
+    continues: Continued | None = None  # for `rerun`
 
 
 def read_sweep(given: Given) -> Sweep:

@@ -169,7 +169,13 @@ _ENVIRONMENT = _group(
         Given.text,
     ),
     _option("--sync", "Copy the current folder to the nodes, and run in the copy."),
+    _option(
+        "--sync-root DIR",
+        "Where the nodes keep job folders. Default: ~/.local/share/sshlaunch/sync.",
+        Given.text,
+    ),
 )
+(_FRESH,) = _group("Environment", _option("--fresh", "Start in a new folder, with no outputs."))
 _CONTAINER = _group(
     "Container",
     _option("--image IMAGE", "Run in this container image.", _of_container("read_image")),
@@ -333,8 +339,8 @@ _COMMAND = Option(
 )
 
 RUN_OPTIONS = (
-    *(*_WHERE, _IN, *_WIRING, *_WHAT, *_ENVIRONMENT, *_CONTAINER, *SSH_OPTIONS, *_LIFE, *_WARM),
-    *(*_RESOURCES, *_OUTPUT, FORWARD, _COMMAND),
+    *(*_WHERE, _IN, *_WIRING, *_WHAT, *_ENVIRONMENT, _FRESH, *_CONTAINER, *SSH_OPTIONS, *_LIFE),
+    *(*_WARM, *_RESOURCES, *_OUTPUT, FORWARD, _COMMAND),
 )
 
 SUBMIT_OPTIONS = (*QUEUE_OPTIONS, *RUN_OPTIONS)
@@ -375,9 +381,11 @@ PUSH_OPTIONS = (
         "local in job allow",
         workdir="The folder that a relative DEST is in. Default: the current one.",
     ),
+    _option("--overwrite", "Also replace files that are newer there, or that a job wrote."),
     *SSH_OPTIONS,
     *_of_run("quiet", python="The Python to use on the nodes, if none is found."),
 )
+FOLDERS_OPTIONS = (*HOST_OPTIONS, *_of_run("local sync_root"), *SSH_OPTIONS)
 PULL_OPTIONS = (
     _option("--to DIR", "The folder to copy into. Default: the current one."),
     _option("--overwrite", "Also replace files that were made or changed here."),

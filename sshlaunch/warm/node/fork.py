@@ -10,7 +10,7 @@ import time
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from ...files import proc
+from ...files import editable, proc
 from ...hook import joining
 from ...hook.process import quietly
 from .. import forking
@@ -42,6 +42,7 @@ def become_program(connection: socket.socket, imports: Imports) -> None:
         return None
 
     _process.update(forking.take_over(connection, prepare))
+    quietly(editable.redirect, [])  # the kept process may have been another job folder's
     quietly(
         joining.join_job,
         _process["reason"],

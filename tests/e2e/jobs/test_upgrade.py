@@ -1,5 +1,6 @@
 """What this code does with the jobs, leases, copies and queue of each earlier release."""
 
+import json
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import sysconfig
 import pytest
 
 from tests.harness.cluster.processes import wait_until
-from tests.harness.files import Project
+from tests.harness.files import Project, tree
 from tests.harness.gpus import SHOW, equip
 from tests.harness.jobs import (
     ELSEWHERE,
@@ -115,13 +116,54 @@ def test_its_synced_copy_is_honoured_while_in_use_and_then_taken_up(lab, old):
     job = project.run("pwd > ckpt; echo holding; sleep 600", "-d", **old).stdout.strip()
     lab.until_logged(job, "] holding", 2)
     project.write({"version": "2\n"})
-    assert "a job is running in the usual copy" in project.run("! cat ckpt").stderr
+    assert "has not ended" in project.run("true", status=125).stderr
     lab.call("stop", job)
     lab.until_nothing_left()
     again = project.run("test $(cat ckpt) = $PWD && cat version")
     assert again.lines == ["2", "2"]
     assert "synced 1 file " in again.stderr
-    assert project.run("test -e ckpt && cat version", **old).lines == ["2", "2"]
+
+
+def test_its_numbered_copies_keep_their_outputs_and_their_ranks(lab):
+    project, old, here = Project(lab), install(LAST), {"cwd": "/tmp/proj"}
+    project.write({"version": "1\n"})
+    first = project.run("echo holding; sleep 600", "-d", **old).stdout.strip()
+    lab.until_logged(first, "] holding", 2)
+    project.write({"version": "2\n"})
+    lab.hosts = ["-w", "node2,node1", "--rank-order", "hostfile"]
+    saved = project.run("echo $node_rank > shard$node_rank", "--name", "saved", **old)
+    assert project.copy_on("node1", saved).name.endswith("-2")
+    lab.call("stop", first, **old)
+    lab.hosts = ["-w", "node1,node2"]
+    lab.call("pull", "saved", "--to", "got")
+    assert tree(lab.folder / "got") == {"shard0": b"0\n", "shard1": b"1\n"}
+    own = "cat shard$node_rank"
+    assert sorted(lab.call("run", "--in", "saved", "-c", own).lines) == ["0", "1"]
+    lab.cluster.path("node2", ".bashrc").write_text("sleep 1")
+    for _ in range(2):
+        assert sorted(project.run(own).lines) == ["0", "1"]
+    lab.call("wait", lab.call("rerun", "saved", **here).stdout.strip())
+    lab.call("pull", "saved", "--to", "got")
+    project.run("echo later > shard$node_rank")
+    lab.call("pull", "saved", "--to", "got", status=1)
+    lab.call("rm", "--outputs", first)
+    assert len(json.loads(lab.call("folders", *lab.hosts, "--json").stdout)) == 1
+
+
+def test_its_queued_job_runs_the_code_that_was_submitted(lab):
+    project, old = Project(lab), install(LAST)
+    gpus = equip(lab, 1, 1)
+    gpus[0].occupy(0)
+    project.write({"job.sh": "cat link", "version": "submitted\n"})
+    (project.folder / "link").symlink_to("version")
+    job = lab.call("submit", *lab.hosts, "--sync", "job.sh", cwd="/tmp/proj", **old).stdout.strip()
+    (daemon,) = lab.cluster.pids_named("head", "sshlaunch-queue")
+    os.kill(daemon, signal.SIGTERM)
+    wait_until(lambda: not lab.cluster.pids_named("head", "sshlaunch-queue"), "its end")
+    project.write({"version": "edited\n"})
+    gpus[0].vacate(0)
+    lab.call("wait", job)
+    assert lab.call("logs", job).lines == ["submitted"] * 2
 
 
 def test_its_job_is_waited_for_in_the_queue_and_then_run_again_and_removed(lab, old):

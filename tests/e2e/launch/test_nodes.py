@@ -137,8 +137,6 @@ def test_a_home_folder_maps_to_the_nodes_home(lab):
     first = lab.call(*words, "node1,kim@node2", "job.sh", cwd="/home/lab/proj")
     assert sorted(first.lines) == ["/home/kim/proj", "/home/lab/proj"]
     assert "warning" not in first.stderr
-    moved = lab.call(*words, "kim@node2,node1", "job.sh", cwd="/home/lab/proj")
-    assert "rank 0 was on node1 last time" in moved.stderr
 
 
 def test_a_shared_folder_needs_no_warning_when_rank_0_moves(lab):

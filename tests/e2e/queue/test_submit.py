@@ -98,8 +98,7 @@ def test_synced_code_is_frozen_and_outputs_stay_apart_until_removed(lab):
         return sorted(one.read_text() for one in lab.cluster.path("node1", ".").rglob("out"))
 
     assert outputs() == ["old 1\n", "old 2\n"]
-    kept = me.call("rm", "--outputs", "s*").stderr
-    assert "also uses that copy" in kept
+    me.call("rm", "--outputs", "s1", "eval")
     assert outputs() == ["old 2\n"]
     assert "outputs, if there are any, remain in" in me.call("rm", "--older-than", "0").stderr
     assert (me.jobs(), outputs()) == ({}, ["old 2\n"])

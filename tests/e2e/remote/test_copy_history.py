@@ -55,8 +55,7 @@ def test_a_synced_copy_after_a_push_and_after_another_job(lab):
     later = lab.run("--sync", "--name", "late", "eval.sh", **here)
     assert (sorted(set(later.lines)), "warning" in later.stderr) == (["edited", "kept"], False)
     for words in (["pull", "early"], ["exec", "--in", "early", "true"]):
-        assert "job late has since run in the same" in lab.call(*words, **here).stderr
-    assert "warning" not in lab.call("pull", "late", **here).stderr
+        assert "warning" not in lab.call(*words, **here).stderr
 
 
 def test_a_growing_log_is_copied_and_a_growing_checkpoint_is_not(tmp_path):
@@ -72,3 +71,12 @@ def test_a_growing_log_is_copied_and_a_growing_checkpoint_is_not(tmp_path):
         return [problem[0] for batch in batches for problem in batch["problems"]]
 
     assert (problems("train.log"), problems("model.pt")) == ([], ["model.pt"])
+
+
+def test_a_table_that_is_written_anew_while_it_is_read_does_not_arrive_as_a_mix(tmp_path):
+    path = tmp_path / "scores.csv"
+    path.write_bytes(b"1" * 3 * MIB)
+    batches = read_batches([Wanted(path.name)], lambda _: str(path))
+    next(batches)
+    path.write_bytes(b"2" * 4 * MIB)
+    assert [problem[0] for batch in batches for problem in batch["problems"]] == [path.name]

@@ -47,6 +47,7 @@ def test_push_resumes_after_a_cut(make_lab):
     (lab.folder / "large").write_bytes(content)
     there.mkdir()
     (there / "large").write_text("old")
+    os.utime(there / "large", (1, 1))
     slow = ["tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "80mbit", "burst", "1m"]
     lab.cluster.run("head", [*slow, "latency", "1s"], check=True)
 
@@ -72,7 +73,7 @@ JOB = """
     mkdir -p ckpt __pycache__
     echo "$1" > ckpt/shard$node_rank; echo same > config; hostname > log; echo $1 > notes
     head -c 2500000 /dev/zero > ckpt/large; hostname > __pycache__/x.pyc
-    ln -sfn ckpt latest; ln -sfn /etc outside
+    ln -sfn ckpt latest; ln -sfn /usr/share/misc outside
 """
 
 
@@ -85,13 +86,14 @@ def test_pull_merges_and_keeps_what_is_ours(lab):
     expected = {
         **dict.fromkeys(["ckpt/shard0", "ckpt/shard1", "notes"], b"one\n"),
         "config": b"same\n",
-        "node1/log": b"node1\n",
+        "log": b"node1\n",
         "node2/log": b"node2\n",
         "latest": "ckpt",
         "ckpt/large": bytes(2_500_000),
     }
     assert tree(lab.folder / "out") == expected
-    assert "kept as HOST/NAME:\n  log\n" in done.stderr and "outside -> /etc" in done.stderr
+    assert "kept as HOST/NAME:\n  log\n" in done.stderr and "outside -> /usr" in done.stderr
+    assert "warning" not in done.stderr
 
     lab.write("out/notes", "my\n")
     lab.call("exec", "--in", "job", "job.sh", "two")

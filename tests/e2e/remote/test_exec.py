@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -155,14 +156,16 @@ def test_what_is_given_wins_over_the_job():
 
 def test_in_wins_over_a_job_file(tmp_path):
     (tmp_path / "job.yaml").write_text("hosts: elm\nsync: true\nworkdir: sub\nnnodes: 1")
-    assert in_job(job=tmp_path / "job.yaml") == in_job()
+    with_file, without = in_job(job=tmp_path / "job.yaml"), in_job()
+    assert replace(with_file, continues=None) == replace(without, continues=None)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"hosts": "elm"}, "cannot be used with --hosts"),
-        ({"sync": True}, "--sync: cannot be used with"),
+        ({"sync": True}, "ran without --sync, so it has no job folder"),
+        ({"fresh": True}, "--fresh: cannot be used with"),
         ({"rank_order": "connect"}, "--rank-order: cannot be used with"),
         ({"started": False}, "job a1 has not started"),
     ],

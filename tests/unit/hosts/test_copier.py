@@ -2,8 +2,6 @@
 
 import asyncio
 
-import pytest
-
 from sshlaunch.files import disk
 from sshlaunch.files.tree import BLOCK
 from sshlaunch.files.writer import Writer
@@ -33,8 +31,7 @@ def test_a_file_that_never_arrives_whole_is_named_and_leaves_nothing(tmp_path):
     assert copy_damaged(tmp_path, TRIES) == (["from", "missing"], {})
 
 
-@pytest.mark.parametrize("takes_live_files", [False, True])
-def test_a_file_that_never_rests_is_copied_only_if_live_files_are_taken(tmp_path, takes_live_files):
+def test_a_file_that_never_rests_is_not_copied(tmp_path):
     live = tmp_path / "notes.txt"
     live.write_bytes(bytes(3 * BLOCK))
     (tmp_path / "to").mkdir()
@@ -45,9 +42,8 @@ def test_a_file_that_never_rests_is_copied_only_if_live_files_are_taken(tmp_path
             file.write(b"more")
         return write(batch)
 
-    source = read_here(lambda name: str(live), takes_live_files=takes_live_files)
-    failed = asyncio.run(copy([Wanted(live.name)], source, sink))
-    assert (not failed, (tmp_path / "to/notes.txt").exists()) == (takes_live_files,) * 2
+    failed = asyncio.run(copy([Wanted(live.name)], read_here(lambda name: str(live)), sink))
+    assert (list(failed), list((tmp_path / "to").iterdir())) == (["notes.txt"], [])
 
 
 def test_a_folder_that_takes_no_marker_counts_as_not_shared(tmp_path):

@@ -129,9 +129,9 @@ def test_a_small_file_takes_no_name_that_it_may_not(to):
     (to / "mine").write_text("mine")
     (to / "sub/link").symlink_to("../../outside")
     writer = Writer(str(to))
-    writer.may_place = lambda name: name != "mine"
+    writer.objection = lambda name, draft: "it is mine" if name == "mine" else None
     problems = writer.write(small_batch(to.parent, "mine", "sub/link"))
-    assert problems == [("mine", "it was changed here while the copy ran", False)]
+    assert problems == [("mine", "it is mine", False)]
     assert ((to / "mine").read_text(), (to / "sub/link").read_text()) == ("mine", "new")
     assert not (to.parent / "outside").exists()
 
@@ -145,7 +145,7 @@ def places(listings, disks, digests=None):
 def test_merging():
     listings = [[file("0"), file("same"), file("log")], [file("1"), file("same"), file("log")]]
     digests = {(0, "same"): "x", (1, "same"): "x", (0, "log"): "y", (1, "log"): "z"}
-    apart = {"0": 0, "1": 1, "same": 0, "a/log": 0, "b/log": 1}
+    apart = {"0": 0, "1": 1, "same": 0, "log": 0, "b/log": 1}
     assert places(listings, [0, 1], digests) == (apart, ["log"])
     # On a shared disk, a log that grew between two listings is still one file.
     assert places([[file("log", 1)], [file("log", 2)]], [0, 0]) == ({"log": 0}, [])
@@ -175,28 +175,29 @@ def test_links_that_lead_out(name, link, is_out):
 def test_what_may_be_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     folder = tmp_path / "to"
-    first = Target(str(folder), overwrite=False)
+    first = Target(str(folder), overwrite=False, series="a")
     for name in ("own", "pulled", "touched", "edited"):
         (folder / name).write_text("1")
         if name != "own":
             first.note_written(name, 0x83DCEFB7, 5)
-    first.save()
+    first.close()
     (folder / "out").symlink_to(tmp_path)
     os.utime(folder / "touched", (1, 1))
     (folder / "edited").write_text("2")
     os.utime(folder / "edited", (2, 2))
 
-    def verdicts(overwrite):
-        target = Target(str(folder), overwrite)
+    def verdicts(overwrite, series="a"):
+        target = Target(str(folder), overwrite, series)
         target.load()
         names = ("own", "pulled", "touched", "edited", "new", "out/x", "own/x")
         return " ".join(target.judge(name, file(name, size=9))[0] for name in names)
 
     assert verdicts(False) == "conflict write write conflict write conflict conflict"
     assert verdicts(True) == "write write write write write conflict conflict"
+    assert verdicts(False, "b") == "conflict conflict conflict conflict write conflict conflict"
     first.judge("late", file("late"))
     (folder / "late").write_text("made while the copy ran")
-    assert not first.is_as_judged("late")
+    assert first.objection("late", "") == "it was changed here while the copy ran"
 
 
 def test_bad_sources(tmp_path):

@@ -3,15 +3,6 @@
 import re
 from pathlib import Path
 
-import pytest
-
-from tests.harness.files import Project
-
-
-@pytest.fixture
-def project(lab):
-    return Project(lab)
-
 
 def listing(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
@@ -45,33 +36,6 @@ def test_only_wanted_and_changed_files_travel(project):
     assert second.lines == ["2", "2"]
     assert "synced 1 file " in second.stderr
     assert not (copy / "empty").exists()
-
-
-def test_what_the_job_made_or_changed_survives(project):
-    project.write({"changed": "ours", "deleted": "ours", "out/x": "ours"})
-    moved = "mv out /tmp/elsewhere; ln -s /tmp/elsewhere out"
-    first = project.run(f"for f in changed deleted result; do echo theirs > $f; done; {moved}")
-    project.write({"changed": "new", "result": "new", "out/x": "new"})
-    (project.folder / "deleted").unlink()
-    second = project.run("cat changed deleted result out/x")
-    assert sorted(second.lines) == ["ours"] * 2 + ["theirs"] * 6
-    assert "not overwriting changed, result, out/x" in second.stderr
-    assert project.copy_on("node1", first) == project.copy_on("node1", second)
-
-
-def test_files_never_change_under_a_running_job_even_on_a_shared_home(make_lab):
-    project = Project(make_lab(3, shared_home=True))
-    project.write({"version": "1"})
-    gate = project.lab.folder / "go"
-    job = project.run(f"until [ -e {gate} ]; do sleep 0.05; done; cat version", "-d").stdout.strip()
-    assert "warning" not in project.run("true").stderr
-    project.write({"version": "2"})
-    second = project.run("cat version")
-    assert second.lines == ["2"] * 3
-    assert "a job is running in the usual copy" in second.stderr
-    gate.touch()
-    assert project.lab.call("logs", "-f", job).lines == ["1"] * 3
-    assert project.copy_on("node1", project.run("true")) == project.copy_on("node1", second)
 
 
 def test_empty_folders_travel_and_absolute_paths_mean_the_copy(project):

@@ -1,0 +1,206 @@
+"""Serves the requests about job folders. Those that need no job are answered here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+from ...files.digests import hash_in
+from ...files.tree import is_log
+from ...wire.errors import Refused
+from ...wire.folder import (
+    CommitCode,
+    LeaveFolder,
+    ListFolders,
+    LookAtFolder,
+    ReadCode,
+    RemoveFolder,
+    SetHold,
+    TakeFolder,
+)
+from . import makers
+from .history import History
+from .makers import UNNOTED
+from .orders import OrderFile
+from .place import OWN, JobFolder, all_roots, folder_around, make_root, names_in, root_for
+from .record import CodeRecord
+from .store import Store
+from .update import remove_files
+from .use import FolderUse, find
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ...wire.folder import FolderState, Looked, Removed, StoredCode, Usage, Usages
+    from ...wire.link import Done, Route
+    from ..loop import Loop
+
+MOST_NAMED = 100
+
+
+def routes(loop: Loop, use: FolderUse) -> list[Route]:
+    return [
+        LookAtFolder.served_by(loop.threaded(look)),
+        TakeFolder.served_by(loop.threaded(use.take)),
+        CommitCode.served_by(loop.threaded(use.commit)),
+        LeaveFolder.heard_by(lambda _: use.release()),
+        ReadCode.served_by(loop.threaded(read_code)),
+        SetHold.served_by(loop.threaded(set_hold)),
+        ListFolders.served_by(loop.threaded(list_folders)),
+        RemoveFolder.served_by(loop.threaded(remove)),
+    ]
+
+
+def look(request: LookAtFolder) -> Looked:
+    names = [request.name]
+    if request.is_project:  # a version before format 2 gave a project NAME-2, NAME-3, and so on
+        numbered = re.compile(re.escape(request.name) + "-[1-9][0-9]{0,6}")
+        names += filter(numbered.fullmatch, names_in(root_for(None)))
+    folders = (find(name, request.root) for name in names)
+    return {"folders": [_state(folder, request) for folder in folders if folder.is_known()]}
+
+
+def _state(folder: JobFolder, request: LookAtFolder) -> FolderState:
+    with folder.turn():
+        record = CodeRecord(folder)
+        history = History(record)
+        foreign = history.foreign(request.series) if request.series else {}
+        overwritten = [
+            (name, one["job"])
+            for name, one in sorted(foreign.items())
+            if one["was_ours"] and one["is_news"] and not is_log(name)
+        ]
+        return {
+            **OrderFile(folder.file(".order")).state(folder.path),
+            "name": folder.name,
+            "has_outputs": record.has_outputs(),
+            "is_project": record.kind == "project",
+            "is_elsewhere": bool(request.root) and folder.root != root_for(request.root),
+            "used": record.last_used(),
+            "is_in_use": folder.is_locked(".use"),
+            "brought_by": record.brought_by,
+            "latest": {job: history.jobs[job]["name"] for job in history.latest if job != UNNOTED},
+            "holds": history.waiting(),
+            "overwritten": dict(overwritten[:MOST_NAMED]),
+        }
+
+
+def read_code(request: ReadCode) -> StoredCode:
+    folder = folder_around(request.workdir)
+    if folder is None:
+        raise Refused(f"{request.workdir} is no longer in a job folder")
+    record, store = CodeRecord(folder), Store(folder.root)
+    files = (one for name, one in record.code["files"].items() if name not in record.code["links"])
+    return {
+        "name": folder.name,
+        "kind": record.kind or "own",
+        "inside": folder.inside(request.workdir),
+        "code": record.code,
+        "sizes": {one: os.path.getsize(f"{store.path}/{one}") for one in map(hash_in, files)},
+        "store": store.path,
+    }
+
+
+def set_hold(request: SetHold) -> Done:
+    folder, hold = find(request.name, request.root), request.hold
+    if hold["jobs"]:
+        make_root(folder.root)
+    if hold["jobs"] or folder.is_known():
+        with folder.turn():
+            history = History(CodeRecord(folder))
+            history.holds[hold["id"]] = hold
+            history.drop_holds(())
+            history.save()
+    return {}
+
+
+def list_folders(request: ListFolders) -> Usages:
+    usages = []
+    for root in all_roots(request.root):
+        for folder in (JobFolder(f"{root}/{name}") for name in names_in(root)):
+            with contextlib.suppress(FileNotFoundError), folder.turn():
+                history = History(CodeRecord(folder))
+                usage = _usage(folder.name, folder.path, root)
+                with contextlib.suppress(OSError):
+                    usage["used"] = max(usage["used"], os.stat(folder.file(".order")).st_mtime)
+                gone = {UNNOTED, *history.removed}
+                usage["jobs"] = {k: one["name"] for k, one in history.jobs.items() if k not in gone}
+                usage["is_in_use"], usage["holds"] = folder.is_open(), history.waiting()
+                usages.append(usage)
+        Store(root).tidy()
+        with contextlib.suppress(FileNotFoundError):
+            usages += [_usage("", Store(root).path, root)] * bool(os.listdir(Store(root).path))
+    return {"folders": usages}
+
+
+def _usage(name: str, path: str, root: str) -> Usage:
+    top = os.lstat(path)
+    blocks, used = {top.st_ino: top.st_blocks}, top.st_mtime
+    for folder, folders, files in os.walk(path):
+        for one in (*folders, *files):
+            with contextlib.suppress(OSError):
+                info = os.lstat(f"{folder}/{one}")
+                blocks[info.st_ino], used = info.st_blocks, max(used, info.st_mtime)
+    return {
+        "name": name,
+        "root": root,
+        "path": path,
+        "bytes": 512 * sum(blocks.values()),
+        "used": used,
+        "jobs": {},
+        "is_in_use": False,
+        "holds": [],
+    }
+
+
+def remove(request: RemoveFolder) -> Removed:
+    """Several hosts that share a home may all get here."""
+    folder = folder_around(request.path)
+    if folder is None and os.path.isdir(f"{os.path.dirname(request.path)}/{OWN}"):
+        folder = JobFolder(request.path)  # it has lost its record
+    if folder is None:
+        return _kept("it is not a job folder" if os.path.lexists(request.path) else None)
+    try:
+        with folder.turn():
+            record = CodeRecord(folder)
+            history = History(record)
+            if holds := history.waiting(but=request.void_holds):
+                why = f"the queued job {holds[0]['name']} will use it"
+                return {"kept": why, "may_pass": True, "holds": holds}
+            if folder.is_open():
+                return _kept("a job or a command is using it", may_pass=True)
+            kept = None
+            if request.jobs is None:
+                folder.remove()
+            elif folder.is_known():
+                kept = _remove_outputs(
+                    record, history, request.jobs, request.is_shared_with_unnoted
+                )
+    except OSError as error:
+        return _kept(f"{error.filename}: {error.strerror}", may_pass=True)
+    Store(folder.root).tidy()
+    return _kept(kept)
+
+
+def _kept(why: str | None, *, may_pass: bool = False) -> Removed:
+    return {"kept": why, "may_pass": may_pass, "holds": []}
+
+
+def _remove_outputs(
+    record: CodeRecord, history: History, jobs: list[str], is_shared_with_unnoted: bool
+) -> str | None:
+    """Remove what these jobs alone have made, and the folder after its last job."""
+    named = {job if job in history.jobs else UNNOTED for job in jobs}
+    removed = {*history.removed, *named} - ({UNNOTED} if is_shared_with_unnoted else set())
+    if removed >= history.jobs.keys():
+        record.folder.remove()
+        return None
+    alone, shared = makers.made_by(history.outputs(), named, removed)
+    remove_files(record, alone, history.workdirs())
+    history.removed = sorted(removed)
+    history.settle(is_in_use=True, forgets=alone)
+    for name, job in sorted(shared.items()):
+        other = "another job" if job == UNNOTED else f"job {history.jobs[job]['name']}"
+        more = f" and {len(shared) - 1} more" * (len(shared) > 1)
+        return f"{other} has written {name}{more} too"
+    return None

@@ -1,0 +1,83 @@
+"""What a node makes of a job folder's files."""
+
+import os
+
+import pytest
+
+from sshlaunch.files.editable import VARIABLE, in_snapshot
+from sshlaunch.node.folder.makers import UNNOTED, after_changes, foreign, made_by
+from sshlaunch.node.prepare.ignored import find_ignored
+
+JOBS = {
+    job: {"name": job, "series": series}
+    for job, series in [(UNNOTED, UNNOTED), ("a", "a"), ("b", "b"), ("rerun", "a")]
+}
+
+
+def written(*steps):
+    """Each step has the jobs that ran, and the folder's files after them."""
+    outputs = {}
+    for jobs, files in steps:
+        outputs = after_changes(outputs, {k: [v, v] for k, v in files.items()}, jobs, JOBS)
+    return outputs
+
+
+def test_a_series_keeps_what_it_wrote_and_what_was_there_before():
+    outputs = written(
+        ([UNNOTED], {"old": 1}),
+        (["a"], {"old": 1, "model": 1, "own": 1, "gone": 1}),
+        (["b"], {"old": 1, "model": 2, "own": 1, "later": 1}),
+        (["rerun"], {"old": 1, "model": 2, "own": 2, "later": 1}),
+    )
+    found = {name: one["was_ours"] for name, one in foreign(outputs, JOBS, "a").items()}
+    assert found == {"model": True, "gone": True, "later": False}
+    assert foreign(outputs, JOBS, "a job that no node has noted").keys() == {*found, "own"}
+    assert made_by(outputs, {"a", "rerun"}, {"a", "rerun"}) == (["own"], {"model": "b"})
+
+
+def test_a_file_that_its_own_series_has_removed_is_forgotten():
+    assert written((["a"], {"ckpt-1": 1}), (["rerun"], {"ckpt-2": 1})).keys() == {"ckpt-2"}
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("[Errno 2] No such file or directory: '../my data.csv'", "my data.csv"),
+        ("[Errno 2] No such file or directory: '{copy}/out/new/x.pt'", "out"),
+        ("bash: line 1: cd: ../out: No such file or directory", "out"),
+        ("No module named 'ops.fast'", "src/ops/fast.cpython-311-x86_64-linux-gnu.so"),
+        ("cannot import name 'keys' from 'ops' (ops/__init__.py)", "src/ops/keys.py"),
+        ("Command '['git', 'rev-parse', 'HEAD']' returned non-zero exit status 128.", ".git"),
+        ("cannot write made.log", None),
+        ("cannot read other.csv", None),
+        ("the model has too many weights", None),
+    ],
+)
+def test_errors_that_name_an_ignored_file(tmp_path, line, name):
+    ignored = [".git", "my data.csv", "out", "src/made.log", "src/weights", "src/ops/keys.py"]
+    ignored.append("src/ops/fast.cpython-311-x86_64-linux-gnu.so")
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/made.log").touch()
+    found = find_ignored(ignored, str(tmp_path), f"{tmp_path}/src", [line.format(copy=tmp_path)])
+    assert set(found.values()) == ({name} if name else set())
+
+
+@pytest.mark.parametrize(
+    ("path", "is_ours"),
+    [
+        ("home/proj/src", True),
+        ("sync/proj-1234abcd-a1234567/src", True),  # `pip install -e .` in another job's setup
+        ("clone/proj/src", True),
+        ("home/proj/.venv/src", False),
+        ("sync/other-1234abcd/src", False),
+        ("unrelated/proj/src", False),
+    ],
+)
+def test_which_paths_lead_into_the_snapshot(tmp_path, path, is_ours):
+    folder = tmp_path / "sync/proj-1234abcd"
+    for one in (folder / "src", tmp_path / "clone/proj"):
+        os.makedirs(one)
+    for one in (folder, tmp_path / "clone/proj"):
+        (one / "pyproject.toml").touch()
+    env = {VARIABLE: f"{folder}\n{tmp_path}/home/proj"}
+    assert in_snapshot(f"{tmp_path}/{path}", env) == (f"{folder}/src" if is_ours else None)
