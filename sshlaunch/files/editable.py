@@ -48,7 +48,8 @@ def _is_project(top: str, folder: str, origins: list[str]) -> bool:
 def _project(folder: str) -> str:
     """A job folder's name is the project's name and hash, and then perhaps the job's id."""
     parts = os.path.basename(folder).split("-")
-    return "-".join(parts[:-1] if parts[2:] and len(parts[-2]) == 8 else parts)
+    has_job = parts[2:] and len(parts[-2]) == 8 and not parts[-2].strip("0123456789abcdef")
+    return "-".join(parts[:-1] if has_job else parts)
 
 
 def _listed(sites: Iterable[str], is_wanted: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:

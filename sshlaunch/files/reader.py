@@ -8,7 +8,7 @@ import zlib
 from typing import TYPE_CHECKING, Callable, Iterable, Iterator
 
 from ..wire.copy import Piece, Problem
-from .tree import BLOCK, is_log
+from .tree import BLOCK, may_grow
 
 if TYPE_CHECKING:
     from ..wire.copy import Batch, Wanted
@@ -110,7 +110,9 @@ def _read(
             is_last = offset + length == size
             if is_last and ((after := os.fstat(fd)).st_size, after.st_mtime_ns) != (size, mtime):
                 # A log that was written anew meanwhile would arrive as a mix of two versions.
-                has_grown = is_log(name) and after.st_size >= size and checksum(fd, 0, size) == crc
+                has_grown = (
+                    may_grow(name) and after.st_size >= size and checksum(fd, 0, size) == crc
+                )
                 if not has_grown:
                     raise _Changed
             yield Piece(name, info.st_mode, size, mtime, offset, length, is_kept, crc), block

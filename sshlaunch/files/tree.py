@@ -74,17 +74,25 @@ def _relative_link(path: str, name: str, roots: Mapping[str, str]) -> str | None
     return None
 
 
-def is_log(name: str) -> bool:
+def may_grow(name: str) -> bool:
     """Whether the file is of use while it grows. Half a checkpoint would be useless."""
-    last = os.path.basename(name)
-    is_text_log = "log" in last.lower() and last.endswith(".txt")
-    endings = (".log", ".out", ".err", ".wandb", ".lock")
-    return last.endswith(endings) or ".tfevents." in last or is_text_log or is_table(last)
+    return is_log(name) or is_table(name)
+
+
+def is_log(name: str) -> bool:
+    """Whether the file only tells of a run, so that no result depends on it."""
+    last = os.path.basename(name).lower()
+    stem, ending = os.path.splitext(last)
+    words = "".join(letter if letter.isalpha() else " " for letter in stem).split()
+    is_text = ending in ("", ".txt") or ending[1:].isdigit()
+    is_text_log = is_text and not {"log", "stdout", "stderr"}.isdisjoint(words)
+    is_by_a_tool = ".tfevents." in last or ".hydra/" in name
+    return is_text_log or is_by_a_tool or ending in (".log", ".out", ".err", ".wandb", ".lock")
 
 
 def is_table(name: str) -> bool:
     """Whether the file may grow as a log does, but may also be written anew."""
-    return name.endswith((".csv", ".jsonl"))
+    return name.endswith((".csv", ".tsv", ".jsonl", ".txt")) and not is_log(name)
 
 
 def find_written(

@@ -25,6 +25,7 @@ class Ranks(NamedTuple):
     hosts: Sequence[int | None] = ()  # by rank. None is for any other host
     held: Collection[int] = ()  # those of them that have outputs
     absent: Sequence[str] = ()  # logins with outputs, for which no host is listed
+    emptied: Sequence[str] = ()  # logins that had outputs, and whose folder is gone
     # If not empty, these logins have all outputs in one folder, which enough hosts share. The job
     # may then have any hosts that have it too, in any order.
     shared: frozenset[str] = frozenset()
@@ -51,39 +52,46 @@ def keep_ranks(
 ) -> Ranks:
     """`known` has the orders of which the launcher or a node knows. `wanted` counts the nodes."""
     orders = sorted(known, key=lambda order: order["time"], reverse=True)
-    # A smaller job in between, as for debugging, does not change the order of the full one.
-    full = next((one for one in orders if len(one["logins"]) >= wanted), None)
-    first = full if full and set(full["logins"]) <= set(logins) else next(iter(orders), None)
+    order = _order_to_keep(orders, logins, wanted)
     hosts: list[int | None] = [None] * wanted
-    held, absent, keepers = set(), [], set()
-    if first:
-        writers = {
-            rank for one in orders if one["time"] == first["time"] for rank in one["writers"]
-        }
-        for rank, login in enumerate(first["logins"][:wanted]):
-            found = _hosts_for(login, logins, answers, first)
-            seen = [_has_outputs(answers[index]) for index in found if index in answers]
-            has_outputs = any(seen) if seen and None not in seen else rank in writers
-            hosts[rank] = index = next((one for one in found if one not in hosts), None)
-            if has_outputs:
-                keepers.add(login)
-                if index is not None:
-                    held.add(index)
-                elif not found:
-                    absent.append(login)
-        in_one = Ranks(shared=frozenset(keepers or first["logins"]), order=first)
-        sharers = [index for index in answers if in_one.admits(logins[index], answers[index])]
-        if (
-            keepers
-            and len([one for one in sharers if _has_outputs(answers[one]) is not False]) >= wanted
-        ):
+    held, absent, emptied, keepers = set(), [], [], set()
+    for rank, login in enumerate(order["logins"][:wanted] if order else ()):
+        assert order
+        found = _hosts_for(login, logins, answers, order)
+        seen = [_has_outputs(answers[index]) for index in found if index in answers]
+        hosts[rank] = index = next((one for one in found if one not in hosts), None)
+        if any(seen) if seen and None not in seen else rank in order["writers"]:
+            keepers.add(login)
+            if index is not None:
+                held.add(index)
+            elif not found:
+                absent.append(login)
+        elif rank in order["writers"] and not any(_is_there(answers.get(one)) for one in found):
+            emptied.append(login)
+    if order:
+        in_one = Ranks(emptied=emptied, shared=frozenset(keepers or order["logins"]), order=order)
+        sharers = [answers[one] for one in answers if in_one.admits(logins[one], answers[one])]
+        if keepers and sum(_has_outputs(one) is not False for one in sharers) >= wanted:
             return in_one
-        if not keepers and sharers and first["logins"][1:]:
+        if not keepers and sharers and order["logins"][1:]:
             return Ranks()
-        if not (keepers or set(first["logins"]) <= set(logins)):
+        if not (keepers or set(order["logins"]) <= set(logins)):
             hosts = [None] * wanted
     _fill_free_ranks(hosts, logins, answers, orders)
-    return Ranks(hosts if set(hosts) != {None} else (), held, absent, order=first)
+    return Ranks(hosts if set(hosts) != {None} else (), held, absent, emptied, order=order)
+
+
+def _order_to_keep(orders: Sequence[Order], logins: Sequence[str], wanted: int) -> Order | None:
+    """Return the latest, with all writers that anyone knows of.
+
+    But a smaller job in between, as for debugging, does not change the order of the full one.
+    """
+    full = next((one for one in orders if len(one["logins"]) >= wanted), None)
+    order = full if full and set(full["logins"]) <= set(logins) else next(iter(orders), None)
+    if order is None:
+        return None
+    writers = {rank for one in orders if one["time"] == order["time"] for rank in one["writers"]}
+    return {**order, "writers": sorted(writers)}
 
 
 def is_settled(ranks: Ranks, logins: Sequence[str], pending: Collection[int]) -> bool:
@@ -95,6 +103,10 @@ def is_settled(ranks: Ranks, logins: Sequence[str], pending: Collection[int]) ->
     if ranks.shared or not pending:
         return True
     return bool(ranks.held) and not ranks.absent and not set(ranks.hosts) & set(pending)
+
+
+def _is_there(state: FolderState | None) -> bool:
+    return bool(state and state["is_there"])
 
 
 def _has_outputs(state: FolderState | None) -> bool | None:

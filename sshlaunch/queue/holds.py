@@ -79,7 +79,7 @@ def _settle(
     listed = {index: one for index, one in answers.items() if index < len(spec.hosts)}
     found = {**everywhere.order, "writers": writers}
     ranks = keep_ranks(logins[: len(spec.hosts)], listed, [found], wanted)  # type: ignore[list-item]
-    refuse_absent(spec, ranks)
+    refuse_absent(spec, ranks._replace(emptied=everywhere.emptied))
     only = [
         index for index in listed if ranks.shared and ranks.admits(logins[index], listed[index])
     ]

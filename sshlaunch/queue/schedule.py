@@ -205,7 +205,8 @@ class _Scheduler:
         if len(chosen) >= wanted:
             return _Verdict(logins, claims, chosen, "it is about to start")
         found = [(spec.hosts[position].host, one) for position, one in sorted(short.items())]
-        return _Verdict(logins, claims, None, in_one_line(found))
+        held = "; it needs the outputs there" if len(allowed) < len(spec.hosts) else ""
+        return _Verdict(logins, claims, None, in_one_line(found) + held)
 
     def _behind_others(self, view: Inventory, claim: Holder) -> Inventory:
         leased = {job.job for job in view.jobs if job.mine and job.settled}

@@ -59,6 +59,11 @@ class Pull:
         self.tallies = [Tally() for _ in job.hosts]
         self._job, self._series, self._jobs_since, self._say = job, job.continues, jobs_since, say
         self._folders = [host.workdir or "" for host in job.hosts]
+        name = job.continues.folder
+        if name and any(os.path.normpath(path).split("/")[0] == ".." for path in paths):
+            # A PATH above --workdir: the files arrive as they lie in the whole job folder.
+            paths = [os.path.join(self._folders[0], path) for path in paths]
+            self._folders = ["".join(one.rpartition(f"/{name}")[:2]) for one in self._folders]
         self._paths = [_inside(path, self._folders) for path in paths]
         self._target = Target(to, overwrite, job.continues.series)
         self._sharing = SharingTest()

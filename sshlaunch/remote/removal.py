@@ -22,6 +22,8 @@ from sshlaunch.wire.errors import LaunchError, Unreachable
 from sshlaunch.wire.folder import RemoveFolder
 from sshlaunch.wire.host import Forget
 
+NO_JOB_FOLDER = "it is not a job folder"
+
 
 @dataclass
 class _Visit:
@@ -52,7 +54,8 @@ class Removal:
         failures = [failure for failure in dialled if failure]
         for line in fold_by_text((host, error.message) for host, error in failures):
             hint = "a node removes a job's files by itself after 30 days"
-            hint = "its jobs were kept, so you can try again" if self._with_outputs else hint
+            if self._with_outputs:
+                hint = "the other hosts have removed their outputs. Try again: the jobs are kept"
             self.notices.append(Notice("warning", f"cannot clean up {line}", hint))
             self.status = Unreachable.exit_code
         damaged = [job for job in job_ids if job not in jobs and job not in objections]
@@ -101,7 +104,7 @@ class Removal:
             for node in manifest.plan.nodes if manifest.plan else ():
                 removes = self._with_outputs and name and node.workdir
                 if node.workdir and not removes:
-                    why = "it is not a job folder" if self._with_outputs else ""
+                    why = NO_JOB_FOLDER if self._with_outputs else ""
                     self._outputs[node.host, node.workdir] = why
                 if removes or spec.detach or self._has_failed_to_leave(job):
                     key = (node.host, node.user, node.port, spec.local, spec.ssh)
@@ -156,8 +159,10 @@ class Removal:
         )
         lines = first_lines(fold_by_text(texts))
         if lines and self._with_outputs:
-            hint = "`sshlaunch folders --remove NAME` removes a job folder with all that is in it"
-            self.notices.append(Notice("error", "\n  ".join(["outputs remain in:", *lines]), hint))
+            hint = "`sshlaunch folders` lists job folders, and can remove a whole one"
+            is_plain = set(self._outputs.values()) == {NO_JOB_FOLDER}
+            text = "\n  ".join(["outputs remain in:", *lines])
+            self.notices.append(Notice("error", text, "remove them by hand" if is_plain else hint))
             self.status = self.status or 1
         elif lines:
             self.notices.append(

@@ -56,6 +56,16 @@ def inherit(spec: JobSpec, earlier: JobSpec, ssh: Mapping[str, Any]) -> JobSpec:
             setup=None if spec.setup else host.setup,
         )
 
+    project = earlier.origin.folder
+    if (
+        spec.sync
+        and earlier.sync
+        and os.path.basename(project) != os.path.basename(spec.origin.folder)
+    ):
+        raise InputError(
+            f"--sync would replace the code of job {earlier.in_job} with another project's",
+            f"launch from {project}, as that job was",
+        )
     keeps_master = spec.hosts[0].host == earlier.hosts[0].host
     return replace(
         spec,

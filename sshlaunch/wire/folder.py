@@ -62,6 +62,7 @@ class FolderState(TypedDict):
 
     name: str
     path: str
+    is_there: bool  # if not, only its record is left, or a hold
     has_outputs: bool | None  # None if nobody has looked
     order: Order | None
     sharers: list[str]

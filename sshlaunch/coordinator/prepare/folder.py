@@ -85,6 +85,9 @@ def refuse_absent(spec: JobSpec, ranks: Ranks) -> None:
         names = _names(ranks.absent)
         text = f"an earlier job has left outputs in this folder on {names}, which is not listed"
         enforce([left_behind(spec, text)], spec.allow)
+    if ranks.emptied and spec.continues and spec.continues.folder:
+        text = f"the folder of job {spec.continues.job} is gone on {_names(ranks.emptied)}"
+        enforce([left_behind(spec, text)], spec.allow)
 
 
 class FolderSearch:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from sshlaunch.coordinator.prepare.filetree import MOST_IGNORED, Tree, scan
@@ -29,11 +29,14 @@ PROGRESS_SECONDS = 2.0
 
 
 def scan_remarks(tree: Tree) -> list[Notice]:
+    notices = []
+    if left_out := [name for name in tree.pulled if name not in tree.files]:
+        notices.append(Notice("info", f"--fresh leaves out what you pulled: {some_of(left_out)}"))
     if not tree.ignored_files:
-        return []
+        return notices
     more = " or more" * (tree.ignored_files >= MOST_IGNORED)
     text = f"--sync ignored {count(tree.ignored_files, 'file')}{more}: {some_of(tree.ignored)}"
-    notices = [Notice("info", text)]
+    notices.append(Notice("info", text))
     if tree.secrets:
         notices.append(Notice("info", f"of those, these hold secrets: {some_of(tree.secrets)}"))
     return notices
@@ -45,10 +48,23 @@ def take_snapshot(spec: JobSpec) -> Snapshot:
     sources = [*environment.files, environment.job_file, environment.hostfile]
     tree = scan(root, [Path(one) for one in sources if one])
     enforce(tree.objections, spec.allow)
-    pulled = PulledFiles(os.path.realpath(root), pulled_path(os.path.realpath(root)))
-    pulled.load()
-    tree.pulled = [name for name in tree.files if pulled.is_unchanged(name)]
+    tree.pulled = list(_pulled_files(os.path.realpath(root), tree))
+    for name in tree.pulled if spec.fresh else ():  # they are outputs of an earlier job
+        tree.files.pop(name, None)
+        tree.targets.pop(name, None)
     return Snapshot.of_project(root, tree)
+
+
+def _pulled_files(root: str, tree: Tree) -> Iterator[str]:
+    """A pull may have gone into the project, a folder inside it, or one above it."""
+    targets = [*map(str, Path(root).parents), root, *(f"{root}/{name}" for name in tree.folders)]
+    for target in targets:
+        pulled = PulledFiles(target, pulled_path(target))
+        pulled.load()
+        for row in pulled.rows:
+            name = os.path.join(target, row).removeprefix(f"{root}/")
+            if name in tree.files and pulled.is_unchanged(row):
+                yield name
 
 
 async def send_code(

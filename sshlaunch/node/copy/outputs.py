@@ -8,11 +8,12 @@ import itertools
 import os
 import stat
 import time
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Iterable, Iterator
 
 from ...files.tree import PAGE, find_written, walk
 from ...wire.copy import Entry, Listed, ListFiles, Problem
 from ..folder.history import History
+from ..folder.makers import UNNOTED
 from ..folder.orders import FOR_EVER
 from ..folder.place import JobFolder, folder_around
 from ..folder.record import CodeRecord
@@ -81,19 +82,24 @@ class Outputs:
         inside, series = folder.inside(self._folder), self._request.series
         prefix = "" if inside == "." else inside + "/"
 
-        def below(names: Iterator[str]) -> dict[str, str]:
+        def below(names: Iterable[str]) -> dict[str, str]:
             return {name[len(prefix) :]: name for name in names if name.startswith(prefix)}
 
-        with folder.turn():
-            record = CodeRecord(folder)
-            history = History(record)
-            sent = below(iter({*record.files, *record.pushed}))
-            self._sent = {name for name, whole in sent.items() if record.ours(whole)}
-            foreign = history.foreign(series)
-            self._foreign = {name: foreign[whole] for name, whole in below(iter(foreign)).items()}
-            self._has_history = series in history.jobs
-            running = {history.jobs[job]["series"] for job in history.latest}
-            self._is_contested = bool(running - {series}) and folder.is_locked(".use")
+        record = CodeRecord(folder)
+        history = History(record)
+        sent = below({*record.files, *record.pushed})
+        self._sent = {name for name, whole in sent.items() if record.ours(whole)}
+        foreign = history.foreign(series)
+        self._foreign = {name: foreign[whole] for name, whole in below(foreign).items()}
+        self._has_history = series in history.jobs
+        others = {history.jobs[job]["series"] for job in history.latest} - {series, UNNOTED}
+        self._is_contested = bool(others)
+        if prefix and not self._request.paths:
+            own = {job for job, note in history.jobs.items() if note["series"] == series}
+            above = (name for name in history.made_by(own) if not name.startswith(prefix))
+            for name in itertools.islice(above, 1):
+                why = "the job has also written outside its --workdir; the PATH .. gets all of that"
+                self._problems.append(Problem(os.path.relpath(name, inside), why))
         for name, one in self._foreign.items() if not self._request.paths else ():
             if one["is_gone"] and one["was_ours"] and one["is_news"]:
                 self._page["conflicts"][name] = f"job {one['job']} has since removed it"
@@ -102,7 +108,9 @@ class Outputs:
         for path in paths:
             whole = os.path.join(self._folder, path)
             pattern = os.path.join(glob.escape(self._folder), path)
-            for match in [whole] if os.path.exists(whole) else sorted(glob.glob(pattern)):
+            for match in (
+                [whole] if os.path.exists(whole) else sorted(glob.glob(pattern, recursive=True))
+            ):
                 name = os.path.relpath(match, self._folder)
                 if not os.path.exists(match):
                     continue
@@ -112,7 +120,7 @@ class Outputs:
                 roots = {self._folder: "", os.path.realpath(match): name}
                 for entry in walk(match, name, self._problems, roots, self._follows, self._is_work):
                     if entry.name == name and entry.is_file:
-                        self._is_ours(name, os.stat(match), is_named=True)
+                        self._note_conflict(name, os.stat(match))
                     if not entry.is_folder or self._is_new_and_empty(entry.name):
                         yield entry
 
@@ -127,7 +135,8 @@ class Outputs:
         if written == "" and os.lstat(path).st_ctime >= self._since and name not in self._sent:
             why = "it is a link to a folder that is too large to search; name it as a PATH"
             self._problems.append(Problem(name, why))
-        self._followed += [f"{name}/"] * bool(written)
+        if written:
+            self._followed.append(f"{name}/")
         return bool(written)
 
     def _is_work(self, name: str, info: os.stat_result) -> bool:
@@ -140,19 +149,24 @@ class Outputs:
             return False
         is_followed = name in self._sent and os.path.islink(f"{self._folder}/{name}")
         is_sent = name in self._sent and not (is_followed and stat.S_ISREG(info.st_mode))
-        return not is_sent and self._is_ours(name, info)
-
-    def _is_ours(self, name: str, info: os.stat_result, is_named: bool = False) -> bool:
-        """False for a file that only a later job has made. One that was ours is a conflict."""
-        foreign = self._foreign.get(name)
-        if foreign and not (foreign["was_ours"] or is_named):
+        if is_sent:
+            return False
+        if name in self._foreign and not self._foreign[name]["was_ours"]:
             self._later += 1
             return False
-        is_noted = self._has_history and not name.startswith(tuple(self._followed))
+        self._note_conflict(name, info)
+        return True
+
+    def _note_conflict(self, name: str, info: os.stat_result) -> None:
+        """Note it if what is there is not the version that the series has left."""
+        foreign, is_behind_link = self._foreign.get(name), name.startswith(tuple(self._followed))
+        is_noted = self._has_history and not is_behind_link
         job = foreign["job"] if foreign else None if is_noted else self._job_at(info.st_ctime)
+        ended = min((end for other, _, end in self._request.jobs if not other), default=0)
         if job:
             self._page["conflicts"][name] = f"job {job} has since written it"
-        return True
+        elif is_behind_link and self._now - info.st_ctime < ended - CLOCK_SLACK:
+            self._page["conflicts"][name] = "it was written after the job had ended"
 
     def _job_at(self, moment: float) -> str | None:
         """Where the node has no history, go by the times at which the launcher saw jobs run."""

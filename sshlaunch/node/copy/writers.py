@@ -6,7 +6,7 @@ import contextlib
 import os
 import stat
 
-from ...files.tree import is_log
+from ...files.tree import may_grow
 
 
 class OpenFiles:
@@ -24,7 +24,7 @@ class OpenFiles:
     def is_growing(self, name: str, info: os.stat_result) -> bool | None:
         """True for a log, False for any other file that is being written, and else None."""
         is_stream = self._is_stream.get((info.st_dev, info.st_ino))
-        return is_stream if is_stream is None else is_stream or is_log(name)
+        return is_stream if is_stream is None else is_stream or may_grow(name)
 
     def _note(self, pid: str, fd: str) -> None:
         path = f"/proc/{pid}/fd/{fd}"

@@ -1,6 +1,6 @@
 """The jobs that have run in a job folder, what they wrote, and the queued jobs that wait for it.
 
-Read and change it only in the folder's turn.
+Change it only in the folder's turn.
 """
 
 from __future__ import annotations
@@ -71,6 +71,9 @@ class History:
         is_alone = all(note["series"] == series for note in self.jobs.values())
         return {} if is_alone else makers.foreign(self.outputs(), self.jobs, series)
 
+    def made_by(self, jobs: Collection[str]) -> list[str]:
+        return makers.made_by(self.outputs(), jobs, self.jobs)[0]
+
     def settle(self, *, is_in_use: bool, forgets: Collection[str] = ()) -> None:
         """Credit what has been written so far, before another job comes."""
         if self.jobs:
@@ -98,7 +101,8 @@ class History:
             "workdir": os.path.normpath(self._record.folder.inside(workdir)),
         }
         self.jobs.setdefault(run["job"], note)
-        self.latest += [run["job"]] * (run["job"] not in self.latest)
+        if run["job"] not in self.latest:
+            self.latest.append(run["job"])
         self.drop_holds(())
         self.save()
 

@@ -45,9 +45,15 @@ def after_changes(
     """Credit the differences between `known` and `now` to the `latest` jobs."""
     outputs: dict[str, Output] = {}
     running = {jobs[job]["series"] for job in latest}
+    moved = {
+        tuple(one["stamp"]): one["makers"]
+        for name, one in known.items()
+        if one["stamp"] and one["stamp"] != now.get(name)
+    }
     for name in {**known, **now}:
         old = known.get(name, {"stamp": None, "makers": []})
-        new, makers = now.get(name), old["makers"]
+        new = now.get(name)
+        makers = [*old["makers"], *moved.get(tuple(new or ()), [])]
         if new == old["stamp"]:
             outputs[name] = old
         elif new or (latest and {jobs[job]["series"] for job in _all(makers)} - running):

@@ -62,6 +62,7 @@ class OrderFile:
         return {
             "name": "",
             "path": path,
+            "is_there": os.path.isdir(path),
             "has_outputs": None,
             "order": self.order,
             "sharers": self.sharers,

@@ -59,6 +59,14 @@ class JobFolder:
             stack.callback(self._remove_unused_locks)
             yield
 
+    def is_busy(self) -> bool:
+        """Whether anyone uses or changes the folder. This does not wait for the turn."""
+        turn = self.lock(".turn", fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if turn is None:
+            return True
+        with os.fdopen(turn):
+            return self.is_open()
+
     def is_locked(self, suffix: str) -> bool:
         """Call this in the folder's turn, or it could mistake another such test for a user."""
         fd = self.lock(suffix, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -116,7 +124,10 @@ def all_roots(sync_root: str | None) -> list[str]:
     notes, roots = os.path.expanduser(ROOTS), [root_for(sync_root), root_for(None)]
     with contextlib.suppress(OSError):
         roots += [os.readlink(f"{notes}/{name}") for name in sorted(os.listdir(notes))]
-    return list({os.path.realpath(root): root for root in roots[::-1]}.values())[::-1]
+    distinct: dict[str, str] = {}
+    for root in roots:
+        distinct.setdefault(os.path.realpath(root), root)
+    return list(distinct.values())
 
 
 def make_root(root: str) -> None:

@@ -55,13 +55,14 @@ class CodeRecord:
         self.kind: Kind | None = stored.get("kind")  # None in format 1
         self.brought_by: str = stored.get("brought_by", "")
         self.is_stored: bool = stored.get("is_stored", False)  # the store has this code too
+        self.is_half_updated: bool = stored.get("is_half_updated", False)
         # While the code is only in the store: its version there, and the files that are not to be
         # put back, since a job has changed or removed them.
-        self.version: str | None = stored.get("version")
+        self.packed_as: str | None = stored.get("packed_as")
         self.not_packed: list[str] = stored.get("not_packed", [])
         self.code: Code = (
             stored.get("code")
-            or (self.version and Store(folder.root).read_version(self.version))
+            or (self.packed_as and Store(folder.root).read_version(self.packed_as))
             or _code_in_format_1(stored)
         )
         # Path -> stamp of each file from `push`. A sync may replace these, but not remove them.
@@ -79,11 +80,12 @@ class CodeRecord:
             return int(os.path.isdir(self.folder.path))
 
     def save(self) -> None:
-        fields = ("files", "kind", "brought_by", "is_stored", "version", "not_packed")
+        fields = ("files", "kind", "brought_by", "is_stored", "packed_as", "not_packed")
         stored = {"format": 2, **{name: getattr(self, name) for name in fields}}
+        stored["is_half_updated"] = self.is_half_updated
         used = self.last_used()
         disk.write_json(
-            self.folder.file(".json"), {**stored, "code": None if self.version else self.code}
+            self.folder.file(".json"), {**stored, "code": None if self.packed_as else self.code}
         )
         os.utime(self.folder.file(".json"), ns=(used, used))
 
@@ -120,12 +122,12 @@ class CodeRecord:
         return any(self.outputs())
 
     def _digest_if_ours(self, name: str, now: list[int]) -> str | None:
-        if self.pushed.get(name) == now:
-            return PUSHED
         versions = self.files.get(name, [])
         for digest, *known in versions:
             if known == now:
                 return str(digest)
+        if self.pushed.get(name) == now:
+            return PUSHED
         if not any(version[1] == now[0] for version in versions):
             return None
         digest = digest_of(f"{self.folder.path}/{name}")  # perhaps only the mtime has changed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 
 from ...files.digests import hash_in
 from ...files.tree import is_log
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from ..loop import Loop
 
 MOST_NAMED = 100
+LOOKS = 10
 
 
 def routes(loop: Loop, use: FolderUse) -> list[Route]:
@@ -118,19 +120,29 @@ def list_folders(request: ListFolders) -> Usages:
     usages = []
     for root in all_roots(request.root):
         for folder in (JobFolder(f"{root}/{name}") for name in names_in(root)):
-            with contextlib.suppress(FileNotFoundError), folder.turn():
+            with contextlib.suppress(FileNotFoundError):
                 history = History(CodeRecord(folder))
                 usage = _usage(folder.name, folder.path, root)
                 with contextlib.suppress(OSError):
                     usage["used"] = max(usage["used"], os.stat(folder.file(".order")).st_mtime)
                 gone = {UNNOTED, *history.removed}
                 usage["jobs"] = {k: one["name"] for k, one in history.jobs.items() if k not in gone}
-                usage["is_in_use"], usage["holds"] = folder.is_open(), history.waiting()
+                usage["is_in_use"], usage["holds"] = _is_in_use(folder), history.waiting()
                 usages.append(usage)
         Store(root).tidy()
         with contextlib.suppress(FileNotFoundError):
-            usages += [_usage("", Store(root).path, root)] * bool(os.listdir(Store(root).path))
+            if os.listdir(Store(root).path):
+                usages.append(_usage("", Store(root).path, root))
     return {"folders": usages}
+
+
+def _is_in_use(folder: JobFolder) -> bool:
+    """Look again, since a host that shares the home may have had the turn for the same look."""
+    for _ in range(LOOKS):
+        if not folder.is_busy():
+            return False
+        time.sleep(0.005)
+    return True
 
 
 def _usage(name: str, path: str, root: str) -> Usage:
@@ -200,7 +212,7 @@ def _remove_outputs(
     history.removed = sorted(removed)
     history.settle(is_in_use=True, forgets=alone)
     for name, job in sorted(shared.items()):
-        other = "another job" if job == UNNOTED else f"job {history.jobs[job]['name']}"
+        other = "an earlier job" if job == UNNOTED else f"job {job}"
         more = f" and {len(shared) - 1} more" * (len(shared) > 1)
         return f"{other} has written {name}{more} too"
     return None

@@ -68,11 +68,11 @@ class Store:
             with contextlib.suppress(FileNotFoundError, ValueError):
                 path = f"{self._root}/{OWN}/{name}"
                 record = disk.read_json(path) if name.endswith(".json") else {}
-                version, code = record.get("version"), record.get("code")
+                version, code = record.get("packed_as"), record.get("code")
                 if version and version not in needed:
                     needed.add(version)
                     code = disk.read_json(f"{self.path}/{version}")
-                if code and record["is_stored"]:
+                if code and (version or record["is_stored"]):
                     needed.update(map(hash_in, code["files"].values()))
         return needed
 

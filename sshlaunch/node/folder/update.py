@@ -42,6 +42,7 @@ class Update:
             is_edit = record.code["files"].get(name) != digest and name not in no_edits
             if ours == digest or (ours == PUSHED and digest_of(path) == digest):
                 self._in_folder[hash_in(digest)] = path
+                record.files[name] = [[digest, *stamp(path)]]
             elif ours or not self._in_the_way(name) or (is_edit and not self._has(name, digest)):
                 self.due.append(name)
 
@@ -74,6 +75,7 @@ class Update:
             for name, path in staged.items():
                 record.files.setdefault(name, []).append([self._code["files"][name], *stamp(path)])
             record.brought_by = job
+            record.is_half_updated |= record.code["files"] != self._code["files"]
             record.save()
             os.makedirs(self._top, 0o700, exist_ok=True)
             self._remove_obsolete()
@@ -82,7 +84,8 @@ class Update:
                 os.replace(path, f"{self._top}/{name}")
                 del record.files[name][:-1]
             self._make_folders()
-            record.code, record.version, record.not_packed = self._code, None, []
+            record.code, record.packed_as, record.not_packed = self._code, None, []
+            record.is_half_updated = False
             record.save()
         disk.remove_tree(self.staging)
 
@@ -172,8 +175,8 @@ def pack(record: CodeRecord, workdirs: Collection[str]) -> None:
     store, code, top = Store(record.folder.root), record.code, record.folder.path
     names = [name for name, digest in code["files"].items() if record.ours(name) == digest]
     with store.adding():
-        if not record.version:
-            record.version, record.is_stored = store.save_version(code), True
+        if not record.packed_as:
+            record.packed_as, record.is_stored = store.save_version(code), True
             record.not_packed = sorted(code["files"].keys() - set(names))
             record.save()
         for name in names:
@@ -200,7 +203,7 @@ def unpack(record: CodeRecord) -> None:
         with contextlib.suppress(FileNotFoundError):
             sizes[content] = os.path.getsize(f"{store.path}/{content}")
     try:
-        if update.stage(sizes) or not store.read_version(record.version or ""):
+        if update.stage(sizes) or not store.read_version(record.packed_as or ""):
             raise Refused(
                 f"the code of {record.folder.path} is no longer whole in {store.path}",
                 "add --sync to bring your current code",
@@ -228,7 +231,7 @@ def _prune(record: CodeRecord, folders: Iterable[str], kept: Collection[str]) ->
     """Remove these folders' bytecode, and those that are then empty: Python would import them."""
     for name in sorted(folders, reverse=True):
         path = f"{record.folder.path}/{name}"
-        if record.is_inside(f"{name}/x".lstrip("/")) and (name not in kept or record.version):
+        if record.is_inside(f"{name}/x".lstrip("/")) and (name not in kept or record.packed_as):
             disk.remove_tree(f"{path}/__pycache__")
             if name not in kept:
                 with contextlib.suppress(OSError):

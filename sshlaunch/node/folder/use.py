@@ -43,6 +43,7 @@ class FolderUse:
         self._changing = _thread.allocate_lock()  # those two run in threads
         self._is_project = False  # the job has it as the project's folder
         self._leaves_old_code = False  # in the store
+        self._taken: tuple[TakeFolder, Update, History] | None = None
 
     def take(self, request: TakeFolder) -> Taken:
         folder = find(request.name, request.root)
@@ -58,16 +59,16 @@ class FolderUse:
                 return {"is_busy": True, "path": folder.path, "staging": "", "wanted": []}
             with self._changing:
                 history.settle(is_in_use=is_in_use)
-                self._update = update = Update(record, request.code, set(request.pulled))
+                update = Update(record, request.code, set(request.pulled))
                 turn.callback(disk.remove_tree, update.staging)
                 wanted = update.stage(request.sizes, stores_code=request.stores_code)
-                self.record, self._request, self._history = record, request, history
+                self.record, self._taken = record, (request, update, history)
                 self._turn = turn.pop_all()
         return {"is_busy": False, "path": folder.path, "staging": update.staging, "wanted": wanted}
 
     def commit(self, _: CommitCode) -> Committed:
-        record, request, update = self.record, self._request, self._update
-        assert record
+        assert self.record and self._taken
+        record, (request, update, history) = self.record, self._taken
         with self._changing, self._turn, _full_disk_is_explained(record.folder):
             self._is_project = request.kind == "project"
             is_same = record.code == request.code
@@ -76,7 +77,7 @@ class FolderUse:
             record.kind = "project" if record.kind == "project" else request.kind
             update.commit(request.job)
             if update.set_aside:
-                self._history.note_moves(update.set_aside)
+                history.note_moves(update.set_aside)
             self._hold(record.folder, ".use", ".open")
         return {"changed": len(update.due), "set_aside": update.set_aside}
 
@@ -94,12 +95,17 @@ class FolderUse:
                     " be the same job",
                     "launch the job again to continue with the code that you have now",
                 )
-            if record.version:
+            if record.is_half_updated:
+                raise Refused(
+                    f"a launch was cut short while it changed the code in {folder.path}",
+                    "bring your current code with --sync",
+                )
+            if record.packed_as:
                 unpack(record)
             if job and not is_restart:
                 with contextlib.suppress(OSError):  # a job may run on a full disk
                     history.settle(is_in_use=folder.is_locked(".use"))
-            self._hold(folder, ".open", *[".use"] * bool(job))
+            self._hold(folder, *([".open", ".use"] if job else [".open"]))
 
     def note_start(self, run: Run, workdir: str) -> None:
         assert self.record
@@ -133,7 +139,7 @@ class FolderUse:
         if record.kind == "trial" or not (history.jobs or record.has_outputs()):
             record.folder.remove(keeps_holds=bool(history.waiting()))
             self._leaves_old_code |= record.is_stored
-        elif record.kind == "own":
+        elif record.kind == "own" and not record.is_half_updated:
             pack(record, history.workdirs())
 
     def _hold(self, folder: JobFolder, *suffixes: str) -> None:

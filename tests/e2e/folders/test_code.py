@@ -43,10 +43,14 @@ def test_an_edit_replaces_what_a_job_wrote_and_nothing_is_lost(project):
 
 
 def test_a_pulled_checkpoint_is_no_edit(alone):
-    alone.run("echo 100 > ckpt", "--name", "a")
-    alone.lab.call("pull", "a", **HERE)
-    alone.run("echo 200 > ckpt", "--allow", "env-secret")
-    assert alone.run("cat ckpt").lines == ["200"]
+    alone.write({"exp/config": ""})
+    alone.run("echo 100 > ckpt", "--name", "a", "--workdir", "exp")
+    alone.lab.call("pull", "a", "--to", "exp", **HERE)
+    alone.run("echo 200 > exp/ckpt")
+    assert alone.run("cat exp/ckpt").lines == ["200"]
+    assert alone.run("ls exp", "--fresh").lines == ["config"]
+    elsewhere = alone.lab.call("run", "--in", "a", "--sync", "true", cwd="/tmp/proj/exp", status=2)
+    assert "launch from /tmp/proj" in elsewhere.stderr
 
 
 def test_a_deleted_package_is_gone_in_spite_of_its_bytecode(alone):

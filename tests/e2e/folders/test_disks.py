@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -30,9 +31,17 @@ def test_a_sync_that_does_not_fit_leaves_nothing_and_another_volume_takes_it(alo
     assert tree(lab.cluster.path("node1", ROOT)) == {}
     (there,) = alone.run("pwd; echo saved > ckpt", "--sync-root", "/tmp/volume").lines
     assert there.startswith("/tmp/volume/")
-    assert alone.run("cat ckpt").lines == ["saved"]
+    for words in ([], ["--sync-root", "/tmp/volume"]):
+        assert alone.run("cat ckpt", *words).lines == ["saved"]
     assert there in alone.run("true", "--sync-root", "/tmp/other", status=125).stderr
     assert [one["paths"] for one in folders(lab, **ELSEWHERE)] == [[there]]
+    (fresh,) = alone.run(
+        "pwd | tee ckpt", "--sync-root", "/tmp/volume", "--fresh", "--name", "new"
+    ).lines
+    assert fresh.startswith(there)
+    lab.until_nothing_left()
+    shutil.rmtree(lab.cluster.path("node1", fresh))
+    assert "is gone on node1" in lab.call("rerun", "new", status=125, **HERE).stderr
 
 
 @pytest.mark.timeout(600)
@@ -67,7 +76,7 @@ def test_rm_removes_only_what_the_named_jobs_alone_have_made(alone):
     lab.call("run", "--in", "b", "--name", "eval", "touch", "scores")
     lab.call("rm", "--outputs", "eval")
     assert sorted(tree(folder)) == ["a/model", "b", "both", "code"]
-    assert "job b has written both too" in lab.call("rm", "--outputs", "a", status=1).stderr
+    assert "has written both too" in lab.call("rm", "--outputs", "a", status=1).stderr
     assert sorted(os.listdir(folder)) == ["b", "both", "code"]
     alone.run("touch theirs; sleep 600", "-d", "--name", "theirs", **ELSEWHERE)
     assert "is using it" in lab.call("rm", "--outputs", "b", status=1).stderr

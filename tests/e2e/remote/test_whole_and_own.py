@@ -77,6 +77,19 @@ def test_links_arrive_as_relative_links_or_as_the_jobs_files(alone):
     assert "warning" not in pull(lab, "a")
     expected = {"ckpt/step/model": b"w\n", "ckpt/latest": "step", "best": "ckpt/step/model"}
     assert tree(lab.folder / "got") == expected
+    alone.run("echo other > /tmp/scratch/step/model", "--fresh")
+    assert "written after the job had ended" in pull(lab, "a", status=1)
+    assert tree(lab.folder / "got") == expected
+
+
+def test_outputs_above_the_workdir_are_not_missed(alone):
+    alone.write({"src/main": ""})
+    alone.run(
+        "mkdir -p ../out/deep; touch ../out/deep/model log", "--workdir", "src", "--name", "a"
+    )
+    assert "../out/deep/model: the job has also written" in pull(alone.lab, "a", status=1)
+    pull(alone.lab, "a", "../**/model")
+    assert tree(alone.lab.folder / "got").keys() == {"log", "out/deep/model"}
 
 
 def test_two_pulls_at_once_have_no_conflict(alone):

@@ -13,7 +13,12 @@ def order(hosts, time=1):
 def launch(earlier, listed, wanted=None, down=""):
     orders = [order(hosts, time) for time, hosts in enumerate(earlier.split())]
     answers = {
-        index: {"has_outputs": host.upper() in earlier, "order": None, "sharers": []}
+        index: {
+            "has_outputs": host.upper() in earlier,
+            "is_there": True,
+            "order": None,
+            "sharers": [],
+        }
         for index, host in enumerate(listed)
         if host not in down
     }
