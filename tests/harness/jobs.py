@@ -80,18 +80,18 @@ SAVER = """
     rank = os.environ["RANK"]
 
     def save(*_):
-        print("TERM", rank)
+        os.write(1, f"TERM {rank}\\n".encode())  # in one piece: the ranks may share a pipe
         while rank == "1" and not os.path.exists("go"):
             time.sleep(0.02)
         for _ in range(20):
             next(batches)
-        print("saved", rank)
+        os.write(1, f"saved {rank}\\n".encode())
         sys.exit(3)
 
     if __name__ == "__main__":
         start = ["fork", "forkserver"][int(rank)]  # the default before Python 3.14, and since
         batches = iter(data.DataLoader(range(10**6), num_workers=1, multiprocessing_context=start))
         signal.signal(signal.SIGTERM, save)
-        print("ready", os.getpid())
+        os.write(1, f"ready {os.getpid()}\\n".encode())
         time.sleep(600)
 """

@@ -1,5 +1,6 @@
 """Variables reach the job as they would reach a local command, and secrets do not leak."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,8 @@ def test_typed_values_leave_the_command_line(local, warm):
     job = local.begin(*words, "-c", text).until(secret * 3, 2)
     shown = b""
     for path in Path("/proc").glob("[0-9]*/cmdline"):
-        shown += path.read_bytes() if path.exists() else b""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            shown += path.read_bytes()
     (local.folder / "go").touch()
     assert job.finish(0).lines == [secret * 3] * 2
     assert b"\0A=...\0" in shown and secret.encode() not in shown

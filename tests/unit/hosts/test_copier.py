@@ -32,7 +32,7 @@ def test_a_file_that_never_arrives_whole_is_named_and_leaves_nothing(tmp_path):
 
 
 def test_a_file_that_never_rests_is_not_copied(tmp_path):
-    live = tmp_path / "notes.txt"
+    live = tmp_path / "model.pt"
     live.write_bytes(bytes(3 * BLOCK))
     (tmp_path / "to").mkdir()
     write = write_here(Writer(str(tmp_path / "to")))
@@ -43,7 +43,7 @@ def test_a_file_that_never_rests_is_not_copied(tmp_path):
         return write(batch)
 
     failed = asyncio.run(copy([Wanted(live.name)], read_here(lambda name: str(live)), sink))
-    assert (list(failed), list((tmp_path / "to").iterdir())) == (["notes.txt"], [])
+    assert (list(failed), list((tmp_path / "to").iterdir())) == (["model.pt"], [])
 
 
 def test_a_folder_that_takes_no_marker_counts_as_not_shared(tmp_path):
