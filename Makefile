@@ -48,6 +48,7 @@ soak: .venv/ready
 	$(BIN)/python -m tests.sim.lifecycle
 	$(BIN)/python -m tests.sim.queue
 	$(BIN)/python -m tests.sim.folders
+	$(BIN)/python -m tests.sim.exchange
 	$(BIN)/python -m tests.sim.soak
 	$(BIN)/python -m tests.sim.warm_soak
 	$(BIN)/python -m tests.sim.healing_soak

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import sshlaunch
-from benchmarks import footprint, healing, latency, peers, queueing, speed, transfer, warm
+from benchmarks import footprint, healing, latency, peers, queueing, sharing, speed, transfer, warm
 from tests.harness.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce, latency.far_away]
@@ -14,6 +14,7 @@ ALL += [warm.relaunch, warm.first_launch, warm.warm_start, warm.warm_idle]
 ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail, footprint.hook]
 ALL += [healing.watching, healing.restart]
 ALL += [transfer.copy_large, transfer.copy_small, transfer.copy_memory]
+ALL += [sharing.upload_once, sharing.exchange, sharing.exchange_memory, sharing.many_outputs]
 ALL += [queueing.queue]
 
 
@@ -28,7 +29,7 @@ def main() -> None:
     if reason := unavailable_reason():
         sys.exit(reason)
     if any(
-        by_name[name].__module__ in (speed.__name__, latency.__name__, warm.__name__)
+        by_name[name].__module__ in (one.__name__ for one in (speed, latency, warm, sharing))
         for name in options.names or by_name
     ):
         peers.install()

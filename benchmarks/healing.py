@@ -5,7 +5,7 @@ import random
 import sys
 from statistics import median
 
-from benchmarks.timing import compare, time_once, verdict
+from benchmarks.timing import compare, show, time_once, verdict
 from tests.harness.cluster import Cluster
 
 # Two processes differ in speed by more than the target. So one process takes turns with itself, and
@@ -112,7 +112,6 @@ def restart(rounds: int) -> None:
         for _ in range(rounds):
             for name in random.sample(list(scripts), len(scripts)):
                 took[name].append(measure(name))
-    for name, times in took.items():
-        print(f"  {name:28}{median(times):7.2f} s   ({min(times):.2f} to {max(times):.2f})")
-    compare("cold to torchrun", took["cold"], took["torchrun"])
-    compare("warm to torchrun", took["warm"], took["torchrun"], 0.5)
+    show(took)
+    compare("cold to torchrun", took["cold"], took["torchrun"], 1.05)
+    compare("warm to torchrun", took["warm"], took["torchrun"], 0.2)

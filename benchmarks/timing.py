@@ -30,11 +30,15 @@ def race(
     for _ in range(rounds):
         for name in random.sample(list(scripts), len(scripts)):
             times[name].append(time_once(cluster, scripts[name], is_right))
+    show(times)
+    return times
+
+
+def show(times: dict[str, list[float]]) -> None:
     for name, took in times.items():
         print(
             f"  {name:28}{median(took):7.2f} s   ({min(took):.2f} to {max(took):.2f})", flush=True
         )
-    return times
 
 
 def compare(what: str, ours: list[float], theirs: list[float], limit: float | None = None) -> None:

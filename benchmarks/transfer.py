@@ -7,11 +7,10 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
 from benchmarks.footprint import megabytes
 from benchmarks.speed import KEEP_OPEN
-from benchmarks.timing import compare, compare_to_fastest, time_once, verdict
+from benchmarks.timing import compare, compare_to_fastest, show, time_once, verdict
 from tests.harness.cluster import Cluster
 
 LARGE = 2_000_000_000
@@ -23,7 +22,7 @@ JOB = f"sshlaunch run -q -H hostfile --name job --workdir {THERE} true"
 TUNED_SSH = f"ssh -c aes128-gcm@openssh.com {KEEP_OPEN}"
 
 
-def _write_large(path: Path, size: int) -> None:
+def write_large(path: Path, size: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     block = os.urandom(10_000_000)
     with path.open("wb") as file:
@@ -31,18 +30,18 @@ def _write_large(path: Path, size: int) -> None:
             file.write(block)
 
 
-def _write_small(folder: Path, number: int) -> None:
+def write_small(folder: Path, number: int) -> None:
     for index in range(number):
         path = folder / f"{index // 200}/{index}"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(os.urandom(SMALL_BYTES))
 
 
-def _size(folder: Path) -> int:
+def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _require(free_bytes: int) -> None:
+def require(free_bytes: int) -> None:
     if not shutil.which("rsync"):
         sys.exit("these benchmarks need: apt-get install rsync")
     if shutil.disk_usage("/var/tmp").free < free_bytes:
@@ -67,10 +66,9 @@ def _race(
             os.sync()
             times[name].append(time_once(cluster, scripts[name], lambda output: True))
             for copy in copies:
-                assert _size(copy) == size, f"{name} left {_size(copy)} bytes, not {size}"
+                assert size_of(copy) == size, f"{name} left {size_of(copy)} bytes, not {size}"
                 shutil.rmtree(copy)
-    for name, took in times.items():
-        print(f"  {name:28}{median(took):7.2f} s   ({min(took):.2f} to {max(took):.2f})")
+    show(times)
     ours, *peers = times
     compare("ratio to rsync", times[ours], times["rsync"], 1.25)
     compare_to_fastest(ours, times, peers)
@@ -78,7 +76,7 @@ def _race(
 
 def _both_ways(fill: Callable[[Path, int], None], amount: int, rounds: int) -> None:
     """The whole amount goes to each of 2 nodes. Then each sends back its half."""
-    _require(4 * LARGE)
+    require(4 * LARGE)
     with Cluster(2) as cluster:
         here = cluster.path("head", HERE)
         theres = [cluster.path(name, THERE) for name in cluster.names]
@@ -87,7 +85,7 @@ def _both_ways(fill: Callable[[Path, int], None], amount: int, rounds: int) -> N
             "sshlaunch push": f"sshlaunch push -q -H hostfile {HERE}/. {THERE}/",
             **_rsyncs(f"{HERE}/ $n:{THERE}/"),
         }
-        _race(cluster, scripts, theres, _size(here), rounds)
+        _race(cluster, scripts, theres, size_of(here), rounds)
         shutil.rmtree(here)
         for name, there in zip(cluster.names, theres, strict=True):
             fill(there / name, amount // 2)
@@ -96,24 +94,24 @@ def _both_ways(fill: Callable[[Path, int], None], amount: int, rounds: int) -> N
             "sshlaunch pull": f"sshlaunch pull -q job . --to {HERE}",
             **_rsyncs(f"$n:{THERE}/ {HERE}/", before=f"mkdir {HERE}; "),
         }
-        _race(cluster, scripts, [here], sum(map(_size, theres)), rounds)
+        _race(cluster, scripts, [here], sum(map(size_of, theres)), rounds)
 
 
 def copy_large(rounds: int) -> None:
     """a file of 2 GB to each of 2 nodes, then 1 GB back from each"""
-    _both_ways(lambda folder, size: _write_large(folder / "large", size), LARGE, rounds)
+    _both_ways(lambda folder, size: write_large(folder / "large", size), LARGE, rounds)
 
 
 def copy_small(rounds: int) -> None:
     """20,000 files of 4 KiB to each of 2 nodes, then 10,000 back from each"""
-    _both_ways(_write_small, SMALL_FILES, rounds)
+    _both_ways(write_small, SMALL_FILES, rounds)
 
 
-def _peaks(cluster: Cluster, words: list[str]) -> tuple[float, float]:
-    """The most MB that the launcher, and any process on the node, have held."""
+def peaks(cluster: Cluster, words: list[str]) -> tuple[float, float]:
+    """The most MB that the launcher, and any process on a node, have held."""
     copy, node = cluster.popen("head", ["sshlaunch", *words]), 0.0
     while not (ended := os.wait4(copy.pid, os.WNOHANG))[0]:
-        for process in cluster.processes("node1"):
+        for process in (one for name in cluster.names for one in cluster.processes(name)):
             try:
                 node = max(node, megabytes(process.pid, "status", "VmHWM"))
             except (OSError, TypeError):  # it has just ended
@@ -125,15 +123,15 @@ def _peaks(cluster: Cluster, words: list[str]) -> tuple[float, float]:
 
 def copy_memory(rounds: int) -> None:
     """the peak memory of one file of 2 GB, and of 20 GB, to one node and back"""
-    _require(22 * LARGE)
+    require(22 * LARGE)
     for size in (LARGE, 10 * LARGE):
         with Cluster(1) as cluster:
-            _write_large(cluster.path("head", HERE) / "large", size)
-            peaks = {"push": _peaks(cluster, f"push -q -w node1 {HERE}/large {THERE}/".split())}
+            write_large(cluster.path("head", HERE) / "large", size)
+            most = {"push": peaks(cluster, f"push -q -w node1 {HERE}/large {THERE}/".split())}
             shutil.rmtree(cluster.path("head", HERE))
             cluster.run("head", JOB.split(), check=True)
-            peaks["pull"] = _peaks(cluster, f"pull -q job large --to {HERE}".split())
-            assert _size(cluster.path("head", HERE)) == size
-        for way, (launcher, node) in peaks.items():
+            most["pull"] = peaks(cluster, f"pull -q job large --to {HERE}".split())
+            assert size_of(cluster.path("head", HERE)) == size
+        for way, (launcher, node) in most.items():
             verdict(f"{way} of {size / 1e9:.0f} GB, launcher's MB", launcher, MEMORY_LIMIT)
             verdict(f"{way} of {size / 1e9:.0f} GB, node's MB", node, MEMORY_LIMIT)

@@ -18,7 +18,7 @@ from sshlaunch.plan.model import Plan
 from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
-from sshlaunch.wire.rules import is_final
+from sshlaunch.wire.job import is_final
 from sshlaunch.wire.status import JobState, Status, Stop
 
 _STOPPED_BY = {130: "Ctrl-C", 129: "SIGHUP", 141: "a closed output pipe"}

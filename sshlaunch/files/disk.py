@@ -136,12 +136,16 @@ def enlarge_pipe(fd: int) -> None:
             return
 
 
-def lack_of_room(folder: str, size: int) -> str | None:
-    """If this many bytes do not fit, say how much is needed and how much is free."""
+def free_bytes(folder: str) -> int:
     disk = os.statvfs(folder)
     free = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
-    is_short = disk.f_blocks and size > free
-    return f"it needs {-(-size >> 20):,} MiB, and {free >> 20:,} are free" if is_short else None
+    return free if disk.f_blocks else sys.maxsize  # some file systems do not tell
+
+
+def lack_of_room(folder: str, size: int) -> str | None:
+    """If this many bytes do not fit, say how much is needed and how much is free."""
+    free = free_bytes(folder)
+    return f"it needs {-(-size >> 20):,} MiB, and {free >> 20:,} are free" if size > free else None
 
 
 def make_private(folder: str) -> None:

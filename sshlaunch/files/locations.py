@@ -12,6 +12,7 @@ _DATA = "~/.local/share/sshlaunch"
 JOB_FOLDERS = f"{_DATA}/sync"  # unless --sync-root names another place
 ROOTS = f"{_DATA}/roots"  # a link to each such place
 ORDERS = f"{_DATA}/orders"  # the ranks of the last start in each folder that is no job folder
+LEDGERS = f"{_DATA}/shared"  # what has been exchanged in folders that are no job folders
 STAND_INS = f"{_DATA}/folders"  # launch folders that could not be made at their own paths
 HOMES = f"{_DATA}/homes"  # the homes that containers see
 LEASES = "/var/tmp/sshlaunch-gpus"  # shared by all users

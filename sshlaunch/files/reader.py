@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import zlib
-from typing import TYPE_CHECKING, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Callable, Collection, Iterable, Iterator
 
 from ..wire.copy import Piece, Problem
 from .tree import BLOCK, may_grow
@@ -64,6 +64,20 @@ def in_batches(parts: Iterable[tuple[Piece, bytes] | Problem]) -> Iterator[Batch
             pieces, problems, blocks, size = [], [], [], 0
     if pieces or problems:
         yield {"pieces": pieces, "problems": problems, "data": b"".join(blocks)}
+
+
+def without(batch: Batch, names: Collection[str]) -> Batch:
+    """Return the batch without the pieces of these files."""
+    if not names:
+        return batch
+    pieces, blocks, start = [], [], 0
+    for piece in batch["pieces"]:
+        end = start + (0 if piece.is_kept else piece.length)
+        if piece.name not in names:
+            pieces.append(piece)
+            blocks.append(batch["data"][start:end])
+        start = end
+    return {**batch, "pieces": pieces, "data": b"".join(blocks)}
 
 
 def _read_as_listed(path: str, wanted: Wanted) -> list[tuple[Piece, bytes]] | None:

@@ -105,8 +105,10 @@ class Writer:
         return self._finish(piece) if self._offset == size else None
 
     def _begin(self, name: str, size: int, mtime: int) -> None:
-        self._discard()
         draft = self._draft_of(name, size, mtime)
+        if draft == self._draft and size > BLOCK:  # the copy resumes
+            self.close()
+        self._discard()
         if size > BLOCK:
             self._remove_other_versions(draft)
             self._require_room(name, draft, size - self.kept(name, size, mtime))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -12,6 +13,8 @@ from sshlaunch.files.reader import read_batches
 from sshlaunch.files.tree import PAGE
 from sshlaunch.files.writer import Writer
 from sshlaunch.hosts.connection import Connection
+from sshlaunch.notice import Notice, Say
+from sshlaunch.spec.units import format_size
 from sshlaunch.tasks import in_thread
 from sshlaunch.wire.copy import Batch, Problem, Read, Wanted, Write, Written, with_names
 from sshlaunch.wire.errors import Refused
@@ -21,8 +24,29 @@ T = TypeVar("T")
 Source = Callable[[Sequence[Wanted]], AsyncGenerator[Batch, None]]
 Sink = Callable[[Batch], Awaitable[Written]]
 
+PROGRESS_SECONDS = 2.0
 WINDOW = 4  # unanswered batches for one host, which bounds the launcher's memory
 TRIES = 3  # for a file that changes while it is read, or that arrives damaged
+
+
+class Progress:
+    """Says every few seconds how far the copies of a launch have come."""
+
+    def __init__(self, what: str, say: Say) -> None:
+        self.total = self._done = 0
+        self._what, self._say = what, say
+        self._reported: float | None = None
+
+    def note(self, batch: Batch) -> None:
+        self.add(sum(piece.length for piece in batch["pieces"] if not piece.is_kept))
+
+    def add(self, size: int) -> None:
+        self._done, now = min(self._done + size, self.total), time.monotonic()
+        self._reported = self._reported or now
+        if now - self._reported > PROGRESS_SECONDS:
+            self._reported = now
+            text = f"{self._what}: {format_size(self._done)} of {format_size(self.total)}"
+            self._say(Notice("info", text))
 
 
 async def copy(

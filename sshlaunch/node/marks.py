@@ -40,6 +40,19 @@ class JobMarks:
             words = value if isinstance(value, list) else [value]
             disk.touch("+".join(map(str, [f"{self._root}/{self._job}", kind, *words])))
 
+    def vote(self, attempt: int, staying: list[int]) -> bool:
+        """Agree, unless this host has agreed to a restart that keeps none of these nodes."""
+        prefix = f"{self._job}+stays+{attempt}+"
+        earlier = [
+            name[len(prefix) :] for name in os.listdir(self._root) if name.startswith(prefix)
+        ]
+        nodes = sum(1 << index for index in staying)
+        if not all(int(one, 16) & nodes for one in earlier):
+            return False
+        disk.touch(f"{self._root}/{prefix}{nodes:x}")
+        disk.flush_to_disk(self._root)
+        return True
+
     def read(self) -> Marks:
         marks: Marks = {}
         attempts = []

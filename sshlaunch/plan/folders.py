@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from sshlaunch.files.locations import STAND_INS
 from sshlaunch.spec.model import Host, JobSpec
@@ -45,6 +47,38 @@ def folders_to_make(spec: JobSpec, host: Host) -> list[str]:
         return []
     path, *at_home = _here_or_at_home(spec, spec.origin.folder)
     return at_home or [path, STAND_INS + path]
+
+
+class SharedRoot(NamedTuple):
+    path: str | None  # None for the job folder, or else the workdir
+    patterns: tuple[str, ...]  # none stands for all that is there
+
+
+def has_job_folder(spec: JobSpec) -> bool:
+    return spec.sync or bool(spec.continues and spec.continues.folder)
+
+
+def shares_all(spec: JobSpec) -> bool:
+    """Nodes that each train a model of their own must not resume from each other's."""
+    return has_job_folder(spec) and not (spec.share or spec.independent)
+
+
+def shared_roots(spec: JobSpec) -> list[SharedRoot]:
+    """Return the folders whose files the nodes exchange before a start."""
+    if shares_all(spec):
+        return [SharedRoot(None, ())]
+    roots: dict[str | None, list[str]] = {}
+    for given in (one for one in spec.share if one != "none"):
+        path = os.path.normpath(given)
+        if spec.sync and (inside := relative(path, spec.origin.folder)):
+            path = os.path.relpath(inside, spec.workdir or ".")
+        path = _here_or_at_home(spec, path)[-1]
+        if path[0] not in "/~" and (has_job_folder(spec) or not path.startswith("..")):
+            roots.setdefault(None, []).append(path)
+        else:
+            root = os.path.dirname(re.split(r"[*?[]", path)[0])
+            roots.setdefault(root, []).append(os.path.relpath(path, root))
+    return [SharedRoot(root, tuple(patterns)) for root, patterns in roots.items()]
 
 
 def project_paths(spec: JobSpec) -> list[str]:

@@ -129,11 +129,12 @@ class History:
 
     ending: str = ""  # why the last attempt ended
     faulty: int | None = None  # the node that ended it with a symptom of bad hardware
-    writers: Sequence[int] = ()  # the nodes in whose folders the job has written
+    writers: Sequence[int] = ()  # the nodes that have outputs which the others lack
     # For each node, the first node that shared its folder at this start, or else LAUNCHER. This is
     # empty unless the job has spares.
     folders: Sequence[int] = ()
     replaced: Sequence[Replacement] = ()
+    has_outputs: bool = False  # at this start, if only such as all nodes have
     job_folder: str | None = None  # its name
     is_shared: bool = False  # the nodes share the folder; or the only one does, with the launcher
     order_time: float | None = None  # as in `Order.time`. None if the job's order is not noted
@@ -146,6 +147,13 @@ class History:
         known = {one.name: data[one.name] for one in fields(cls) if one.name in data}
         replaced = tuple(Replacement(*one) for one in data.get("replaced", ()))
         return cls(**{**known, "replaced": replaced})
+
+
+def after_exchange(history: History, unique: Sequence[int]) -> History:
+    """Now only the `unique` nodes have outputs that would be missed without them."""
+    return replace(
+        history, writers=unique, has_outputs=history.has_outputs or bool(history.writers)
+    )
 
 
 @dataclass(frozen=True)

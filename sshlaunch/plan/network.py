@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sshlaunch.plan.model import Facts, Interface
 from sshlaunch.wire.errors import Refused
 
+MOST_DIALLED = 8
 GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
@@ -55,6 +56,18 @@ def usable_interfaces(
     return loopback or sorted(
         usable, key=lambda one: (one.is_virtual, -one.speed, ":" in one.address, ":" in one.name)
     )
+
+
+def addresses_to_dial(
+    interfaces: Sequence[Interface], addr: str | None, network: str | None, *, is_here: bool
+) -> list[str]:
+    """Return the addresses at which a node may be reached for a copy, best first."""
+    if is_here:
+        return ["127.0.0.1"]
+    usable = [one for one in interfaces if not is_loopback(one.address)]
+    usable = [one for one in usable if not network or _is_on(one, network)]
+    usable.sort(key=lambda one: (one.is_virtual, -one.speed, ":" in one.address))
+    return [addr] if addr else [one.address for one in usable][:MOST_DIALLED]
 
 
 def refuse_missing_interfaces(host: str, facts: Facts) -> None:

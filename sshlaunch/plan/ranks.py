@@ -21,6 +21,17 @@ def host_of_login(login: str) -> Host:
     return Host(host, user or None, int(port) if port else None)
 
 
+def bare_order(logins: Sequence[str], writers: Sequence[int] = (), time: float = 0) -> Order:
+    """Return an order that no node has noted."""
+    return {
+        "time": [time, 0],
+        "series": "",
+        "logins": list(logins),
+        "writers": list(writers),
+        "has_outputs": False,
+    }
+
+
 class Ranks(NamedTuple):
     hosts: Sequence[int | None] = ()  # by rank. None is for any other host
     held: Collection[int] = ()  # those of them that have outputs
@@ -58,7 +69,7 @@ def keep_ranks(
     for rank, login in enumerate(order["logins"][:wanted] if order else ()):
         assert order
         found = _hosts_for(login, logins, answers, order)
-        seen = [_has_outputs(answers[index]) for index in found if index in answers]
+        seen = [_has_own_outputs(answers[index]) for index in found if index in answers]
         hosts[rank] = index = next((one for one in found if one not in hosts), None)
         if any(seen) if seen and None not in seen else rank in order["writers"]:
             keepers.add(login)
@@ -68,6 +79,16 @@ def keep_ranks(
                 absent.append(login)
         elif rank in order["writers"] and not any(_is_there(answers.get(one)) for one in found):
             emptied.append(login)
+    if order and not keepers:
+        # All hosts of that order have the same outputs, if any. One of them is enough.
+        places = list(zip(order["logins"], hosts, strict=False))
+        found_on = [
+            one for one in places if one[1] in answers and _has_outputs(answers[one[1] or 0])
+        ]
+        unseen = [one for one in places if one[1] not in answers and order.get("has_outputs")]
+        for login, index in [*found_on, *unseen][:1]:
+            keepers.add(login)
+            held, absent = ({index}, []) if index is not None else (held, [login])
     if order:
         in_one = Ranks(emptied=emptied, shared=frozenset(keepers or order["logins"]), order=order)
         sharers = [answers[one] for one in answers if in_one.admits(logins[one], answers[one])]
@@ -103,6 +124,10 @@ def is_settled(ranks: Ranks, logins: Sequence[str], pending: Collection[int]) ->
     if ranks.shared or not pending:
         return True
     return bool(ranks.held) and not ranks.absent and not set(ranks.hosts) & set(pending)
+
+
+def _has_own_outputs(state: FolderState | None) -> bool | None:
+    return False if state and state["has_only_copies"] else _has_outputs(state)
 
 
 def _is_there(state: FolderState | None) -> bool:

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from sshlaunch.files.disk import OURS
+from sshlaunch.plan.exchange import Disk, holders_by_name, judge
 from sshlaunch.wire.copy import Entry
+from sshlaunch.wire.share import Item
 
 
 class Found(NamedTuple):
@@ -46,6 +48,23 @@ def collect(listings: Mapping[int, Sequence[Entry]], disks: Mapping[int, int]) -
             else:
                 known.append(Found(node, entry))
     return versions
+
+
+def without_copies(versions: Versions, shared: Mapping[int, Mapping[str, Item]]) -> Versions:
+    """Leave out what nodes have only got from each other, and put the latest version first.
+
+    `shared` has what each node knows of the files that it has exchanged.
+    """
+    numbers, current = list(shared), {}
+    holders = holders_by_name([Disk(items) for items in shared.values()])
+    for name, found in versions.items():
+        items = holders.get(name, {})
+        source = judge(items).source
+        copies = {numbers[n] for n, item in items.items() if item.kind == "copy" and n != source}
+        first = numbers[source] if source is not None and not judge(items).is_per_node else None
+        if kept := [one for one in found if one.node not in copies]:
+            current[name] = sorted(kept, key=lambda one: one.node != first)
+    return current
 
 
 def look_alikes(versions: Versions) -> Iterator[Found]:

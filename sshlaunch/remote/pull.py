@@ -16,10 +16,12 @@ from sshlaunch.hosts.connection import Connection
 from sshlaunch.hosts.copier import answers, copy, pages, read_from, write_here
 from sshlaunch.hosts.session import HostSession, sessions_to
 from sshlaunch.hosts.sharing import SharingTest
+from sshlaunch.hosts.spread import BUSY_HOSTS
 from sshlaunch.notice import LINES_SHOWN, Notice, Say, count
+from sshlaunch.plan.folders import shared_roots
 from sshlaunch.remote import merge
 from sshlaunch.remote.merge import Found
-from sshlaunch.remote.reconnect import BUSY_HOSTS, SILENCE_SECONDS, persist
+from sshlaunch.remote.reconnect import SILENCE_SECONDS, persist
 from sshlaunch.remote.tally import Tally, describe_amount, describe_failures, listing
 from sshlaunch.remote.target import Target
 from sshlaunch.spec.model import JobSpec
@@ -27,6 +29,7 @@ from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import in_thread
 from sshlaunch.wire.copy import UNFINISHED, Batch, Digest, Entry, ListFiles, Piece, Wanted
 from sshlaunch.wire.errors import DiskFull, InputError, LaunchError, Refused
+from sshlaunch.wire.share import Item, ListShared, item_of
 
 YEAR = 365 * 86400.0
 HERE = -1  # the launcher's number, when it claims the target folder
@@ -76,6 +79,7 @@ class Pull:
         self._has_entries = False
         self._older = self._later = self._same = 0
         self._notes: dict[int, _Notes] = {}  # by node
+        self._shared: dict[int, dict[str, Item]] = {}
         self._clashes: list[str] = []
         self._conflicts: list[str] = []
         self._lost: dict[str, str] = {}  # outputs that a later job has replaced, and how
@@ -140,17 +144,37 @@ class Pull:
                 self._older = max(self._older, page["older"])
             if len(page["entries"]) < tree.PAGE:
                 break
+        if self._folders[1:] and first in (number, HERE):
+            await self._list_shared(number, link)
         self._has_entries |= bool(entries)
         self._listings[number] = list(entries.values())
         self._disks[number], self._notes[number] = first, notes
         gone = notes.conflicts.keys() - entries.keys()
         self._lost.update((name, notes.conflicts[name]) for name in gone)
 
+    async def _list_shared(self, number: int, link: Connection) -> None:
+        for root in (one for one in shared_roots(self._job) if one.path is None):
+            request = ListShared(
+                workdir=self._job.hosts[number].workdir or "",
+                root=None,
+                patterns=list(root.patterns),
+                marker=None,
+                number=number,
+                is_beside=False,
+            )
+            shared = await link.call(request)
+            prefix = os.path.relpath(self._folders[number], shared["path"]) + "/"
+            prefix = "" if prefix == "./" else prefix
+            rows = (one for one in shared["items"].items() if one[0].startswith(prefix))
+            self._shared[number] = {name[len(prefix) :]: item_of(row) for name, row in rows}
+
     async def _merge(self) -> Layout:
         # Among equal files the first is used, so nodes that share the target folder go first.
         order = sorted(self._listings, key=lambda node: (self._disks[node] != HERE, node))
         listings = {node: self._listings.pop(node) for node in order}
         versions = await in_thread(lambda: merge.collect(self._made_there(listings), self._disks))
+        if len(self._shared) > 1:
+            versions = merge.without_copies(versions, dict(sorted(self._shared.items())))
         await self._ask_for_digests(merge.look_alikes(versions))
         labels = merge.label_hosts([host.host for host in self._job.hosts])
         layout, self._clashes = await in_thread(

@@ -13,18 +13,21 @@ from collections.abc import Callable, Sequence
 from sshlaunch.files.disk import write_json
 from sshlaunch.files.tree import digest, walk
 from sshlaunch.hosts.connection import Connection
-from sshlaunch.hosts.copier import copy, pages, read_here, write_to
+from sshlaunch.hosts.copier import pages, read_here
 from sshlaunch.hosts.session import HostSession, sessions_to
 from sshlaunch.hosts.sharing import SharingTest
+from sshlaunch.hosts.spread import Spread
 from sshlaunch.notice import Notice, Say, count, fold_by_text
 from sshlaunch.paths import pushed_path
 from sshlaunch.plan.folders import folders_to_make, workdirs
-from sshlaunch.remote.reconnect import BUSY_HOSTS, SILENCE_SECONDS, persist
+from sshlaunch.remote.reconnect import SILENCE_SECONDS, persist
 from sshlaunch.remote.tally import Tally, describe_amount, describe_failures, printable
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.tasks import in_thread, join
 from sshlaunch.wire.copy import Entry, Locate, MakeFolder, Needs, Offer, Problem, Wanted
 from sshlaunch.wire.errors import InputError, LaunchError, Refused
+
+GATHER_SECONDS = 5.0  # how long hosts wait for each other's logins, to get the same upload
 
 
 class Sources:
@@ -92,7 +95,10 @@ class Push:
         self._spec, self._dest, self._overwrite, self._say = spec, dest, overwrite, say
         self._sources = Sources(sources)
         self._sharing = SharingTest()
-        self._busy = asyncio.Semaphore(BUSY_HOSTS)
+        self._spread = Spread(
+            spec, read_here(self._sources.path_of), len(spec.hosts), GATHER_SECONDS
+        )
+        self._awaited = set(range(len(spec.hosts)))  # by the spread
         self._disks: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._served: dict[int, str] = {}  # by disk: the host through which it got the files
         self._digests: dict[str, str] = {}
@@ -105,7 +111,8 @@ class Push:
         self._scan = asyncio.create_task(in_thread(self._sources.scan))
         async with sessions_to(self._spec, self._spec.hosts, SILENCE_SECONDS) as sessions:
             sessions[0].dialer.say = self._say
-            await asyncio.gather(*map(self._push_to, itertools.count(), sessions))
+            with contextlib.closing(self._spread):
+                await asyncio.gather(*map(self._push_to, itertools.count(), sessions))
         named = [(one.name, tally) for one, tally in zip(sessions, self.tallies, strict=True)]
         code, failures = describe_failures(named)
         return code, [*(Notice("info", one) for one in fold_by_text(self._outcomes)), *failures]
@@ -121,7 +128,13 @@ class Push:
         except LaunchError as error:
             tally.error = error
         self._located(number, None)
+        self._stop_waiting_for(number)
         tally.left = 0
+
+    def _stop_waiting_for(self, number: int) -> None:
+        if number in self._awaited:
+            self._awaited.remove(number)
+            self._spread.skip()
 
     async def _locate(self, number: int, session: HostSession) -> tuple[str, str | None]:
         """The folder to write in, and the name that a lone file gets there."""
@@ -183,13 +196,15 @@ class Push:
             entries = [entry._replace(name=name) for entry in entries]
         if disk == number:
             tally.left = sum(entry.size for entry in entries)
+        if self._disks[disk].locked():
+            self._stop_waiting_for(number)
         # Hosts that share a disk take turns, so all but the first find that nothing is missing.
-        async with self._disks[disk], self._busy:
+        async with self._disks[disk]:
             tally.problems = {one.name: one.why for one in self._sources.problems}
             wanted = await self._offer(link, tally, folder, entries)
             tally.left = sum(one.size for one in wanted)
-            source = read_here(self._sources.path_of)
-            tally.problems |= await copy(wanted, source, write_to(link, folder), tally.add)
+            self._awaited.discard(number)
+            tally.problems |= await self._spread.copy(link, session.host, folder, wanted, tally.add)
             through = self._served.setdefault(disk, session.name)
         where = os.path.join(folder, name) if name else folder
         files = {entry.name for entry in entries if not entry.is_folder}

@@ -14,7 +14,6 @@ from sshlaunch.wire.errors import LoginRefused, Unreachable
 
 T = TypeVar("T")
 
-BUSY_HOSTS = 8
 SILENCE_SECONDS = 20.0
 REDIAL_SECONDS = 30.0
 MOST_BREAKS = 3  # in a row, with nothing copied between them

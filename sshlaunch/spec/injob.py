@@ -73,6 +73,7 @@ def inherit(spec: JobSpec, earlier: JobSpec, ssh: Mapping[str, Any]) -> JobSpec:
         awaits_place=earlier.awaits_place,
         continues=_on_first_hosts(earlier.continues, spec.hosts, spec.nnodes),
         sync_root=earlier.sync_root,
+        share=spec.share or earlier.share or (("none",) if earlier.independent else ()),
         hosts=tuple(map(settle, spec.hosts)),
         local=earlier.local,
         rank_order="hostfile",

@@ -191,6 +191,7 @@ class JobSpec:
     sync: bool = False
     sync_root: str | None = None
     fresh: bool = False
+    share: tuple[str, ...] = ()  # paths and patterns, or "none". Empty means a whole job folder
 
     image: str | None = None
     runtime: Literal["docker", "podman", "apptainer"] | None = None

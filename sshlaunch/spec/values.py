@@ -184,3 +184,15 @@ def dcgm_address(given: Given) -> str:
     host = address(given.part(host or "localhost"))
     number = _DCGM_PORT if port is None else given.part(port).port()
     return f"[{host}]:{number}" if is_ipv6(host) else f"{host}:{number}"
+
+
+def shared_paths(given: Given) -> tuple[str, ...]:
+    paths = tuple(one.text() for one in given.items())
+    if "none" in paths and paths[1:]:
+        raise given.error(
+            "none cannot stand beside a path", "for a folder named none, write ./none"
+        )
+    for one in given.items():
+        if not os.path.normpath(one.text()).strip("/~"):
+            raise given.error(f"{one.text()} would share too much", "name a folder inside it")
+    return paths

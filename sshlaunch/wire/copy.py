@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import stat
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .link import Done, Request, TypedDict
 
+if TYPE_CHECKING:
+    from .prepare import Address
+
+CHANGED = "a job has just written it anew"
 UNFINISHED = "it is still being written; pull again when it is whole"
 
 
@@ -149,3 +153,58 @@ class Read(Request[Batch]):
     folder: str
     wanted: list[Wanted]  # files to read after the files that were requested earlier
     only_as_listed: bool = False
+
+
+class Relay(TypedDict):
+    port: int
+    machine: str
+    interfaces: list[Address]
+
+
+class OpenRelay(Request[Relay]):
+    """Lets the other nodes of one copy connect. They all have the same key and certificate."""
+
+    pem: str
+    listens: bool
+    loopback_only: bool
+
+
+class Met(TypedDict):
+    reached: list[int]
+
+
+class MeetPeers(Request[Met]):
+    peers: list[tuple[int, list[str], int]]  # each one's number, addresses (best first) and port
+
+
+class CloseRelay(Request[Done]):
+    pass
+
+
+class KeepBatch(Request[Done]):
+    """Keeps a batch in memory, for this node and its peers."""
+
+    number: int
+    pieces: list[Piece]
+    problems: list[Problem]
+    data: bytes
+
+
+class GetBatch(Request[Batch]):
+    """From one node to another."""
+
+    number: int
+
+
+class Applied(TypedDict):
+    problems: list[Problem]
+    seconds: float  # that it took to get the batch
+
+
+class ApplyBatch(Request[Applied]):
+    """Writes a kept batch. After one has failed, all others of that copy fail too."""
+
+    folder: str
+    number: int
+    peer: int | None  # None if this node has kept it
+    skipped: list[str]  # the files of the batch that this node does not need

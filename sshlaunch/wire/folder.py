@@ -32,7 +32,8 @@ class Order(TypedDict):
     time: list[float]  # the job's first start and the attempt. Later starts in a folder sort later
     series: str
     logins: list[str]  # by rank
-    writers: list[int]  # the ranks whose hosts are known to have outputs
+    writers: list[int]  # the ranks whose hosts are known to have outputs that others lack
+    has_outputs: bool  # at this start, if only such as all hosts have
 
 
 class Run(TypedDict):
@@ -64,6 +65,7 @@ class FolderState(TypedDict):
     path: str
     is_there: bool  # if not, only its record is left, or a hold
     has_outputs: bool | None  # None if nobody has looked
+    has_only_copies: bool  # no job has written any of those outputs here
     order: Order | None
     sharers: list[str]
     is_project: bool

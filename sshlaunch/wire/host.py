@@ -59,6 +59,18 @@ class Forget(Request[Forgotten]):
     jobs: list[str]
 
 
+class Voted(TypedDict):
+    agrees: bool
+
+
+class Vote(Request[Voted]):
+    """Asks whether spares may replace all nodes of the job but these, by their listed indexes."""
+
+    job: str
+    attempt: int
+    staying: list[int]
+
+
 class Terminate(Request[Done]):
     """Stops a job with SIGTERM to its agents, whatever their version, and awaits its end."""
 

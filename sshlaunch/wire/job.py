@@ -1,4 +1,4 @@
-"""The requests that start, steer and end an attempt, and what its agent reports unasked."""
+"""The requests that start, steer and end an attempt, and the two rules by which a node says no."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Sequence
 
     from .folder import Run
-    from .status import Epoch, Result, Stack, Status, Stop
+    from .status import Epoch, Marks, Result, Stack, Status, Stop
 
 
 class PeerLink(TypedDict):
@@ -74,6 +74,14 @@ class NoteWriters(Request[Done]):
     writers: list[int]
 
 
+class FoundFiles(TypedDict):
+    found: list[str]
+
+
+class FindFiles(Request[FoundFiles]):
+    names: list[str]  # absolute, or from the job's workdir
+
+
 class StatusChanged(Request[Done]):
     status: Status
 
@@ -128,3 +136,17 @@ class Input(Request[Done]):
     token: str  # stays the same if the request is sent again
     debugger: int | None
     data: bytes
+
+
+def objection_to_start(marks: Marks, attempt: int, epoch: Epoch) -> Stop | None:
+    """Return why a coordinator of this epoch may not start this attempt, or None if it may."""
+    if "stopped" in marks:
+        return {"reason": "user", "code": marks["stopped"]}
+    if marks.get("ended", -2) >= attempt - 1 or marks.get("epoch", epoch) > epoch:
+        return {"reason": "lost", "detail": "another coordinator has taken the job over"}
+    return None
+
+
+def is_final(result: Result | None) -> bool:
+    """A node keeps the first final verdict that it gets, so that all coordinators agree."""
+    return result is not None and result["state"] != "restarting" and not result["unreached"]

@@ -14,6 +14,12 @@ def tree(folder):
     }
 
 
+def small_disk(lab, size, host="node1"):
+    lab.cluster.path(host, ".local").mkdir(exist_ok=True)
+    mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", f"{lab.cluster.home}/.local"]
+    lab.cluster.run(host, mount, check=True)
+
+
 class Project:
     """A folder that only the head has."""
 

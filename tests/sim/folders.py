@@ -44,6 +44,7 @@ class Job:
     order_time: float | None = None
     attempt: int = 0
     writers: set = field(default_factory=set)
+    heard: set = field(default_factory=set)  # (host, rank): it knows that the rank has written
 
     @property
     def series(self):
@@ -112,6 +113,7 @@ class History:
                 key = self.homes[host], job.folder, name
                 self.outputs[key] = content, {*self.outputs.get(key, ("", ()))[1], job}
                 job.writers.add(rank)
+                job.heard |= {(one, rank) for one in job.uses}
                 self.tell_of_writers(job)
 
     def end(self):
@@ -349,7 +351,8 @@ class History:
                 wanted = job.found[self.homes[host]] if job.code is None else job.code
                 assert "train.py" in now, f"{job.id} has no code on {host.host}"
                 for name in {*now, *wanted}:
-                    is_by_a_job = name == "config" and now.get(name, "").startswith("j")
+                    texts = now.get(name, ""), wanted.get(name, "")  # `rm` may have taken it since
+                    is_by_a_job = name == "config" and any(one.startswith("j") for one in texts)
                     assert is_by_a_job or now.get(name) == wanted.get(name), (
                         "the code is not the job's"
                     )
@@ -374,13 +377,17 @@ class History:
                     assert is_beside or self.have_met(writer, series), "it continues another's work"
             if len([one for one in series if not one.spec.in_job]) > (1 if job.spec.in_job else 2):
                 return  # the series has moved on since
-        is_known = earlier and (continues or set(earlier.hosts) & set(job.spec.hosts) - self.down)
-        if not is_known or len(earlier.hosts) != len(job.hosts):
+        if not earlier or len(earlier.hosts) != len(job.hosts):
             return
         for rank, (was, now) in enumerate(zip(earlier.hosts, job.hosts, strict=True)):
             made = self.outputs.get((self.homes[was], job.folder, f"ckpt/{rank}"))
-            if made and earlier in made[1]:
-                assert self.homes[was] == self.homes[now], f"rank {rank} has left its checkpoint"
+            asked = set(job.spec.hosts) - self.down
+            is_known = continues or any((host, rank) in earlier.heard for host in asked)
+            if made and is_known and earlier in made[1] and earlier.state != "removed":
+                # If hosts shared a home, one of them is enough: the exchange does the rest.
+                sharers = [one for one in earlier.hosts if self.homes[one] == self.homes[was]]
+                homes = map(self.homes.get, job.hosts if sharers[1:] else [now])
+                assert self.homes[was] in homes, f"rank {rank} has left its checkpoint"
                 self.counts["ranks that found their checkpoints"] += 1
 
     def have_met(self, writer, series):

@@ -2,7 +2,7 @@
 
     python -m tests.sim.lifecycle [--histories 100000] [--first SEED] [--show]
 
-The coordinators run the real `decide`, and the nodes apply the real `wire.rules`. The rest of
+The coordinators run the real `decide`, and the nodes apply the real `wire.job`. The rest of
 the agents, and the loop that carries actions out, are models of the real ones.
 
 Messages come late, twice or never, and connections break. Coordinators sleep and crash, agents are
@@ -26,8 +26,7 @@ from sshlaunch.hosts.node import NodeReport
 from sshlaunch.plan.build import plan_before_start
 from sshlaunch.plan.model import Plan, Replacement
 from sshlaunch.wire.errors import Refused, Unreachable
-from sshlaunch.wire.job import Conclude, Steer, StopJob
-from sshlaunch.wire.rules import is_final, objection_to_start
+from sshlaunch.wire.job import Conclude, Steer, StopJob, is_final, objection_to_start
 from sshlaunch.wire.session import Mark
 from tests.harness.lifecycle import plan_of, spec_of
 
@@ -375,7 +374,7 @@ class Coordinator:
     def place(self, plan, history, vacancies):
         """Spares are taken in the order of the list, and all hosts share a folder."""
         size, replaced = self.world.size, list(history.replaced)
-        for rank, _, _ in vacancies:
+        for rank, *_ in vacancies:
             replaced.append(
                 Replacement(plan.attempt, rank, "", None, None, 0, size + len(replaced))
             )

@@ -2,7 +2,7 @@
 
 Any number of coordinators may run this on one job, and any of them may sleep, crash or lose
 messages. So it acts on how things stand, not on what has just happened, and repeats an order until
-a node's report shows its effect. The nodes settle disputes, by the rules in `wire.rules`.
+a node's report shows its effect. The nodes settle disputes, by the rules in `wire.job`.
 
     running      an attempt runs. At the first failure or stop, all nodes are told to stop
     between      no attempt is running: launch the next, wait, or conclude
@@ -66,8 +66,7 @@ from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
 from sshlaunch.wire.errors import LaunchError, LoginRefused, Unreachable
-from sshlaunch.wire.job import Conclude, Steer, StopJob
-from sshlaunch.wire.rules import is_final
+from sshlaunch.wire.job import Conclude, Steer, StopJob, is_final
 from sshlaunch.wire.session import Mark
 from sshlaunch.wire.status import JobState, Marks
 
@@ -484,14 +483,15 @@ def _may_run_on(state: State) -> bool:
 
 
 def _announce_restart(state: State, failure: Outcome, number: int) -> Actions:
-    pause = min(2.0 ** min(number - 1, 10), LONGEST_BACKOFF)
+    pause = min(2.0 ** min(number - 1, 10), LONGEST_BACKOFF) if number > 1 else 0.0
     state.attempt.due = state.awake + pause
     yield from _announce(state, "restarting")
     for rank in range(len(state.attempt.nodes)):
         yield Send(rank, Conclude(result={"state": "restarting"}, everyone=True))
     for notice in failure.report:
         yield Say(notice._replace(level="warning") if notice.level == "error" else notice)
-    when = f"restart {number} of {state.spec.max_restarts} in {format_duration(pause)}"
+    when = f"restart {number} of {state.spec.max_restarts}"
+    when += f" in {format_duration(pause)}" if pause else ""
     if failure.unreached:
         pause = max(pause, round(vacancies.time_to_stop(state)))
         state.attempt.stopped_by = state.awake + pause

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from sshlaunch.coordinator.lifecycle import model
 from sshlaunch.coordinator.lifecycle.decide import begin, decide
+from sshlaunch.coordinator.lifecycle.elsewhere import with_file_hint
 from sshlaunch.coordinator.prepare import start
 from sshlaunch.coordinator.prepare.spares import Restart, listed_now
 from sshlaunch.coordinator.prepare.steps import Prepared, prepare
@@ -117,7 +118,7 @@ class Coordinator:
     async def run(self) -> Outcome:
         """Raises Unreachable, with no outcome, if a detached job got out of reach."""
         try:
-            outcome = await self._loop()
+            outcome = await with_file_hint(self._context.spec, await self._loop(), self._nodes)
             self._recorder.finish(outcome)
             await self._attempt_tasks.close()
             self._dismiss_former()

@@ -12,6 +12,7 @@ from dataclasses import replace
 from sshlaunch.coordinator.lifecycle.model import NodeView, State
 from sshlaunch.coordinator.prepare.spares import Vacancy
 from sshlaunch.notice import Notice, count, fold_by_text
+from sshlaunch.plan.folders import shared_roots
 from sshlaunch.plan.model import LAUNCHER, History, Plan
 from sshlaunch.wire.errors import LaunchError
 
@@ -75,7 +76,8 @@ def find_vacancies(state: State) -> tuple[list[Vacancy], list[Notice]]:
         warnings = objections(state, {*leaving, faulty})
         vacancies.update({} if warnings else {faulty: False})
     found = [
-        Vacancy(rank, lost, _sharer(state, rank, vacancies)) for rank, lost in vacancies.items()
+        Vacancy(rank, lost, _sharer(state, rank, vacancies), _can_give(state, rank))
+        for rank, lost in vacancies.items()
     ]
     return found, warnings
 
@@ -128,7 +130,7 @@ def _objection(state: State, rank: int, leaving: Collection[int]) -> tuple[str, 
     were_stopped = all(node.report.status.get("stop") or node.report.gone for node in staying)
     if spec.detach and is_missing(nodes[rank]) and not were_stopped:
         return "the other nodes finished without an error, so this one may still be working", None
-    if _sharer(state, rank, leaving) is not None:
+    if _sharer(state, rank, leaving) is not None or _can_give(state, rank):
         return None
     folder, file = state.plan.nodes[rank].workdir, nodes[rank].report.status.get("written")
     if rank in _writers(state):
@@ -142,6 +144,11 @@ def _objection(state: State, rank: int, leaving: Collection[int]) -> tuple[str, 
     if not any("writers" in node.report.status for node in informed):
         return f"{folder} is not shared, and may hold the only checkpoint", _KEEP_SHARED
     return None
+
+
+def _can_give(state: State, rank: int) -> bool:
+    """Whether a spare can get the node's outputs from the node itself."""
+    return bool(shared_roots(state.spec)) and state.attempt.nodes[rank].report.reachable
 
 
 def _writers(state: State) -> set[int]:

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from sshlaunch.coordinator.prepare.order import remembered_orders
 from sshlaunch.coordinator.prepare.waiting import Waiting
@@ -18,7 +18,7 @@ from sshlaunch.notice import Notice, Say, first_lines
 from sshlaunch.plan import jobfolder
 from sshlaunch.plan.folders import workdirs
 from sshlaunch.plan.jobfolder import Asker, Choice
-from sshlaunch.plan.ranks import Ranks, host_of_login, is_settled, keep_ranks
+from sshlaunch.plan.ranks import Ranks, bare_order, host_of_login, is_settled, keep_ranks
 from sshlaunch.spec.checks import Objection, enforce, how_to_allow
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.ranges import fold_names
@@ -56,10 +56,8 @@ def known_orders(spec: JobSpec, states: Iterable[FolderState | None]) -> list[Or
     orders = [state["order"] for state in states if state and state["order"]]
     if not (earlier := spec.continues):
         return orders
-    logins, writers = list(earlier.logins), list(earlier.writers)
-    own: Order = {"time": [0, 0], "series": earlier.series, "logins": logins, "writers": writers}
     later = [one for one in orders if one["series"] == earlier.series and not spec.in_job]
-    return later or [own] * bool(logins)
+    return later if later or not earlier.logins else [bare_order(earlier.logins, earlier.writers)]
 
 
 async def is_shared(links: Mapping[int, tuple[Connection, str]], here: str) -> bool:
@@ -180,14 +178,36 @@ class FolderSearch:
             text = f"the job needs the outputs that an earlier one has left on {names}: {way}"
             error.hint = "\n  ".join(filter(None, [error.hint, text]))
 
-    def check_order(self, nodes: Sequence[Node]) -> None:
-        """Object to ranks that --rank-order or --master-addr has moved away from their outputs."""
+    def givers(self, pool: Pool) -> dict[Node, str]:
+        """Return the hosts of the last start that have outputs, with the folder on each."""
+        order, answers = self.ranks.order, self._answers()
+        logins = [*(order["logins"] if order else ())]
+        return {
+            node: state["path"]
+            for node in pool.connected
+            if (state := answers.get(node.listed)) and state["has_outputs"]
+            if node.host.login in logins or self._spec.in_job
+        }
+
+    @property
+    def is_beside(self) -> bool:
+        """Whether another job runs in the folder."""
+        states, job = filter(None, self._answers().values()), self._spec.in_job
+        if self.name or not job:
+            return not self._spec.sync and any(state["is_in_use"] for state in states)
+        return self._asker.standing(job) != "ended"
+
+    def check_order(self, nodes: Sequence[Node], unique: Collection[Node] | None) -> None:
+        """Object to ranks that --rank-order or --master-addr has moved away from their outputs.
+
+        After an exchange, only the nodes with `unique` outputs count.
+        """
         spec, ranks = self._spec, self.ranks
         had = {index: rank for rank, index in enumerate(ranks.hosts) if index in ranks.held}
         moved = [
             f"rank {had[node.listed]} was on {node.name} last time, and has left outputs there"
             for rank, node in enumerate(nodes)
-            if had.get(node.listed, rank) != rank
+            if had.get(node.listed, rank) != rank and (unique is None or node in unique)
         ]
         text = "\n  ".join(first_lines(sorted(moved)))
         if moved and spec.rank_order == "connect" and not self.arranges:

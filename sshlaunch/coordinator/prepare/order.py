@@ -11,6 +11,7 @@ from typing import Any
 
 from sshlaunch.files.disk import read_json, write_json
 from sshlaunch.paths import orders_path
+from sshlaunch.plan.ranks import bare_order
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.wire.folder import Order
 
@@ -25,7 +26,7 @@ def remembered_orders(spec: JobSpec, folder: str | None) -> list[Order]:
     """Return those that had one of the listed hosts. May block on a slow disk."""
     listed, orders = {host.login for host in spec.hosts}, list[Order]()
     for age, (logins, is_shared, *rest) in enumerate(_read(spec)):
-        order: Order = {"time": [-age, 0], "series": "", "logins": logins, "writers": []}
+        order = bare_order(logins, time=-age)
         name, more = rest or (folder, order)
         if name == folder and listed & set(logins) and not is_shared:
             orders.append({**order, **more})
@@ -54,7 +55,7 @@ def _read(spec: JobSpec) -> list[Row]:
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
         rows = [[list(map(str, row[0])), *row[1:]] for row in read_json(_file(spec))]
         is_whole = all(
-            len(row) == 2 or {"time", "series", "writers"} == set(row[3]) for row in rows
+            len(row) == 2 or {"time", "series", "writers"} <= set(row[3]) for row in rows
         )
         return [row for row in rows if row[0] and is_whole]
     return []

@@ -66,6 +66,8 @@ class Reservation:
     ) -> None:
         """No spare may stand in for the `held` nodes."""
         self._held = held
+        # Gets the nodes on which the job fits. It returns True if that has taken time.
+        self.before_taking: Callable[[list[Node], bool], Awaitable[bool]] | None = None
         self._waiting = waiting
         self._may_wait = waiting.manner == "wait" and not spec.dry_run
         self._owner = os.urandom(8).hex()
@@ -89,6 +91,7 @@ class Reservation:
         if spares and self._request and self._request.gpack:
             nodes, spares = [*nodes, *await spares()], None
         pause, patience = FIRST_PAUSE, time.monotonic() + RACE_PATIENCE
+        has_just_waited = False
         while True:
             began = time.monotonic()
             views = await self._look_at(nodes)
@@ -96,6 +99,9 @@ class Reservation:
                 self._waiting.ticket = turns.next_ticket(views.values())
             placed, short, claims = self._place(views, wanted)
             if len(placed) == wanted:
+                has_waited, has_just_waited = has_just_waited, False
+                if self.before_taking and await self.before_taking(list(placed), has_waited):
+                    continue
                 if self._spec.dry_run or await self._take(placed):
                     self._tell(placed, short)
                     return await self._settle_all(placed)
@@ -113,7 +119,7 @@ class Reservation:
                 if hopeless or not racing or time.monotonic() > patience:
                     self._wait_or_refuse(short, wanted - len(placed), hopeless, views)
                     await _until_change(views, time.monotonic() - began)
-                    pause = FIRST_PAUSE
+                    pause, has_just_waited = FIRST_PAUSE, True
                     continue
             await asyncio.sleep(pause * random.uniform(0.3, 1))
             pause = min(pause * 1.5, LONGEST_PAUSE)

@@ -11,25 +11,30 @@ import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sshlaunch.coordinator.prepare.steps import Prepared, prepare
 from sshlaunch.coordinator.prepare.survey import remarks
+from sshlaunch.coordinator.prepare.vote import require_majority
 from sshlaunch.coordinator.prepare.waiting import Waiting
 from sshlaunch.hosts.node import Context, Node, on_all
 from sshlaunch.hosts.session import HostSession
 from sshlaunch.notice import Notice, Say, count
 from sshlaunch.plan.build import Placement, place_again
-from sshlaunch.plan.model import LAUNCHER, History, Plan, Replacement
+from sshlaunch.plan.model import LAUNCHER, History, Plan, Replacement, after_exchange
 from sshlaunch.spec.model import Host
 from sshlaunch.wire.errors import LaunchError, LoginRefused, NoRoom, Refused
 from sshlaunch.wire.folder import ReadCode, TakeFolder
+
+if TYPE_CHECKING:
+    from sshlaunch.coordinator.prepare.exchange import Party
 
 
 class Vacancy(NamedTuple):
     rank: int
     is_lost: bool  # if false, the node's hardware is suspect, and it stays if no spare fits
     sharer: int | None  # the spare must share its folder with this remaining node, or with LAUNCHER
+    gives_outputs: bool = False  # the node still answers, and the spare needs what it has
 
 
 def listed_now(listed: Sequence[int], history: History) -> list[int]:
@@ -58,22 +63,40 @@ class Restart:
         plan, hosts, workdirs = self.earlier, [*self._placement.hosts], [*self._placement.workdirs]
         placement = Placement(hosts, workdirs)
         chosen: dict[Vacancy, int] = {}
+        givers: list[Party] = []
         async with AsyncExitStack() as launched:
             async with AsyncExitStack() as copies:  # locks the copies until the launch locks them
                 for vacancy in vacancies:
                     found = await self._find(vacancy, vacancies, chosen, waiting, copies)
                     if found:
+                        if vacancy.gives_outputs:
+                            givers.append(await self._as_giver(vacancy.rank, copies))
                         chosen[vacancy], hosts[vacancy.rank], workdirs[vacancy.rank] = found
+                if chosen and self._context.spec.detach:
+                    leaving = [vacancy.rank for vacancy in chosen]
+                    await require_majority(self._context, plan, self._listed, leaving)
                 with self._set_aside_on_failure(chosen):
                     arguments = plan.job_id, plan.attempt + 1, self._say, placement, waiting
                     prepared = await launched.enter_async_context(
-                        prepare(self._context, *arguments)
+                        prepare(self._context, *arguments, givers=givers)
                     )
                     await self._check(prepared, chosen)
+            if prepared.unique is not None:
+                history = after_exchange(history, prepared.unique)
             if chosen:
                 history = await self._announce(prepared, chosen, history)
             prepared.plan = replace(prepared.plan, history=history)
             yield prepared
+
+    async def _as_giver(self, rank: int, sessions: AsyncExitStack) -> Party:
+        from sshlaunch.coordinator.prepare.exchange import Party
+
+        host = self._placement.hosts[rank]
+        session = HostSession.of(self._context.spec, self._context.dialer, host)
+        sessions.push_async_callback(session.leave)
+        await on_all([session], HostSession.connect)
+        workdir = self.earlier.nodes[rank].workdir
+        return Party(session.link, host, workdir, only_gives=True, heir=rank)
 
     async def _find(
         self,
@@ -134,9 +157,8 @@ class Restart:
         spec = replace(context.spec, nnodes=None, master_addr=None, master_port=None, stdin=None)
         alone = Context(spec, context.dialer, epoch=context.epoch, on_marks=context.on_marks)
         placement, trying = Placement([host], [workdir]), Waiting("try", waiting.ticket)
-        async with prepare(
-            alone, plan.job_id, plan.attempt + 1, lambda notice: None, placement, trying
-        ) as prepared:
+        arguments = plan.job_id, plan.attempt + 1, lambda notice: None, placement, trying
+        async with prepare(alone, *arguments, is_trial=True) as prepared:
             await prepared.nodes[0].leave()
 
     async def _copy_code(
@@ -162,7 +184,7 @@ class Restart:
 
     async def _relay_code(self, source: HostSession, target: HostSession, workdir: str) -> str:
         from sshlaunch.coordinator.prepare.sync import send_code
-        from sshlaunch.hosts.copier import read_from
+        from sshlaunch.hosts.copier import copy, read_from, write_to
 
         stored = await source.link.call(ReadCode(workdir=workdir))
         request = TakeFolder(
@@ -177,7 +199,10 @@ class Restart:
             later_holds=[],
             void_holds=[],
         )
-        path, _ = await send_code(target.link, request, read_from(source.link, stored["store"]))
+        read, link = read_from(source.link, stored["store"]), target.link
+        path, _ = await send_code(
+            link, request, lambda staging, wanted: copy(wanted, read, write_to(link, staging))
+        )
         return os.path.normpath(os.path.join(path, stored["inside"]))
 
     @contextlib.contextmanager
@@ -215,10 +240,9 @@ class Restart:
         for (vacancy, index), spare in zip(chosen.items(), spares, strict=True):
             old, name = self.earlier.nodes[vacancy.rank], spare.host.host
             why = "is lost" if vacancy.is_lost else "failed twice with a sign of faulty hardware"
-            text = (
-                f"the spare {name} replaces {old.host} (node {old.rank}), which {why}. Files"
-                f" that were only on {old.host} are missing on {name}"
-            )
+            text = f"the spare {name} replaces {old.host} (node {old.rank}), which {why}"
+            if not vacancy.gives_outputs:
+                text += f". Files that were only on {old.host} are missing on {name}"
             notices.append(Notice("warning", text))
             was = old.host, old.user, old.port, self._listed[old.rank]
             replaced.append(Replacement(attempt, old.rank, *was, index))

@@ -90,6 +90,7 @@ def order_of(manifest: Manifest, plan: Plan, writers: Iterable[int] = ()) -> Ord
         "series": manifest.series,
         "logins": [Host(node.host, node.user, node.port).login for node in plan.nodes],
         "writers": sorted({*plan.history.writers, *writers}),
+        "has_outputs": plan.history.has_outputs,
     }
 
 

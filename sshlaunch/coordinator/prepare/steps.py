@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -26,8 +26,9 @@ from sshlaunch.plan import describe
 from sshlaunch.plan.build import Member, Placement, build_plan
 from sshlaunch.plan.differences import Surveyed, objections_to
 from sshlaunch.plan.environment import variables_for
+from sshlaunch.plan.folders import shared_roots, workdirs
 from sshlaunch.plan.jobfolder import Asker, Standing
-from sshlaunch.plan.model import LAUNCHER, Facts, History, Plan, Share
+from sshlaunch.plan.model import LAUNCHER, Facts, History, Plan, Share, after_exchange
 from sshlaunch.plan.network import master_among
 from sshlaunch.spec.checks import enforce
 from sshlaunch.spec.model import JobSpec
@@ -40,7 +41,9 @@ from sshlaunch.wire.link import Request
 from sshlaunch.wire.prepare import Survey
 
 if TYPE_CHECKING:
+    from sshlaunch.coordinator.prepare.exchange import Party
     from sshlaunch.coordinator.prepare.sync import Sync
+    from sshlaunch.wire.share import Starter
 
 
 MOST_RACES = 10  # for a job folder, with launches that come at the same moment
@@ -53,6 +56,7 @@ class Prepared:
     members: list[Member]
     folders: list[int]  # as in `History.folders`. Empty if only one host is listed
     link: PeerLink | None = None
+    unique: list[int] | None = None  # after an exchange: the ranks with outputs that others lack
 
 
 @asynccontextmanager
@@ -64,8 +68,12 @@ async def prepare(
     placement: Placement | None = None,
     waiting: Waiting | None = None,
     is_trial: bool = False,
+    givers: Sequence[Party] = (),
 ) -> AsyncIterator[Prepared]:
-    """Prepare the nodes. If the body raises, release all reservations and end the agents."""
+    """Prepare the nodes. If the body raises, release all reservations and end the agents.
+
+    The `givers` are nodes that spares replace, and that have outputs for them.
+    """
     spec, sync = context.spec, None
     waiting = waiting or Waiting(manner_of(spec))
     if attempt == 0:  # warn first, since a warning may explain a refusal
@@ -86,6 +94,7 @@ async def prepare(
     for races in range(MOST_RACES + 1):
         search = None if placement else FolderSearch(spec, asker, say, is_trial=is_check)
         steps = _Preparation(context, job_id, attempt, sync, code, placement, search, say)
+        steps.givers = None if is_check or spec.dry_run else givers
         try:
             try:
                 prepared = await steps.run(waiting)
@@ -148,6 +157,9 @@ class _Preparation:
         self._placement, self._search = placement, search
         self._say = say
         self._facts: dict[Node, Facts] = {}
+        self.givers: Sequence[Party] | None = None  # None if no outputs are to be exchanged
+        self._exchanged: set[Node] = set()
+        self._unique: set[Node] | None = None
         hosts = placement.hosts if placement else self._spec.hosts
         self.pool = Pool(context, hosts, job_id, attempt, say, self._ahead)
 
@@ -159,6 +171,8 @@ class _Preparation:
                 self._search.close()
         spec, job_id, attempt = self._spec, self._job_id, self._attempt
         nodes = self._in_rank_order(list(shares))
+        if self._search:
+            self._search.check_order(nodes, self._unique)
         await self.pool.keep_only(nodes)
         for rank, node in enumerate(nodes):
             node.rank = rank
@@ -189,7 +203,12 @@ class _Preparation:
         plan = build_plan(spec, job_id, attempt, members, route, port)
         if self._search:
             plan = replace(plan, history=self._first_history(self._search, nodes, folders))
-        return Prepared(plan, nodes, members, folders)
+        unique = (
+            None if self._unique is None else [one.rank for one in nodes if one in self._unique]
+        )
+        if unique is not None:
+            plan = replace(plan, history=after_exchange(plan.history, unique))
+        return Prepared(plan, nodes, members, folders, unique=unique)
 
     def _ahead(self, node: Node) -> list[Request[Any]]:
         """Return what to send with the login.
@@ -226,12 +245,40 @@ class _Preparation:
             # Check now, as the job may wait for hours. Spares and containers need a second check.
             self._checked = [(node.host, self._facts[node]) for node in ready]
             await self._check(self._checked)
+            await self._exchange(ready)
             return await self._reserve(ready, held, waiting)
         except LaunchError as error:
             is_about_hosts = isinstance(error, NoRoom) or error.hosts
             if search and is_about_hosts and not isinstance(error, FolderBusy):
                 search.explain(error)
             raise
+
+    async def _exchange(self, chosen: list[Node], has_waited: bool = False) -> bool:
+        """Exchange the outputs, unless these nodes have just done so. Return whether we did."""
+        spec, search, roots = self._spec, self._search, shared_roots(self._spec)
+        if self.givers is None or not roots or (set(chosen) == self._exchanged and not has_waited):
+            return False
+        from sshlaunch.coordinator.prepare.exchange import Exchange, Party
+
+        nodes = self._in_rank_order(chosen)
+        parties = [Party(one.agent, one.host, self._facts[one].workdir) for one in nodes]
+        for node, path in search.givers(self.pool).items() if search else ():
+            if node not in nodes:
+                workdir = workdirs(spec, node.host, path)[0] if search and search.name else path
+                parties.append(Party(node.agent, node.host, workdir, only_gives=True))
+        earlier = spec.continues
+        starter: Starter = {
+            "job": self._job_id,
+            "name": spec.name or self._job_id,
+            "series": earlier.series if earlier else self._job_id,
+        }
+        self._exchanged, self._unique = set(nodes), set()
+        for root in roots:
+            is_beside = bool(search and search.is_beside)
+            everyone = [*parties, *self.givers]
+            exchange = Exchange(spec, root, everyone, starter, self._say, is_beside=is_beside)
+            self._unique.update(nodes[one] for one in await exchange.run() if one < len(nodes))
+        return True
 
     def _first_history(
         self, search: FolderSearch, nodes: list[Node], folders: list[int]
@@ -271,6 +318,7 @@ class _Preparation:
             return [node for node in facts if node not in nodes]
 
         reservation = Reservation(spec, self._job_id, facts, self._say, waiting, held)
+        reservation.before_taking = self._exchange
         has_choice = len(held) < len(nodes) < len(self.pool.nodes)
         return await reservation.make(nodes, spares if has_choice else None)
 
@@ -297,9 +345,7 @@ class _Preparation:
             nodes = [
                 self.pool.nodes[n] for n in search.ranks.arrange([one.listed for one in nodes])
             ]
-        nodes = self._master_first(nodes)
-        search.check_order(nodes)
-        return nodes
+        return self._master_first(nodes)
 
     def _master_among(self, nodes: list[Node]) -> Node | None:
         index = master_among([self._facts[node] for node in nodes])

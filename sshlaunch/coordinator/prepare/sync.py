@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
 from sshlaunch.coordinator.prepare.filetree import MOST_IGNORED, Tree, scan
 from sshlaunch.coordinator.prepare.snapshot import Snapshot
 from sshlaunch.files.pulled import PulledFiles
 from sshlaunch.hosts.connection import Connection
-from sshlaunch.hosts.copier import Source, copy, source_of, write_to
+from sshlaunch.hosts.copier import Progress, source_of
 from sshlaunch.hosts.node import Node, try_on_all
+from sshlaunch.hosts.spread import Spread
 from sshlaunch.notice import Notice, Say, count, fold_by_text, some_of
 from sshlaunch.paths import pulled_path
 from sshlaunch.plan.folders import project_paths
@@ -21,11 +22,11 @@ from sshlaunch.spec.checks import enforce
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_size
 from sshlaunch.tasks import in_thread
-from sshlaunch.wire.copy import Batch, Wanted
+from sshlaunch.wire.copy import Wanted
 from sshlaunch.wire.errors import ROOM_HINT, DiskFull, FolderBusy, LaunchError, Refused
-from sshlaunch.wire.folder import Code, CommitCode, Committed, LeaveFolder, TakeFolder, Taken
+from sshlaunch.wire.folder import Code, CommitCode, Committed, LeaveFolder, TakeFolder
 
-PROGRESS_SECONDS = 2.0
+GATHER_SECONDS = 1.0  # how long nodes wait for each other, to get the same upload
 
 
 def scan_remarks(tree: Tree) -> list[Notice]:
@@ -70,22 +71,20 @@ def _pulled_files(root: str, tree: Tree) -> Iterator[str]:
 async def send_code(
     link: Connection,
     request: TakeFolder,
-    source: Source,
-    on_taken: Callable[[Taken], object] = lambda taken: None,
-    on_copied: Callable[[Batch], object] = lambda batch: None,
+    fill: Callable[[str, list[Wanted]], Awaitable[dict[str, str]]],
 ) -> tuple[str, Committed]:
-    """Take the job folder on one node, and bring it up to date. Return its path there."""
+    """Take the job folder on one node, and bring it up to date. Return its path there.
+
+    `fill` copies the wanted contents into the staging folder, and returns those that have failed.
+    """
     taken = await link.call(request)
     if taken["is_busy"]:
         raise FolderBusy(f"another job has {taken['path']}", "launch again", temporary=True)
     try:
         if not request.sizes.keys() >= set(taken["wanted"]):
             raise Refused("it asked for a file that was not offered")
-        on_taken(taken)
-        wanted = [Wanted(content) for content in taken["wanted"]]
-        for why in (
-            await copy(wanted, source, write_to(link, taken["staging"]), on_copied)
-        ).values():
+        wanted = [Wanted(content, request.sizes[content]) for content in taken["wanted"]]
+        for why in (await fill(taken["staging"], wanted)).values():
             raise Refused(f"--sync: a file has not arrived: {why}")
         return taken["path"], await link.call(CommitCode())
     except Refused as error:
@@ -99,8 +98,7 @@ async def send_code(
 class Sync:
     def __init__(self, spec: JobSpec, say: Say, job_id: str) -> None:
         self._spec, self._say, self._job_id = spec, say, job_id
-        self._sent = self._total = 0
-        self._reported = 0.0
+        self._progress = Progress("syncing", say)
         self._findings: dict[Node, list[str]] = {}
 
     @property
@@ -117,7 +115,9 @@ class Sync:
 
     async def send_to(self, nodes: Sequence[Node], choice: Choice) -> dict[Node, str | LaunchError]:
         """Fill the folder on these nodes, and return its path on each."""
-        paths = await try_on_all(nodes, lambda node: self._send(node, choice))
+        source = source_of(self._snapshot.batches)
+        with contextlib.closing(Spread(self._spec, source, len(nodes), GATHER_SECONDS)) as spread:
+            paths = await try_on_all(nodes, lambda node: self._send(node, choice, spread))
         for path in paths:
             if isinstance(path, FolderBusy):
                 raise path
@@ -128,7 +128,7 @@ class Sync:
         for line in fold_by_text(findings):
             self._say(Notice("info", line))
 
-    async def _send(self, node: Node, choice: Choice) -> str:
+    async def _send(self, node: Node, choice: Choice, spread: Spread) -> str:
         spec, snapshot, tree = self._spec, self._snapshot, self._snapshot.tree
         code: Code = {
             "files": tree.files,
@@ -153,13 +153,13 @@ class Sync:
         )
         size = 0
 
-        def on_taken(taken: Taken) -> None:
+        async def fill(staging: str, wanted: list[Wanted]) -> dict[str, str]:
             nonlocal size
-            size = sum(snapshot.sizes[content] for content in taken["wanted"])
-            self._total, self._reported = self._total + size, self._reported or time.monotonic()
+            size = sum(one.size for one in wanted)
+            self._progress.total += size
+            return await spread.copy(node.agent, node.host, staging, wanted, self._progress.note)
 
-        source = source_of(snapshot.batches)
-        path, done = await send_code(node.agent, request, source, on_taken, self._progress)
+        path, done = await send_code(node.agent, request, fill)
         sent = f"synced {count(done['changed'], 'file')} ({format_size(size)})"
         sent = sent if done["changed"] else "its code is already up to date"
         self._findings[node] = [f"{sent}; the job's outputs stay in {path}"]
@@ -167,10 +167,3 @@ class Sync:
             text = "your edits replace what a job wrote there, which is set aside"
             self._findings[node].append(f"{text}: {some_of(moves)}")
         return path
-
-    def _progress(self, batch: Batch) -> None:
-        self._sent += len(batch["data"])
-        if time.monotonic() - self._reported > PROGRESS_SECONDS:
-            self._reported = time.monotonic()
-            done = f"{format_size(self._sent)} of {format_size(self._total)}"
-            self._say(Notice("info", f"syncing: {done}"))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 
 from ...files import disk
 from ...wire import errors, frames
 from ...wire.errors import Refused
-from ...wire.rules import is_final, objection_to_start
+from ...wire.job import is_final, objection_to_start
 from ..folder.orders import OrderFile
 from ..job.work import Work
 from ..marks import JobMarks, update_marks
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from typing import Callable
 
     from ...wire.folder import Run
-    from ...wire.job import Conclude, OpenHub, Start
+    from ...wire.job import Conclude, FindFiles, FoundFiles, OpenHub, Start
     from ...wire.local import Listener
     from ...wire.prepare import Port
     from ...wire.status import Epoch, Marks, Status, Stop
@@ -158,6 +159,12 @@ class Attempt:
         if self._orders:
             self._orders.add_writers(writers)
 
+    def find_files(self, request: FindFiles) -> FoundFiles:
+        workdir = self.workspace.workdir
+        return {
+            "found": [one for one in request.names if os.path.exists(os.path.join(workdir, one))]
+        }
+
     def _note_run(self, run: Run) -> None:
         use, workdir = self.workspace.use, self.workspace.start
         if use and use.record:
@@ -174,10 +181,12 @@ class Attempt:
         status, use = self.status, self.workspace.use
         if self._orders:
             self._orders.end()
-        if use and status["stop"] and status["stop"]["reason"] in ("failure", "peer"):
-            from ..prepare.ignored import last_words
+        if status["stop"] and status["stop"]["reason"] in ("failure", "peer"):
+            from ..prepare.ignored import find_missing, last_words
 
-            status["ignored"] = self.workspace.find_ignored(last_words(self.work.snapshot()))
+            words = last_words(self.work.snapshot())
+            status["missing"] = find_missing(self.workspace.workdir, words)
+            status["ignored"] = self.workspace.find_ignored(words)
         if use and not (self.workspace.may_restart and status.get("started")):
             use.release()
 

@@ -9,6 +9,7 @@ from ...wire.errors import Refused, Unreachable
 from ...wire.job import (
     Conclude,
     Drained,
+    FindFiles,
     HoldOutput,
     Input,
     NoteWriters,
@@ -70,11 +71,13 @@ class Client:
             Steer.answered_by(self._steer),
             StopJob.heard_by(self._stop),
             ReadStacks.served_by(self._read_stacks),
+            FindFiles.served_by(loop.threaded(attempt.find_files)),
             Input.served_by(self._input),
             *self._only_while("preparing", *before_start, *preparation.routes()),
             *self._only_while("finished", *after_end),
             gpus=lambda: self._only_while("preparing", *preparation.gpu_routes()),
-            copy=lambda: self._only_while("preparing", *preparation.copy_routes()),
+            copy=lambda: self._only_while("preparing", *preparation.copying().routes()),
+            share=lambda: self._only_while("preparing", *preparation.share_routes()),
             folder=lambda: self._only_while("preparing", *preparation.folder_routes()),
             forward=self._forward_routes,
         )

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from ...wire.link import Reply, Route
     from ...wire.prepare import Inspection, SurveyFacts
+    from ..copy.requests import Copying
     from ..loop import Loop
     from .attempt import Attempt
 
@@ -38,6 +39,7 @@ class Preparation:
         self._work, self._workspace, self._folder = attempt.work, attempt.workspace, attempt.folder
         self._prober = Prober(loop)
         self._is_surveying = False
+        self._copying: Copying | None = None
         self._work.on_start += [sharing.remove_all, self._close_prober, self._pass_on_limits]
         self._work.on_finish += [sharing.remove_all, self._end_survey]
 
@@ -59,10 +61,19 @@ class Preparation:
 
         return Reservation(self._loop, self._work, self._workspace, self._folder).routes()
 
-    def copy_routes(self) -> list[Route]:
+    def copying(self) -> Copying:
         from ..copy.requests import Copying
 
-        return Copying(self._loop).routes()
+        if self._copying is None:
+            self._copying = Copying(self._loop)
+            self._work.on_start.append(self._copying.close_relay)
+            self._work.on_finish.append(self._copying.close_relay)
+        return self._copying
+
+    def share_routes(self) -> list[Route]:
+        from ..copy.exchange import Exchange
+
+        return Exchange(self.copying(), self._workspace).routes()
 
     def folder_routes(self) -> list[Route]:
         from ..folder import requests

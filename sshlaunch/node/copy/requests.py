@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import _thread
 import os
+import time
 
 from ...files import disk, tree
-from ...files.reader import read_batches
+from ...files.reader import without
 from ...files.writer import Writer
 from ...wire.copy import (
-    UNFINISHED,
+    ApplyBatch,
+    CloseRelay,
     Digest,
+    KeepBatch,
     ListFiles,
     Locate,
     MakeFolder,
+    MeetPeers,
     Offer,
+    OpenRelay,
     Read,
-    Wanted,
     Write,
     with_names,
 )
@@ -25,32 +29,32 @@ from ..folder.record import note_pushed
 from ..folder.use import FolderUse
 from ..loop import Loop, Worker
 from . import offers
-from .writers import OpenFiles
+from .reading import Reading
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterator
-
-    from ...wire.copy import Batch, Digests, Listed, Needs, Written
+    from ...wire.copy import Applied, Batch, Digests, Listed, Needs, Problem, Written
+    from ...wire.copy import Relay as RelayFacts
     from ...wire.link import Done, Route
     from .outputs import Outputs
+    from .relay import Relay
 
 
 class Copying:
     def __init__(self, loop: Loop) -> None:
         self._use = FolderUse()  # of a job folder into which `push` copies
-        self._worker = Worker(loop)
+        self.worker = Worker(loop)
+        self.relay: Relay | None = None
         self._writer = Writer("")
         self._writing = _thread.allocate_lock()
         self._outputs: Outputs | None = None
-        self._batches: list[Iterator[Batch]] = []
         # Allocate and free a large block. glibc then keeps smaller freed blocks for reuse.
         bytes(8 * tree.BLOCK)
         disk.enlarge_pipe(0)
         disk.enlarge_pipe(1)
 
     def routes(self) -> list[Route]:
-        in_order = self._worker.in_order
+        in_order = self.worker.in_order
         return [
             Locate.served_by(in_order(lambda request: offers.locate(request, self._use))),
             MakeFolder.served_by(in_order(_make_folder)),
@@ -58,13 +62,45 @@ class Copying:
             Write.served_by(in_order(self._write)),
             ListFiles.served_by(in_order(self._list_files)),
             Digest.served_by(in_order(_digest)),
-            Read.served_by(in_order(self._read)),
+            Read.served_by(in_order(Reading().read)),
+            OpenRelay.served_by(in_order(self._open_relay)),
+            MeetPeers.served_by(in_order(lambda request: self._open().meet(request))),
+            KeepBatch.heard_by(lambda request: self._open().keep(request)),
+            ApplyBatch.served_by(in_order(self._apply)),
+            CloseRelay.heard_by(lambda _: self.close_relay()),
         ]
 
     def finish(self) -> None:
         """Wait for the batch that is being written, and write no more."""
         self._writing.acquire()
         self._use.close()
+
+    def close_relay(self) -> None:
+        relay, self.relay = self.relay, None
+        if relay:
+            relay.close()
+
+    def _open_relay(self, request: OpenRelay) -> RelayFacts:
+        from .relay import Relay
+
+        self.close_relay()
+        self.relay = Relay(request)
+        return self.relay.facts()
+
+    def _open(self) -> Relay:
+        if self.relay is None or self.relay.has_failed:
+            raise Refused("its link to the other nodes has ended", temporary=True)
+        return self.relay
+
+    def _apply(self, request: ApplyBatch) -> Applied:
+        relay, began = self._open(), time.monotonic()
+        try:
+            batch = without(relay.batch(request.peer, request.number), set(request.skipped))
+            seconds = time.monotonic() - began
+            return {"problems": self._write_batch(request.folder, batch), "seconds": seconds}
+        except Exception:
+            relay.has_failed = True
+            raise
 
     def _writer_in(self, folder: str) -> Writer:
         if self._writer.folder != folder:
@@ -75,38 +111,26 @@ class Copying:
         return offers.answer_offer(self._writer_in(request.folder), request)
 
     def _write(self, request: Write) -> Written:
-        writer, placed = self._writer_in(request.folder), []
-        writer.on_placed = lambda piece, info: placed.append(piece.name)
         batch: Batch = {
             "pieces": request.pieces,
             "problems": request.problems,
             "data": request.data,
         }
+        return {"problems": self._write_batch(request.folder, with_names(batch))}
+
+    def _write_batch(self, folder: str, batch: Batch) -> list[Problem]:
+        writer, placed = self._writer_in(folder), []
+        writer.on_placed = lambda piece, info: placed.append(piece.name)
         with self._writing:
-            problems = writer.write(with_names(batch))
+            problems = writer.write(batch)
             note_pushed(writer.folder, placed)
-        return {"problems": problems}
+        return problems
 
     def _list_files(self, request: ListFiles) -> Listed:
         from .outputs import Outputs
 
         self._outputs = self._outputs or Outputs(request)
         return self._outputs.next_page()
-
-    def _read(self, request: Read) -> Batch:
-        def objection(name: str, info: os.stat_result) -> str | None:
-            if request.only_as_listed:
-                return "another job has just written it"
-            return UNFINISHED if OpenFiles().is_growing(name, info) is False else None
-
-        if wanted := list(map(Wanted._make, request.wanted)):
-            folder = request.folder
-            self._batches.append(read_batches(wanted, lambda name: f"{folder}/{name}", objection))
-        while self._batches:
-            if batch := next(self._batches[0], None):
-                return batch
-            del self._batches[0]
-        return {"pieces": [], "problems": [], "data": b""}
 
 
 def _make_folder(request: MakeFolder) -> Done:

@@ -13,12 +13,14 @@ from itertools import islice
 from ...files import disk
 from . import makers
 from .makers import UNNOTED
+from .record import is_folder, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Collection, Mapping
 
     from ...wire.folder import Hold, Run
+    from ...wire.share import Starter
     from .makers import Foreign, JobNote, Output
     from .record import CodeRecord
 
@@ -93,6 +95,34 @@ class History:
                 known[new + name[len(old) :]] = known.pop(name)
         disk.write_json(path, known)
 
+    def note_copies(self, starters: Mapping[str, Starter | None]) -> None:
+        """Credit copies to the jobs that wrote them on other nodes. None is for a removal."""
+        path = self._record.folder.file(".outputs")
+        known = _read(path)
+        for name, starter in starters.items():
+            earlier = known.pop(name, {"makers": []})["makers"]
+            with contextlib.suppress(OSError):
+                if starter is not None and not is_folder(f"{self._record.folder.path}/{name}"):
+                    last = [[self._know(starter)]] if starter else []
+                    now = stamp(f"{self._record.folder.path}/{name}")
+                    known[name] = {
+                        "stamp": now,
+                        "makers": earlier if earlier[-1:] == last else earlier + last,
+                    }
+        self.save()
+        disk.write_json(path, known)
+
+    def _know(self, starter: Starter) -> str:
+        if starter["job"] not in self.jobs:
+            note: JobNote = {
+                "name": starter["name"],
+                "series": starter["series"],
+                "brought_by": self._record.brought_by,
+                "workdir": "",
+            }
+            self.jobs = {starter["job"]: note, **self.jobs}
+        return starter["job"]
+
     def begin(self, run: Run, workdir: str) -> None:
         note: JobNote = {
             "name": run["name"],
@@ -100,7 +130,7 @@ class History:
             "brought_by": self._record.brought_by,
             "workdir": os.path.normpath(self._record.folder.inside(workdir)),
         }
-        self.jobs.setdefault(run["job"], note)
+        self.jobs[run["job"]] = note
         if run["job"] not in self.latest:
             self.latest.append(run["job"])
         self.drop_holds(())

@@ -23,6 +23,13 @@ COARSE_CLOCK_NS = 10_000_000  # file times lag the clock by up to a tick of the 
 FOR_EVER = 1 << 63
 
 
+def key_of(folder: str) -> str:
+    """Name a folder for a file in the home. Hosts may share the home, and not the folder."""
+    path, home = os.path.realpath(folder), os.path.realpath(os.path.expanduser("~"))
+    is_at_home = f"{path}/".startswith(f"{home}/")
+    return disk.short_name(path if is_at_home else f"{os.uname().nodename}:{path}")
+
+
 class OrderFile:
     def __init__(self, path: str) -> None:
         self._path = path
@@ -35,11 +42,7 @@ class OrderFile:
 
     @classmethod
     def of_workdir(cls, workdir: str) -> OrderFile:
-        """Hosts may share the home, and not the folder."""
-        path, home = os.path.realpath(workdir), os.path.realpath(os.path.expanduser("~"))
-        is_at_home = f"{path}/".startswith(f"{home}/")
-        key = path if is_at_home else f"{os.uname().nodename}:{path}"
-        return cls(f"{os.path.expanduser(ORDERS)}/{disk.short_name(key)}")
+        return cls(f"{os.path.expanduser(ORDERS)}/{key_of(workdir)}")
 
     def begin(self, order: Order, sharers: list[str]) -> None:
         now = time.time_ns() - COARSE_CLOCK_NS
@@ -64,6 +67,7 @@ class OrderFile:
             "path": path,
             "is_there": os.path.isdir(path),
             "has_outputs": None,
+            "has_only_copies": False,
             "order": self.order,
             "sharers": self.sharers,
             "is_project": False,

@@ -5,6 +5,7 @@ A root holds job folders, and beside them `.sshlaunch`, which no job sees. It ha
     NAME.json, NAME.pushed   the code that we have put there (`record`)
     NAME.jobs, NAME.outputs  the jobs that ran or wait there, and what each wrote (`history`)
     NAME.order               the ranks of the last start (`orders`)
+    NAME.shared              the outputs that it has exchanged with other nodes (`ledger`)
     NAME.turn                a lock for all changes, so that hosts that share a home take turns
     NAME.use                 a shared lock that each job holds
     NAME.open                a shared lock that `exec` and `push` hold too
@@ -90,7 +91,15 @@ class JobFolder:
                     open_up(path)
         if os.path.lexists(self.path):
             shutil.rmtree(self.path)
-        for suffix in (".staging", ".order", ".outputs", ".pushed", ".json"):
+        for suffix in (
+            ".staging",
+            ".shared",
+            ".shared-lock",
+            ".order",
+            ".outputs",
+            ".pushed",
+            ".json",
+        ):
             disk.remove_tree(self.file(suffix))
         if not keeps_holds:
             disk.remove_tree(self.file(".jobs"))

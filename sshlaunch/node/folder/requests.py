@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import time
+from itertools import starmap
 
 from ...files.digests import hash_in
 from ...files.tree import is_log
@@ -22,6 +23,7 @@ from ...wire.folder import (
 )
 from . import makers
 from .history import History
+from .ledger import Ledger
 from .makers import UNNOTED
 from .orders import OrderFile
 from .place import OWN, JobFolder, all_roots, folder_around, make_root, names_in, root_for
@@ -66,6 +68,7 @@ def _state(folder: JobFolder, request: LookAtFolder) -> FolderState:
     with folder.turn():
         record = CodeRecord(folder)
         history = History(record)
+        has_outputs, ledger = record.has_outputs(), Ledger(folder.path, folder)
         foreign = history.foreign(request.series) if request.series else {}
         overwritten = [
             (name, one["job"])
@@ -75,7 +78,9 @@ def _state(folder: JobFolder, request: LookAtFolder) -> FolderState:
         return {
             **OrderFile(folder.file(".order")).state(folder.path),
             "name": folder.name,
-            "has_outputs": record.has_outputs(),
+            "has_outputs": has_outputs,
+            "has_only_copies": has_outputs
+            and not any(starmap(ledger.is_by_a_job, record.outputs())),
             "is_project": record.kind == "project",
             "is_elsewhere": bool(request.root) and folder.root != root_for(request.root),
             "used": record.last_used(),

@@ -150,7 +150,7 @@ class Update:
             if record.ours(name) not in (None, PUSHED):
                 os.unlink(f"{self._top}/{name}")
             del record.files[name]
-        _prune(record, {*record.code["folders"], *_above(gone)}, self._code["folders"])
+        _prune(record, {*record.code["folders"], *above(gone)}, self._code["folders"])
 
     def _clear_the_way(self, name: str, job: str) -> None:
         other = self._in_the_way(name)
@@ -216,10 +216,10 @@ def unpack(record: CodeRecord) -> None:
 def remove_files(record: CodeRecord, names: Collection[str], workdirs: Collection[str]) -> None:
     for name in names:
         os.unlink(f"{record.folder.path}/{name}")
-    _prune(record, _above(names), {*record.code["folders"], *workdirs})
+    _prune(record, above(names), {*record.code["folders"], *workdirs})
 
 
-def _above(names: Iterable[str]) -> set[str]:
+def above(names: Iterable[str]) -> set[str]:
     found = set()
     for name in names:
         while (name := os.path.dirname(name)) and name not in found:

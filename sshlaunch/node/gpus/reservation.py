@@ -21,7 +21,7 @@ from ...wire.gpus import (
     Take,
     Taken,
 )
-from ...wire.rules import is_final
+from ...wire.job import is_final
 from .. import processes
 from ..marks import update_marks
 from .keeper import Keeper, Keeping

@@ -16,9 +16,11 @@ from ...wire.host import (
     NodeOverview,
     ReadOverview,
     Terminate,
+    Vote,
+    Voted,
 )
 from .. import paths, processes
-from ..marks import update_marks
+from ..marks import JobMarks, update_marks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ def routes(loop: Loop) -> list[Route]:
         ReadOverview.served_by(loop.threaded(_read_overview)),
         Terminate.served_by(loop.threaded(_terminate)),
         Forget.served_by(loop.threaded(_forget)),
+        Vote.served_by(loop.threaded(_vote)),
     ]
 
 
@@ -81,6 +84,11 @@ def _forget(request: Forget) -> Forgotten:
         if folder.job not in running:
             disk.remove_tree(folder.path)
     return {"running": sorted(running)}
+
+
+def _vote(request: Vote) -> Voted:
+    with JobMarks(request.job) as marks:
+        return {"agrees": marks.vote(request.attempt, request.staying)}
 
 
 def _is_running(folder: paths.AttemptFolder) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from ...wire.link import Route
     from ...wire.session import Clock
+    from ..copy.requests import Copying
 
 FIRST_PATIENCE = 60.0
 COPY_PATIENCE = 120.0  # the launcher may be waiting for its own disk
@@ -29,6 +30,7 @@ class Session:
     def __init__(self, hook_files: dict[str, str]) -> None:
         self._loop = Loop()
         self._hook_files = hook_files
+        self._copies: Copying | None = None
         self._patience, self._least_patience = FIRST_PATIENCE, 0.0
         self._on_exit: list[Callable[[], object]] = [sharing.remove_own, workdir.remove_if_empty]
         self._link = link = Channel(self._loop, 0, 1)
@@ -41,7 +43,8 @@ class Session:
             Claim.served_by(self._loop.threaded(sharing.claim)),
             host=self._host,
             gpus=self._gpus,
-            copy=self._copy,
+            copy=lambda: self._copying().routes(),
+            share=self._share,
             folder=self._folder,
             prepare=self._prepare,
             warm=self._warm,
@@ -78,13 +81,19 @@ class Session:
         self._on_exit.append(watch.places.release)
         return watch.routes()
 
-    def _copy(self) -> list[Route]:
+    def _copying(self) -> Copying:
         from ..copy.requests import Copying
 
-        copying = Copying(self._loop)
-        self._patience = self._least_patience = COPY_PATIENCE
-        self._on_exit.insert(0, copying.finish)
-        return copying.routes()
+        if self._copies is None:
+            self._copies = Copying(self._loop)
+            self._patience = self._least_patience = COPY_PATIENCE
+            self._on_exit.insert(0, self._copies.finish)
+        return self._copies
+
+    def _share(self) -> list[Route]:
+        from ..copy.exchange import Exchange
+
+        return Exchange(self._copying(), None).routes()
 
     def _folder(self) -> list[Route]:
         from ..folder import requests

@@ -1,4 +1,4 @@
-"""Notices when the job first writes a file in its folder, which may be a checkpoint.
+"""Notices when the job first writes a file that may be a checkpoint: any but a log.
 
 A lost node cannot be asked, so this is reported while the job runs. The nodes of a detached job
 also tell each other, since no coordinator may be listening.
@@ -6,9 +6,10 @@ also tell each other, since no coordinator may be listening.
 
 from __future__ import annotations
 
+import os
 import time
 
-from ...files.tree import find_written
+from ...files.tree import find_written, is_log
 from ..folder.orders import COARSE_CLOCK_NS, FOR_EVER
 
 TYPE_CHECKING = False
@@ -38,7 +39,7 @@ class WriteWatch:
         self._peers = peers
         self._workspace = workspace
         self._changed = changed
-        self._spans = [[time.time_ns() - COARSE_CLOCK_NS, FOR_EVER]]
+        self._spans = [[max(time.time_ns() - COARSE_CLOCK_NS, workspace.exchanged), FOR_EVER]]
         work.status["writers"] = []
         work.on_finish.append(self._look_last)
         if peers:
@@ -75,11 +76,19 @@ class WriteWatch:
 
     def _search(self) -> str | None:
         """The code may have come just before the start, or later with `push`."""
-        use = self._workspace.use
-        if not (use and use.record):
-            return find_written(self._workspace.root, self._spans)
-        use.record.read_pushed()
-        return find_written(self._workspace.root, self._spans, use.record.ours)
+        workspace = self._workspace
+        record = workspace.use.record if workspace.use else None
+        if record:
+            record.read_pushed()
+        found = find_written(
+            workspace.root, self._spans, lambda name: is_log(name) or (record and record.ours(name))
+        )
+        for path in workspace.shared if found is None else ():
+            if os.path.isfile(path) and os.stat(path).st_ctime_ns >= self._spans[0][0]:
+                return path
+            if (name := find_written(path, self._spans, is_log)) is not None:
+                return name and f"{path}/{name}"
+        return found
 
     def _note_writer(self, node: int) -> None:
         if node not in self._work.status["writers"]:

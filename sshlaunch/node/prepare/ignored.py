@@ -1,4 +1,4 @@
-"""Finds the files that a failed job has asked for, but that --sync left out."""
+"""Finds the files that a failed job has missed, and those of them that --sync left out."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from ...wire.status import Status
 
+MOST_MISSING = 20
 LAST_CHARACTERS = 2000  # how much of each text is searched
 _IS_MISSING = r"(?i)no such|not ?found|not exist|n't exist|missing|(cannot|can't|could not|unable) "
 _NO_GIT = r"(?i)not a git repository|InvalidGitRepository|Command '.{0,3}git\b|setuptools.scm"
@@ -36,6 +37,19 @@ def find_ignored(names: list[str], folder: str, workdir: str, texts: list[str]) 
             if name and not os.path.lexists(os.path.join(copy, name)):
                 found[word] = name
     return found
+
+
+def find_missing(workdir: str, texts: list[str]) -> list[str]:
+    """Return the paths that `texts` miss. Those inside the workdir are relative to it."""
+    lines = [line for text in texts for line in text[-LAST_CHARACTERS:].splitlines()]
+    top = os.path.realpath(workdir)
+    found: dict[str, None] = {}
+    for line in (one for one in lines if re.search(_IS_MISSING, one)):
+        for word, name in _paths_in(line, workdir, top):
+            is_path = "/" in word or "." in word or f"'{word}'" in line or f" {word}:" in line
+            if is_path and not os.path.lexists(os.path.join(top, name)):
+                found[os.path.normpath(f"{top}/{name}") if name.startswith("..") else name] = None
+    return list(found)[-MOST_MISSING:]
 
 
 def _paths_in(line: str, workdir: str, copy: str) -> Iterator[tuple[str, str]]:

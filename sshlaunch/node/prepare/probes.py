@@ -31,6 +31,15 @@ def family_of(address: str) -> int:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
+def listen_on(port: int, loopback_only: bool) -> socket.socket:
+    if loopback_only:
+        return socket.create_server(("127.0.0.1", port), backlog=1024)
+    if socket.has_dualstack_ipv6():
+        family = socket.AF_INET6
+        return socket.create_server(("::", port), family=family, backlog=1024, dualstack_ipv6=True)
+    return socket.create_server(("", port), backlog=1024)
+
+
 def start_connecting(address: str, port: int) -> socket.socket:
     connection = socket.socket(family_of(address))
     try:
@@ -103,14 +112,7 @@ class Prober:
             self._port_claim.bind(f"\0sshlaunch-port-{port}")
 
     def _listen_on(self, port: int) -> int:
-        if self._loopback_only:
-            listener = socket.create_server(("127.0.0.1", port), backlog=1024)
-        elif socket.has_dualstack_ipv6():
-            listener = socket.create_server(
-                ("::", port), family=socket.AF_INET6, backlog=1024, dualstack_ipv6=True
-            )
-        else:
-            listener = socket.create_server(("", port), backlog=1024)
+        listener = listen_on(port, self._loopback_only)
         listener.setblocking(False)
         self._listeners.append(listener)
         self._loop.on_readable(listener.fileno(), lambda: self._answer(listener))

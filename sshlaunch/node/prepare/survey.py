@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 
 from ...files import editable, project
 from ...files.proc import machine_id
@@ -53,6 +54,9 @@ class Workspace:
         self.shell: Shell | None = None  # as --setup left it
         self.use: FolderUse | None = None  # of a job folder
         self.may_restart = False
+        self.setup_span: list[int] = []  # when --setup began and ended, in nanoseconds
+        self.exchanged = 0  # when the last output of another node had arrived
+        self.shared: list[str] = []  # the paths of --share that are outside the folder
         self._folder = folder
         self._login_env = env or {}
         self._links: list[str] = []
@@ -97,8 +101,9 @@ class Workspace:
         if machine != request.launcher_machine:
             request.if_launcher_machine = {}
         try:
-            wanted = request.container
+            wanted, began = request.container, time.time_ns()
             job = self._settle_in_container(request, wanted) if wanted else self.settle(request)
+            self.setup_span = [began, time.time_ns()] if request.setup else []
         except Refused as refusal:
             if refusal.about == "setup":
                 for name in self.find_ignored([refusal.message]).values():

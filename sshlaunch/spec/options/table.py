@@ -175,7 +175,15 @@ _ENVIRONMENT = _group(
         Given.text,
     ),
 )
-(_FRESH,) = _group("Environment", _option("--fresh", "Start in a new folder, with no outputs."))
+_OUTPUTS = _group(
+    "Environment",
+    _option("--fresh", "Start in a new folder, with no outputs."),
+    _option(
+        "--share PATH...",
+        "At each start, give every node only these outputs of the others, or none.",
+        values.shared_paths,
+    ),
+)
 _CONTAINER = _group(
     "Container",
     _option("--image IMAGE", "Run in this container image.", _of_container("read_image")),
@@ -339,7 +347,7 @@ _COMMAND = Option(
 )
 
 RUN_OPTIONS = (
-    *(*_WHERE, _IN, *_WIRING, *_WHAT, *_ENVIRONMENT, _FRESH, *_CONTAINER, *SSH_OPTIONS, *_LIFE),
+    *(*_WHERE, _IN, *_WIRING, *_WHAT, *_ENVIRONMENT, *_OUTPUTS, *_CONTAINER, *SSH_OPTIONS, *_LIFE),
     *(*_WARM, *_RESOURCES, *_OUTPUT, FORWARD, _COMMAND),
 )
 

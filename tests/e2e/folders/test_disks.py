@@ -6,17 +6,11 @@ import shutil
 
 import pytest
 
-from tests.harness.files import MIB, Project, tree
+from tests.harness.files import MIB, Project, small_disk, tree
 
 HERE = {"cwd": "/tmp/proj"}
 ELSEWHERE = {"env": {"XDG_STATE_HOME": "/tmp/desktop"}}  # a launcher with no records
 ROOT = ".local/share/sshlaunch/sync"
-
-
-def small_disk(lab, size):
-    lab.cluster.path("node1", ".local").mkdir(exist_ok=True)
-    mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", f"{lab.cluster.home}/.local"]
-    lab.cluster.run("node1", mount, check=True)
 
 
 def folders(lab, *words, **options):

@@ -1,11 +1,13 @@
 """Spares step in, on OpenSSH hosts whose cables are pulled."""
 
+import itertools
 import os
 import signal
 
 import pytest
 
 from tests.harness.cluster.processes import wait_until
+from tests.harness.files import Project
 from tests.harness.gpus import equip
 from tests.harness.jobs import ELSEWHERE, daemons, kill_daemon
 
@@ -85,7 +87,7 @@ def test_a_spare_gets_the_code_that_the_job_was_launched_with(make_lab):
     assert job.finish(0).lines.count("old") == 4 and "1 node3 1" in job.lines
     (found,) = lab.cluster.path("node3", lab.cluster.home).rglob("link")
     assert (os.readlink(found), found.read_bytes()) == ("large", large)
-    assert sorted(os.listdir(found.parent)) == ["empty", "job.sh", "large", "link", "nothing"]
+    assert " ".join(sorted(os.listdir(found.parent))) == "empty job.sh large link nothing output"
 
 
 @pytest.mark.slow
@@ -151,3 +153,61 @@ def test_a_submitted_job_gets_a_spare(make_lab, how):
     lab.cluster.cut("node2")
     lab.call("wait", job)
     assert lab.jobs()[job]["hosts"] == ["node1", "node3"]
+
+
+def test_a_spare_gets_the_outputs_of_a_faulty_node(make_lab):
+    project = Project(make_lab(3))
+    save = "[ $node_rank = 0 ] || echo $SSHLAUNCH_RESTART_COUNT >> shard"
+    job = project.run(f"{save}; {on_bad_node(project.lab, 'echo $(cat shard)')}", *OPTIONS)
+    assert "[node3:1] 0 1 2" in job.stdout and "are missing" not in job.stderr
+
+
+@pytest.mark.slow(except_first=True)
+@pytest.mark.parametrize(
+    ("lost", "how"), [("node1", "--detach"), ("node2", "--detach"), ("node1", "--quiet")]
+)
+def test_a_lost_node_is_replaced_if_all_that_it_wrote_is_elsewhere_or_a_log(make_lab, lost, how):
+    project = Project(make_lab(3))
+    lab = project.lab
+    project.run("echo $node_rank > shard$node_rank", *OPTIONS)
+    text = f"echo >> train.log; echo $(cat shard*); {HOLD_FIRST}"
+    job = lab.begin("--sync", *OPTIONS, "--name", "x", how, "-c", text, cwd="/tmp/proj")
+    if how == "--detach":
+        job.finish(0)
+        job = lab.start("logs", "-f", "x")
+    job.until("] 0 node", 2)
+    lab.cluster.cut(lost)
+    assert job.finish(0).lines.count("0 1") == 4 and "] 1 node3" in job.stdout
+
+
+@pytest.mark.slow
+def test_a_lost_node_that_has_saved_since_the_start_is_not_replaced(make_lab):
+    project = Project(make_lab(3))
+    lab = project.lab
+    job = lab.begin(
+        "--sync", *OPTIONS, "-c", f"touch shard$node_rank; {HOLD_FIRST}", cwd="/tmp/proj"
+    )
+    job.until("] 0 node", 2)
+    (status,) = lab.cluster.path("node2", "/var/tmp").glob("*/*/status.json")
+    wait_until(lambda: '"written": "shard1"' in status.read_text(), "node2 to notice")
+    lab.cluster.cut("node2")
+    assert "node2: no spare takes its place" in job.finish(255).stderr
+
+
+@pytest.mark.slow
+def test_only_one_side_of_a_split_network_restarts_the_job(make_lab):
+    """Each coordinator reaches one node of the job, and one spare."""
+    lab = make_lab(4)
+    job = lab.detach(*OPTIONS, "-c", f"{SHOW}; exec sleep 600")
+    lab.until_logged(job, "] 0 node", 2)
+    (first,) = daemons(lab)
+    os.kill(first, signal.SIGSTOP)
+    second = lab.start("logs", "-f", *lab.hosts, job, on="node4", env=ELSEWHERE)
+    second.until("] 0 node", 2)
+    for ours, theirs in itertools.product(["head", "node1", "node3"], ["node2", "node4"]):
+        lab.cluster.cut_between(ours, theirs)
+    os.kill(first, signal.SIGCONT)
+    ended = lab.call("wait", job, on="node4", env=ELSEWHERE, status=255)
+    assert "no spare steps in while only 2 of the job's 4 hosts answer" in ended.stderr
+    lab.until_logged(job, "[node3:1] 1 node3 1")
+    assert not lab.cluster.pids_named("node4", "sleep")

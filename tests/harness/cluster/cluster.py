@@ -168,6 +168,17 @@ class Cluster:
         """Silently drop what passes between the head and this node, and nothing else."""
         self._switch.drop_between("head", name)
 
+    def cut_between(self, one, other):
+        self._switch.drop_between(one, other)
+
+    def limit_rate(self, name, rate, incoming=False):
+        """Hold what the host sends, or gets, to a rate such as "200mbit". None lifts the limit."""
+        self._switch.limit_rate(name, rate, incoming)
+
+    def bytes_sent(self, name):
+        rows = Path(f"/proc/{self._pids[name]}/net/dev").read_text().splitlines()
+        return sum(int(row.split()[9]) for row in rows if "eth0:" in row)
+
     def mend_from_head(self, name):
         self._switch.pass_between("head", name)
 

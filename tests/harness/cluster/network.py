@@ -67,6 +67,11 @@ class Switch:
         table = f"bridge {one}_{other}"
         self._run("switch", ["nft", "-f", "-"], [f"add table {table}", f"delete table {table}"])
 
+    def limit_rate(self, name, rate, incoming):
+        place, device = ("switch", self._ports[name][0]) if incoming else (name, "eth0")
+        how = f"tbf rate {rate} burst 256k latency 50ms" if rate else "pfifo"
+        self._run(place, ["tc", "-batch", "-"], [f"qdisc replace dev {device} root {how}"])
+
     def _ip(self, name, lines):
         self._run(name, ["ip", "-batch", "-"], lines)
 

@@ -35,7 +35,7 @@ DOWN = node()._replace(reachable=False)
 VERDICT = {"state": "failed", "exit_code": 7, "report": [], "unreached": [], "gpu_usage": []}
 STOPPED = stopped_by_user(143).to_json()
 LAUNCH = [([], ["launch 0"]), (LaunchPrepared(1, FIRST), ["start 0"]), (RUNNING, ["running"])]
-PAUSE = (ended(), ["restarting", "conclude 0", "conclude 1"])
+RESTART = (ended(), ["restarting", "conclude 0", "conclude 1", "launch 1"])
 
 # A list is what the nodes report, a number is seconds of the same, and `("sleep", N)` is our own.
 TABLES = {
@@ -82,13 +82,11 @@ TABLES = {
             (LaunchFailed(2, Refused("port 1 is taken")), ["exit 125"]),
         ],
     ),
-    "a restart pauses, and is tried until the login is refused": (
+    "a first restart comes at once, and is tried until the login is refused": (
         {"max_restarts": 1},
         [
             *LAUNCH,
-            PAUSE,
-            (0.5, []),
-            (0.5, ["launch 1"]),
+            RESTART,
             (LaunchFailed(2, LOST), []),
             (1, ["launch 1"]),
             (LaunchFailed(3, LoginRefused("no")), ["conclude 0", "conclude 1", "mark 0", "mark 1"]),
@@ -98,8 +96,7 @@ TABLES = {
         {"max_restarts": 1, "detach": True},
         [
             *LAUNCH,
-            PAUSE,
-            (1, ["launch 1"]),
+            RESTART,
             (("sleep", 3600), []),
             (
                 MarksSeen({"stopped": 143}),
@@ -112,8 +109,11 @@ TABLES = {
         {"max_restarts": 1},
         [
             *LAUNCH,
-            PAUSE,
-            (StopRequested(143, hurry=True), ["conclude 0", "conclude 1", "mark 0", "mark 1"]),
+            RESTART,
+            (
+                StopRequested(143, hurry=True),
+                ["cancel", "conclude 0", "conclude 1", "mark 0", "mark 1"],
+            ),
             ([with_verdict(ended(marks={"stopped": 143}), STOPPED)[0], ended()[1]], []),
             (1, ["exit 143 without node1"]),
         ],
@@ -122,9 +122,8 @@ TABLES = {
         {"max_restarts": 1, "timeout": 60},
         [
             *LAUNCH,
-            PAUSE,
-            (1, ["launch 1"]),
-            (58.5, []),
+            RESTART,
+            (59.5, []),
             (0.5, ["cancel", "conclude 0", "conclude 1", "mark 0", "mark 1"]),
         ],
     ),
@@ -173,8 +172,7 @@ TABLES = {
         {"max_restarts": 1, "detach": True, "role": "successor"},
         [
             (RUNNING, ["steer 0", "steer 1", "running"]),
-            (ended(has_restart_data=True), PAUSE[1]),
-            (1, ["launch 1"]),
+            (ended(has_restart_data=True), RESTART[1]),
         ],
     ),
     "output that we hold back is no silence": (

@@ -15,6 +15,7 @@ def launch(earlier, listed, wanted=None, down=""):
     answers = {
         index: {
             "has_outputs": host.upper() in earlier,
+            "has_only_copies": False,
             "is_there": True,
             "order": None,
             "sharers": [],
@@ -50,7 +51,6 @@ def test_ranks(arguments, kept, absent):
 
 def test_another_launcher_may_know_the_hosts_by_other_names():
     known = order("AB")
-    answers = {
-        n: {"has_outputs": True, "order": known, "sharers": [was]} for n, was in enumerate("ba")
-    }
+    state = {"has_outputs": True, "has_only_copies": False, "order": known}
+    answers = {n: {**state, "sharers": [was]} for n, was in enumerate("ba")}
     assert keep_ranks(["a", "10.0.0.1"], answers, [known], 2).hosts == [1, 0]
