@@ -2,7 +2,7 @@
 
     sshlaunch run -H hostfile --max-restarts 3 examples/resume_train.py --kill-rank 1
 
-Rank 0 alone reads and writes the checkpoint, so the nodes need no shared disk.
+Rank 0 alone reads and writes the checkpoint, so this works with neither --sync nor a shared disk.
 """
 
 import argparse

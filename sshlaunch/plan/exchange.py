@@ -27,6 +27,9 @@ SLACK = 1 << 18  # for folders, and for our own notes
 SMALL = 1 << 20
 _NUMBERED_CHECKPOINT = re.compile(r"(?i).*(step|ckpt|checkpoint|iter|epoch)\D*\d.*")
 
+_CHECKPOINT_ENDINGS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".distcp")
+_THERE = ("copy", "pushed", "own")  # of versions from one start, the last of these is the latest
+
 Holders = Mapping[int, Item]  # by position in the list of disks
 
 
@@ -46,34 +49,40 @@ class Changes:
 
     per_node: list[str] = field(default_factory=list)  # newly so
     leaving: dict[str, Item | None] = field(default_factory=dict)
+    deleted: dict[str, Item] = field(default_factory=dict)  # by others. Its own file stays
     set_aside: list[str] = field(default_factory=list)
     coming: dict[str, tuple[int, Item]] = field(default_factory=dict)  # with its source
     left_out: list[str] = field(default_factory=list)  # files and folders that do not fit
     needed: int = 0  # if not 0, even the newest do not fit, and need this many bytes
     room: int = 0
+    differing: list[str] = field(default_factory=list)  # checkpoints of which it has an older save
     has_unique: bool = False  # it has outputs, other than logs, that not all others get
 
 
 class Verdict(NamedTuple):
     is_per_node: bool
     source: int | None  # the disk with the version for those that have none
+    is_lasting: bool = False  # it is per node from now on, and not only while we cannot tell
 
 
-def judge(holders: Holders) -> Verdict:
-    live = {n: one for n, one in holders.items() if one.kind in ("own", "copy") and one.start >= 0}
-    own = Counter(one.start for one in live.values() if one.kind == "own")
+def judge(name: str, holders: Holders) -> Verdict:
+    live = {n: one for n, one in holders.items() if one.kind in _THERE and one.start >= 0}
+    # Equal files were written once, and copied by hand. But logs may be equal by chance.
+    writes = {(one.kind, one.start, n if is_log(name) else one.version) for n, one in live.items()}
+    times = Counter((kind, start) for kind, start, _ in writes if kind != "copy")
     # Of files from before any known start we cannot tell, until one node writes such a file again.
+    is_known = any(start for _, start in times)
     is_per_node = any(one.is_per_node for one in holders.values()) or any(
-        times > 1 and (start or not any(own)) for start, times in own.items()
+        number > 1 and (start or not is_known) for (_, start), number in times.items()
     )
     gone = [one for one in holders.values() if one.kind == "gone"]
     live = {n: one for n, one in live.items() if not _is_deleted(one, gone, is_per_node)}
     if is_per_node:
-        return Verdict(True, min(live, key=lambda n: (live[n].kind != "own", n), default=None))
-    latest = max(
-        live, key=lambda n: (live[n].start, live[n].kind == "own", live[n].mtime), default=None
-    )
-    return Verdict(False, latest)
+        is_known = is_log(name) or any(one.start > 0 or one.is_per_node for one in holders.values())
+        lowest = min(live, key=lambda n: (live[n].kind == "copy", n), default=None)
+        return Verdict(True, lowest, is_known and len(gone) < len(holders))
+    order = {n: (one.start, _THERE.index(one.kind), one.mtime) for n, one in live.items()}
+    return Verdict(False, max(live, key=order.__getitem__, default=None))
 
 
 def plan_exchange(disks: Sequence[Disk]) -> list[Changes]:
@@ -83,10 +92,12 @@ def plan_exchange(disks: Sequence[Disk]) -> list[Changes]:
     for name, holders in by_name.items():
         if any(one.kind == "open" for one in holders.values()):
             continue
-        verdict = judge(holders)
+        verdict = judge(name, holders)
         if verdict.source is not None:
             sources[name] = verdict.source, holders[verdict.source]
         for number, disk in enumerate(disks):
+            if number in holders and verdict.is_lasting and not holders[number].is_per_node:
+                changes[number].per_node.append(name)
             if not disk.only_gives:
                 _plan_name(name, holders, verdict, number, disks, changes[number])
     for disk, own in zip(disks, changes, strict=True):
@@ -121,31 +132,43 @@ def _plan_name(
     name: str, holders: Holders, verdict: Verdict, number: int, disks: Sequence[Disk], own: Changes
 ) -> None:
     item, source = holders.get(number), verdict.source
-    is_known = is_log(name) or any(one.start > 0 or one.is_per_node for one in holders.values())
-    is_per_node = verdict.is_per_node and is_known
-    if item and is_per_node and not item.is_per_node:
-        own.per_node.append(name)
+    is_per_node = verdict.is_lasting
+    if item and item.is_per_node and all(one.kind == "gone" for one in holders.values()):
+        own.leaving[name] = item._replace(is_per_node=False)  # the name begins anew
+        return
     former = next((n for n in holders if disks[n].heir == number), None)
     inherits = former is not None and holders[former].kind == "own"
     if inherits and former is not None and (verdict.is_per_node or source == former):
         source = former
     elif verdict.is_per_node and item and item.kind != "copy":
+        own.differing += [name] * _is_older_save(name, item, holders)
         return
     if source is None:
         gone = [one for one in holders.values() if one.kind == "gone"]
         latest = max(gone, key=lambda one: one.start, default=None)
+        if latest and len(gone) == len(holders):
+            latest = latest._replace(is_per_node=False)
         # One that never had the name remembers too, since the node that deleted it may leave.
         if item.kind == "copy" if item else latest:
             own.leaving[name] = latest
+        elif item and latest and item.kind != "gone":
+            own.deleted[name] = latest
         return
     wanted = holders[source]
-    if item and item.kind in ("own", "copy") and item.version == wanted.version:
+    if item and item.kind in _THERE and item.version == wanted.version:
         return
     kind = "own" if source == former and inherits else "copy"
     own.coming[name] = source, wanted._replace(kind=kind, is_per_node=is_per_node)  # type: ignore[arg-type]
     # The later version was not made from this one, if this one has never been exchanged.
     if item and item.kind == "own" and not 0 < item.start < disks[number].last_exchange:
         own.set_aside.append(name)
+
+
+def _is_older_save(name: str, item: Item, holders: Holders) -> bool:
+    """Whether another node has saved this checkpoint again, and this one has not."""
+    others = (one for one in holders.values() if one.kind == "own" and one.version != item.version)
+    is_older = any(one.start > item.start or not one.start for one in others)
+    return is_older and item.kind != "gone" and name.endswith(_CHECKPOINT_ENDINGS)
 
 
 def _above(name: str) -> Iterator[str]:

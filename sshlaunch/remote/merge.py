@@ -51,7 +51,7 @@ def collect(listings: Mapping[int, Sequence[Entry]], disks: Mapping[int, int]) -
 
 
 def without_copies(versions: Versions, shared: Mapping[int, Mapping[str, Item]]) -> Versions:
-    """Leave out what nodes have only got from each other, and put the latest version first.
+    """Leave out what nodes have only got from each other, or what a later version has replaced.
 
     `shared` has what each node knows of the files that it has exchanged.
     """
@@ -59,9 +59,14 @@ def without_copies(versions: Versions, shared: Mapping[int, Mapping[str, Item]])
     holders = holders_by_name([Disk(items) for items in shared.values()])
     for name, found in versions.items():
         items = holders.get(name, {})
-        source = judge(items).source
-        copies = {numbers[n] for n, item in items.items() if item.kind == "copy" and n != source}
-        first = numbers[source] if source is not None and not judge(items).is_per_node else None
+        is_per_node, source, _ = judge(name, items)
+        latest = items[source] if source is not None and not is_per_node else None
+        copies = {
+            numbers[n]
+            for n, item in items.items()
+            if n != source and (item.kind == "copy" or (latest and 0 < item.start < latest.start))
+        }
+        first = numbers[source] if source is not None and latest else None
         if kept := [one for one in found if one.node not in copies]:
             current[name] = sorted(kept, key=lambda one: one.node != first)
     return current

@@ -114,6 +114,7 @@ class Survey(Request[SurveyFacts]):
     logind: bool
     job: str | None  # None for work that keeps no other code out of a job folder, such as `exec`
     is_restart: bool
+    notes_setup: bool = False  # so that the exchange of outputs leaves out what the setup writes
     may_restart: bool
     has_hook: bool
     links: list[str]  # symbolic links in the copy whose targets exist on the launcher

@@ -21,9 +21,9 @@ class Item(NamedTuple):
     mtime: int
     link: str
     start: float  # the start after which this version was written, or removed. 0 if not known
-    # own: a job wrote it here. copy: we brought it. setup: --setup wrote it, as on every node.
+    # own: a job wrote it here. copy: we brought it. pushed: the user did.
     # open: it is being written. gone: this version was removed.
-    kind: Literal["own", "copy", "setup", "open", "gone"]
+    kind: Literal["own", "copy", "pushed", "open", "gone"]
     is_per_node: bool = False  # several nodes have written this name after one start
 
     @property
@@ -78,6 +78,7 @@ class ExpectShared(Request[Done]):
     path: str
     per_node: list[str]
     leaving: dict[str, Item | None]  # copies to remove, and what to remember of them
+    deleted: dict[str, Item]  # files that stay, but count as deleted from now on
     set_aside: list[str]
     coming: dict[str, Item]
     folders: dict[str, list[int]]
@@ -112,3 +113,11 @@ class FinishShared(Request[Done]):
     start: float | None  # None if the job does not start here, or not yet
     starter: Starter
     had_others: bool
+
+
+class Unshared(TypedDict):
+    has_any: bool
+
+
+class FindUnshared(Request[Unshared]):
+    """Asks whether jobs have left outputs here, other than logs, that --share does not name."""

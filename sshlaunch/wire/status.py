@@ -183,6 +183,7 @@ class Status(TypedDict, total=False):
     beats: int  # rises now and then while its ranks step or complete collectives
     stall: list[Stack]  # where the ranks were at half of --hang-timeout, or at all of it
     missing: list[str]  # paths that the last words of a failed job name, and that are not there
+    has_unshared: bool  # a failed job has outputs here that --share does not name
     written: str  # a file that the job wrote in its folder. Empty if there are too many to check
     writers: list[int]  # the nodes known to have written a file. Only if that is watched
     error: Error  # the error of a torchrun, or of a Python process that is not a rank

@@ -143,7 +143,7 @@ class History:
             elif self.delete(node, name):
                 self.disk.pop(name, None)
         for name in LOGS:
-            is_known = any(log == name for _, log in (*self.wrote, *self.deleted))
+            is_known = any((node, name) in self.wrote for node in self.ranks)
             if len(self.ranks) > 1 and self.dice.random() < 0.4:
                 many = self.dice.randint(1 if is_known else 2, len(self.ranks))
                 for node in self.dice.sample(self.ranks, many):
@@ -202,6 +202,8 @@ class History:
         for name in LOGS:
             order = (*self.ranks, *givers)
             writers = [node for node in order if (node, name) in self.wrote]
+            if not any(before[node, name] for node in order):  # the name begins anew
+                self.deleted -= {(node, name) for node in order}
             for node in self.ranks:
                 now = self.read(node, name)
                 if (node, name) in self.deleted:

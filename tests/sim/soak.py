@@ -46,6 +46,7 @@ COUNTS = (
     "tracebacks",
     "attempts that overlap",
     "not healed",
+    "drafts left",
 )
 
 

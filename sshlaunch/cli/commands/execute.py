@@ -9,18 +9,21 @@ from dataclasses import replace
 from typing import NoReturn
 
 from sshlaunch.cli.keyboard import Keyboard
-from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals
+from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals, until_signal
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.jobs.placed import find_placed
 from sshlaunch.notice import Notice
 from sshlaunch.output.backlog import Backlog
 from sshlaunch.output.printer import View
+from sshlaunch.output.terminal import Outlet
+from sshlaunch.plan.folders import shared_roots
 from sshlaunch.remote.ending import summarise
 from sshlaunch.remote.execute import Exec
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.options.table import EXEC_OPTIONS
 from sshlaunch.spec.units import format_duration
+from sshlaunch.wire.errors import LaunchError
 
 ORPHAN_SECONDS = 60.0  # shorter than a job's: somebody is waiting at the terminal
 
@@ -29,7 +32,24 @@ def execute(options: Mapping[str, object]) -> NoReturn:
     spec = build_spec(options, find_placed, EXEC_OPTIONS)
     if "orphan_timeout" not in options:
         spec = replace(spec, orphan_timeout=ORPHAN_SECONDS)
+    if spec.in_job and spec.continues and shared_roots(spec):
+        _exchange_outputs(spec)
     leave(asyncio.run(_watch(note_unsent_input(spec))), may_lose_output="lost-output" in spec.allow)
+
+
+def _exchange_outputs(spec: JobSpec) -> None:
+    """The command runs even if this fails, since it may be the one that makes room."""
+    from sshlaunch.remote.outputs import exchange_in_job
+
+    def say(notice: Notice) -> None:
+        if not (spec.quiet and notice.level == "info"):
+            Outlet(2).tell(notice)
+
+    try:
+        if stopped := asyncio.run(until_signal(exchange_in_job(spec, say))):
+            leave(128 + stopped)
+    except LaunchError as error:
+        say(Notice("warning", f"some outputs may be old or missing: {error.message}", error.hint))
 
 
 async def _watch(spec: JobSpec) -> int:

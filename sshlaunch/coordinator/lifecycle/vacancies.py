@@ -12,7 +12,7 @@ from dataclasses import replace
 from sshlaunch.coordinator.lifecycle.model import NodeView, State
 from sshlaunch.coordinator.prepare.spares import Vacancy
 from sshlaunch.notice import Notice, count, fold_by_text
-from sshlaunch.plan.folders import shared_roots
+from sshlaunch.plan.folders import shares_all
 from sshlaunch.plan.model import LAUNCHER, History, Plan
 from sshlaunch.wire.errors import LaunchError
 
@@ -148,7 +148,9 @@ def _objection(state: State, rank: int, leaving: Collection[int]) -> tuple[str, 
 
 def _can_give(state: State, rank: int) -> bool:
     """Whether a spare can get the node's outputs from the node itself."""
-    return bool(shared_roots(state.spec)) and state.attempt.nodes[rank].report.reachable
+    report = state.attempt.nodes[rank].report
+    is_all = shares_all(state.spec) or report.status.get("has_unshared") is False
+    return is_all and report.reachable
 
 
 def _writers(state: State) -> set[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import random
 import time
 from collections import defaultdict
@@ -15,7 +16,7 @@ from sshlaunch.hosts.node import combine, on_all
 from sshlaunch.hosts.sharing import SharingTest
 from sshlaunch.notice import Notice, Say, count, fold_by_text, some_of
 from sshlaunch.plan.exchange import Changes, Disk, plan_exchange
-from sshlaunch.plan.folders import SharedRoot
+from sshlaunch.plan.folders import SharedRoot, shared_roots
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import format_size
 from sshlaunch.wire.copy import Batch, CloseRelay, Wanted, Written
@@ -33,6 +34,7 @@ from sshlaunch.wire.share import (
 )
 
 LEAST_RELAYED = 1 << 20  # less goes through the launcher sooner than the nodes could meet
+PATIENT_TRIES = 10  # for the lock, before the user is told
 TRIES = 3  # if files change meanwhile, as beside a running job
 ROOM_HINT = "make room there, or name only what the job needs to resume with --share PATH"
 
@@ -49,6 +51,18 @@ class Party(NamedTuple):
     @property
     def name(self) -> str:
         return self.host.host
+
+
+async def exchange_all(
+    spec: JobSpec, job: str, parties: Sequence[Party], say: Say, *, is_beside: bool
+) -> set[int]:
+    """Return the parties that have outputs, in the shared paths, which the others do not get."""
+    series = spec.continues.series if spec.continues else job
+    starter: Starter = {"job": job, "name": spec.name or job, "series": series}
+    unique: set[int] = set()
+    for root in shared_roots(spec):
+        unique.update(await Exchange(spec, root, parties, starter, say, is_beside=is_beside).run())
+    return unique
 
 
 class Exchange:
@@ -95,7 +109,9 @@ class Exchange:
     async def _list(self) -> None:
         """Lock the root on all nodes or on none, since another start may come at the same time."""
         root = self._root
-        while True:
+        for tries in itertools.count():
+            if tries == PATIENT_TRIES:
+                self._say(Notice("info", "waiting for another launch, which shares these outputs"))
             marker = SharingTest().marker
             requests = {
                 id(party): ListShared(
@@ -162,7 +178,7 @@ class Exchange:
             from sshlaunch.hosts.relay import meet
 
             reached |= await meet(self._spec, links, wanted)
-        busy = [n for n, one in changes.items() if one.coming or one.leaving or one.per_node]
+        busy = [n for n, c in changes.items() if c.coming or c.leaving or c.per_node or c.deleted]
         numbers = {self._parties[n]._replace(heir=n): n for n in {*busy, *offered}}
         try:
             await on_all(list(numbers), lambda one: self._expect(numbers[one], changes, offered))
@@ -188,6 +204,7 @@ class Exchange:
             path=self._lists[number]["path"],
             per_node=own.per_node,
             leaving=own.leaving,
+            deleted=own.deleted,
             set_aside=own.set_aside,
             coming={name: item for name, (_, item) in own.coming.items()},
             folders=folders,
@@ -265,6 +282,12 @@ class Exchange:
         )
         for line in fold_by_text(aside):
             self._say(Notice("info", line))
+        if differing := sorted({name for own in changes.values() for name in own.differing}):
+            text = f"the nodes have different saves of {some_of(differing)}, and each keeps its own"
+            hint = (
+                "if all ranks are to load one of them, `pull` it, and `push --overwrite` it to all"
+            )
+            self._say(Notice("warning", text, hint))
         text = "has no room for these older outputs of other nodes"
         left = ((host, f"{text}: {some_of(own.left_out)}") for host, own in named if own.left_out)
         for line in fold_by_text(left):

@@ -142,7 +142,7 @@ class FolderSearch:
 
     def preferred(self, pool: Pool) -> list[Node]:
         """Return the hosts to take before any spare."""
-        ranks, answers = self.ranks, self._answers()
+        ranks, answers = self.ranks, self.answers()
         kept = [pool.nodes[index] for index in ranks.hosts if index is not None]
         if ranks.shared:
             nodes = pool.preferred or pool.connected
@@ -158,7 +158,7 @@ class FolderSearch:
         if self.may_leave or not self.ranks.shared:
             return True
         with contextlib.suppress(LaunchError):
-            state = self._state_in(await self._looks[node.listed])
+            state = self.state_in(await self._looks[node.listed])
             return self.ranks.admits(node.host.login, state)
         return False
 
@@ -178,21 +178,10 @@ class FolderSearch:
             text = f"the job needs the outputs that an earlier one has left on {names}: {way}"
             error.hint = "\n  ".join(filter(None, [error.hint, text]))
 
-    def givers(self, pool: Pool) -> dict[Node, str]:
-        """Return the hosts of the last start that have outputs, with the folder on each."""
-        order, answers = self.ranks.order, self._answers()
-        logins = [*(order["logins"] if order else ())]
-        return {
-            node: state["path"]
-            for node in pool.connected
-            if (state := answers.get(node.listed)) and state["has_outputs"]
-            if node.host.login in logins or self._spec.in_job
-        }
-
     @property
     def is_beside(self) -> bool:
         """Whether another job runs in the folder."""
-        states, job = filter(None, self._answers().values()), self._spec.in_job
+        states, job = filter(None, self.answers().values()), self._spec.in_job
         if self.name or not job:
             return not self._spec.sync and any(state["is_in_use"] for state in states)
         return self._asker.standing(job) != "ended"
@@ -221,7 +210,7 @@ class FolderSearch:
 
     def writers(self, nodes: Sequence[Node]) -> list[int]:
         """Return the ranks of these nodes that have outputs already."""
-        answers, shared = self._answers(), bool(self.ranks.shared)
+        answers, shared = self.answers(), bool(self.ranks.shared)
         found = ({node.listed: answers.get(node.listed) for node in nodes}).items()
         return [
             rank
@@ -246,7 +235,7 @@ class FolderSearch:
             if spec.sync:
                 self.choice = await self._choose(views)
                 self.name = self.choice.name
-            answers = {index: self._state_in(states) for index, states in views.items()}
+            answers = {index: self.state_in(states) for index, states in views.items()}
             if not self.name and has_spares and tested < 2 and len(answers) > tested:
                 tested, paths = len(answers), {i: one["path"] for i, one in answers.items() if one}
                 links = {index: (pool.nodes[index].agent, path) for index, path in paths.items()}
@@ -289,8 +278,8 @@ class FolderSearch:
                 task.result()
         return {index: task.result() for index, task in done.items() if not task.exception()}
 
-    def _answers(self) -> dict[int, FolderState | None]:
-        return {index: self._state_in(states) for index, states in self._views().items()}
+    def answers(self) -> dict[int, FolderState | None]:
+        return {index: self.state_in(states) for index, states in self._views().items()}
 
-    def _state_in(self, states: Sequence[FolderState]) -> FolderState | None:
+    def state_in(self, states: Sequence[FolderState]) -> FolderState | None:
         return next((one for one in states if one["name"] == (self.name or "")), None)

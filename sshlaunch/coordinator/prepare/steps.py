@@ -6,7 +6,7 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from sshlaunch.plan import describe
 from sshlaunch.plan.build import Member, Placement, build_plan
 from sshlaunch.plan.differences import Surveyed, objections_to
 from sshlaunch.plan.environment import variables_for
-from sshlaunch.plan.folders import shared_roots, workdirs
+from sshlaunch.plan.folders import shared_roots, shares_all
 from sshlaunch.plan.jobfolder import Asker, Standing
 from sshlaunch.plan.model import LAUNCHER, Facts, History, Plan, Share, after_exchange
 from sshlaunch.plan.network import master_among
@@ -39,11 +39,11 @@ from sshlaunch.wire.errors import FolderBusy, LaunchError, NoRoom, Refused
 from sshlaunch.wire.job import PeerLink
 from sshlaunch.wire.link import Request
 from sshlaunch.wire.prepare import Survey
+from sshlaunch.wire.share import FindUnshared
 
 if TYPE_CHECKING:
     from sshlaunch.coordinator.prepare.exchange import Party
     from sshlaunch.coordinator.prepare.sync import Sync
-    from sshlaunch.wire.share import Starter
 
 
 MOST_RACES = 10  # for a job folder, with launches that come at the same moment
@@ -258,26 +258,21 @@ class _Preparation:
         spec, search, roots = self._spec, self._search, shared_roots(self._spec)
         if self.givers is None or not roots or (set(chosen) == self._exchanged and not has_waited):
             return False
-        from sshlaunch.coordinator.prepare.exchange import Exchange, Party
+        from sshlaunch.coordinator.prepare.exchange import Party, exchange_all
+        from sshlaunch.coordinator.prepare.givers import find_givers
 
         nodes = self._in_rank_order(chosen)
-        parties = [Party(one.agent, one.host, self._facts[one].workdir) for one in nodes]
-        for node, path in search.givers(self.pool).items() if search else ():
-            if node not in nodes:
-                workdir = workdirs(spec, node.host, path)[0] if search and search.name else path
-                parties.append(Party(node.agent, node.host, workdir, only_gives=True))
-        earlier = spec.continues
-        starter: Starter = {
-            "job": self._job_id,
-            "name": spec.name or self._job_id,
-            "series": earlier.series if earlier else self._job_id,
-        }
-        self._exchanged, self._unique = set(nodes), set()
-        for root in roots:
+        workdirs = [(node, self._facts[node].workdir) for node in nodes]
+        parties = [*(Party(one.agent, one.host, path) for one, path in workdirs), *self.givers]
+        async with AsyncExitStack() as sessions:
+            if search:
+                parties += await find_givers(self._context, search, self.pool, workdirs, sessions)
             is_beside = bool(search and search.is_beside)
-            everyone = [*parties, *self.givers]
-            exchange = Exchange(spec, root, everyone, starter, self._say, is_beside=is_beside)
-            self._unique.update(nodes[one] for one in await exchange.run() if one < len(nodes))
+            unique = await exchange_all(spec, self._job_id, parties, self._say, is_beside=is_beside)
+        self._exchanged, self._unique = set(nodes), {nodes[n] for n in unique if n < len(nodes)}
+        if not shares_all(spec):
+            found = await on_all(nodes, lambda node: node.agent.call(FindUnshared()))
+            self._unique.update(n for n, one in zip(nodes, found, strict=True) if one["has_any"])
         return True
 
     def _first_history(
@@ -368,6 +363,9 @@ class _Preparation:
         )
         request.job = None if self._spec.dry_run else self._job_id
         request.is_restart = self._attempt > 0
+        # Beside a running job, what changes during the setup may well be that job's.
+        is_alone = not (self._search and self._search.is_beside)
+        request.notes_setup = is_alone and bool(shared_roots(self._spec))
         return request
 
     async def _survey(self, nodes: list[Node]) -> list[Node]:

@@ -187,6 +187,10 @@ class Attempt:
             words = last_words(self.work.snapshot())
             status["missing"] = find_missing(self.workspace.workdir, words)
             status["ignored"] = self.workspace.find_ignored(words)
+            if self.workspace.shared and self.workspace.may_restart:
+                status["has_unshared"] = self.workspace.has_unshared()
+        for root in self.workspace.shared.values():
+            root.note_end()
         if use and not (self.workspace.may_restart and status.get("started")):
             use.release()
 

@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import re
-import stat
 import time
-from fnmatch import fnmatchcase
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Iterator
 
 from ...files import disk
-from ...files.tree import is_log, walk
+from ...files.tree import is_log
 from ...files.writer import FULL, Writer
 from ...wire.copy import Wanted, with_names
 from ...wire.errors import Refused
@@ -23,6 +20,7 @@ from ...wire.share import (
     MOST_NAMES,
     ExpectShared,
     FetchShared,
+    FindUnshared,
     FinishShared,
     ListShared,
     WriteShared,
@@ -30,17 +28,18 @@ from ...wire.share import (
 )
 from .. import sharing
 from ..folder.history import History
-from ..folder.ledger import Ledger, version_of
+from ..folder.ledger import Ledger, ledger_path, version_of
 from ..folder.place import folder_around
-from ..folder.record import PUSHED, CodeRecord, is_folder
+from ..folder.record import CodeRecord, is_folder
 from ..folder.update import SET_ASIDE, above
 from ..workdir import absolute
+from .selection import Selection
 from .writers import OpenFiles
 
 if TYPE_CHECKING:
     from ...wire.copy import Batch, Entry, Piece, Problem, Written
     from ...wire.link import Done, Route
-    from ...wire.share import Fetched, Item, Shared
+    from ...wire.share import Fetched, Item, Shared, Unshared
     from ..prepare.survey import Workspace
     from .requests import Copying
 
@@ -61,17 +60,19 @@ class Exchange:
             FetchShared.served_by(in_order(self._fetch)),
             WriteShared.served_by(in_order(self._write)),
             FinishShared.served_by(in_order(self._finish)),
+            FindUnshared.served_by(in_order(self._find_unshared)),
         ]
 
     def _list(self, request: ListShared) -> Shared:
-        root = Root(request, self._workspace.setup_span if self._workspace else ())
+        workspace = self._workspace
+        root = Root(request, workspace.setups.spans if workspace else [])
         try:
             answer = root.look()
         finally:
             if root.is_ours:
                 self._roots[root.path] = root
-        if self._workspace and request.root and root.path not in self._workspace.shared:
-            self._workspace.shared += root.tops()
+        if workspace:
+            workspace.shared[root.path] = root
         return answer
 
     def _expect(self, request: ExpectShared) -> Done:
@@ -107,16 +108,21 @@ class Exchange:
             root.finish(request)
         if self._workspace:
             self._workspace.exchanged = time.time_ns()
+            if request.start is not None:
+                self._workspace.setups.forget()
         return {}
+
+    def _find_unshared(self, _: FindUnshared) -> Unshared:
+        return {"has_any": bool(self._workspace and self._workspace.has_unshared())}
 
 
 class Root:
     """One folder whose files, or some of them, are exchanged."""
 
-    def __init__(self, request: ListShared, setup_span: Sequence[int]) -> None:
+    def __init__(self, request: ListShared, setups: list[list[int]]) -> None:
         self.is_ours = False  # we have locked it
         self.arriving: Iterator[Batch] = iter(())
-        self._request, self._setup_span = request, setup_span
+        self._request, self._setups = request, setups
         workdir = absolute(request.workdir)
         self._folder = None if request.root else folder_around(workdir)
         self._record = CodeRecord(self._folder) if self._folder else None
@@ -124,14 +130,28 @@ class Root:
         self.path = self._folder.path if self._folder else os.path.normpath(root)
         self._inside = self._folder.inside(workdir) if self._folder else "."
         patterns = (os.path.normpath(f"{self._inside}/{one}") for one in request.patterns)
-        self._patterns = list(patterns) or ["."]
+        self.selection = Selection(self.path, list(patterns) or ["."], self._record)
         self._entries: dict[str, Entry] = {}
         self._placed: dict[str, Item | None] = {}
         self._writer = Writer(self.path)
         self._writer.objection, self._writer.on_placed = self._objection, self._note_placed
 
-    def tops(self) -> list[str]:
-        return [os.path.join(self.path, _literal_part(one)) for one in self._patterns]
+    def has(self, path: str) -> bool:
+        name = os.path.relpath(path, self.path)
+        return not name.startswith("../") and self.selection.has(name)
+
+    def top_paths(self) -> list[str]:
+        return self.selection.top_paths()
+
+    def note_end(self) -> None:
+        """If the job itself has removed a path of --share, that is no lost disk."""
+        missing = [top for top in self.selection.tops if not os.path.lexists(f"{self.path}/{top}")]
+        with contextlib.suppress(OSError):
+            if missing and self.is_ours and self._lock():
+                with contextlib.closing(self):
+                    ledger = Ledger(self._ledger.path, self.path)
+                    ledger.note_removal(missing)
+                    ledger.save()
 
     def look(self) -> Shared:
         request = self._request
@@ -148,24 +168,27 @@ class Root:
             "last_exchange": 0,
             "free": 0,
         }
+        selection = self.selection
+        missing = [top for top in selection.tops if not os.path.exists(f"{self.path}/{top}")]
         if request.marker:
-            os.makedirs(self.path, exist_ok=True)
-            place = os.path.dirname(self._folder.file("")) if self._folder else self.path
-            claim = Claim(folder=place, marker=request.marker, number=request.number)
-            answer["first"] = sharing.claim(claim)["first"]
+            answer["first"] = self._claim(request.marker)
             if answer["first"] != request.number:
                 return answer
             if not self._lock():
                 return {**answer, "is_locked": True}
-        self._ledger = ledger = Ledger(self.path, self._folder)
-        self._entries = dict(islice(self._walk(), MOST_NAMES + 1))
+        self._ledger = ledger = Ledger(self._ledger_path(), self.path)
+        ledger.forget(missing)
+        new = [[start, end, ledger.began or start] for start, end in self._setups]
+        selection.setups, selection.known = [*ledger.setups, *new], ledger.rows
+        self._entries = dict(islice(selection.entries(), MOST_NAMES + 1))
+        ledger.setups = selection.used_setups
         if len(self._entries) > MOST_NAMES:
             return {**answer, "has_too_many": True, "start": ledger.start}
         if self.is_ours:
             self._wind_up()
         else:
             ledger.settle({name: version_of(one) for name, one in self._entries.items()})
-        items = ledger.update(self._entries, self._kind_of)
+        items = ledger.update(self._entries, selection.is_pushed)
         for name in self._unfinished() if request.is_beside else ():
             items[name] = [*items[name][:4], "open", items[name][5]]
         folders = {}
@@ -187,13 +210,16 @@ class Root:
         ledger = self._ledger
         for name in request.per_node:
             ledger.rows[name][5] = True
+        for name, row in request.deleted.items():
+            ledger.note(name, item_of(row), ledger.rows[name][6])
         self._coming = {name: item_of(row) for name, row in request.coming.items()}
         ledger.expected = {**request.leaving, **request.coming}  # type: ignore[dict-item]
         ledger.folders = request.folders
         ledger.starters = {**request.starters, **ledger.starters}
         if not ledger.expected:
             return
-        leaving = [name for name in request.leaving if self._is_as_listed(name)]
+        listed = (name for name in request.leaving if name in self._entries)
+        leaving = list(filter(self._is_as_listed, listed))
         try:
             ledger.save()
         except OSError as error:  # removing a copy may be what makes room for this note
@@ -222,6 +248,7 @@ class Root:
             self._entries = {name: self._entries[name] for name in paths if name in self._entries}
             self._wind_up()
             if request.start is not None:
+                ledger.began = ledger.began if self._request.is_beside else time.time_ns()
                 ledger.start = request.start
                 ledger.starters.setdefault(str(float(request.start)), request.starter)
                 ledger.last_exchange = request.start if request.had_others else ledger.last_exchange
@@ -235,48 +262,32 @@ class Root:
         self._writer.close()
         os.close(self._lock_fd)
 
+    def _ledger_path(self) -> str:
+        return ledger_path(self.path, self._folder, self._places()[self._folder is not None :])
+
     def _lock(self) -> bool:
-        path = Ledger.path_of(self.path, self._folder) + "-lock"
+        path = self._ledger_path() + "-lock"
         disk.make_private(os.path.dirname(path))
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self.is_ours = disk.lock_or_close(fd, fcntl.LOCK_EX | fcntl.LOCK_NB) is not None
         self._lock_fd = fd
         return self.is_ours
 
-    def _walk(self) -> Iterator[tuple[str, Entry]]:
-        """What we may not read is left out: on a shared disk, no node could read it either."""
-        for pattern, top in zip(self._patterns, self.tops()):
-            name, matches = _literal_part(pattern), _matcher(pattern)
-            roots = {self.path: "", top: name}
-            entries = walk(top, name, [], roots, lambda *_: False, self._is_output)
-            for entry in entries if os.path.exists(top) else ():
-                if matches(entry.name) and self._is_item(entry):
-                    yield entry.name, entry
+    def _claim(self, marker: str) -> int:
+        """Return the first host that shares all of the selection with us."""
+        number, places = self._request.number, self._places()
+        for place in places:
+            os.makedirs(place, exist_ok=True)
+        claims = (Claim(folder=place, marker=marker, number=number) for place in places)
+        firsts = [sharing.claim(one)["first"] for one in claims]
+        return number if number in firsts else firsts[-1]
 
-    def _is_output(self, name: str, info: os.stat_result) -> bool:
-        if not stat.S_ISDIR(info.st_mode):
-            return True
-        is_ours = name == SET_ASIDE or os.path.basename(name) == "__pycache__"
-        return not (is_ours or os.path.exists(f"{self.path}/{name}/pyvenv.cfg"))
-
-    def _is_item(self, entry: Entry) -> bool:
-        record, path = self._record, f"{self.path}/{entry.name}"
-        if not entry.link and not os.access(path, os.R_OK):
-            return False
-        if entry.is_folder:
-            return not (record and entry.name in record.code["folders"]) and not os.listdir(path)
-        is_listed = record and entry.name in record.files
-        return not (record and is_listed) or record.ours(entry.name) in (None, PUSHED)
-
-    def _kind_of(self, name: str) -> str:
-        record, span = self._record, self._setup_span
-        if record and name in record.pushed and record.ours(name) == PUSHED:
-            return "copy"
-        with contextlib.suppress(OSError):
-            is_new = span and span[0] <= os.lstat(f"{self.path}/{name}").st_ctime_ns <= span[1]
-            if is_new and not self._request.is_beside:
-                return "setup"
-        return "own"
+    def _places(self) -> list[str]:
+        """Return a folder on each disk that the selection is on. A link may lead to another."""
+        main = os.path.dirname(self._folder.file("")) if self._folder else self.path
+        tops = (one for one in self.selection.top_paths() if one != self.path)
+        links = (one for one in tops if os.path.islink(one) or os.path.ismount(one))
+        return [main, *(os.path.realpath(one) for one in links if not os.path.isfile(one))]
 
     def _unfinished(self) -> Iterator[str]:
         open_files = OpenFiles()
@@ -293,7 +304,7 @@ class Root:
         except (FileNotFoundError, NotADirectoryError):
             return True
         if entry is None:
-            return bool(self._record and self._record.ours(name))
+            return self.selection.may_replace(name, info)
         is_same = not entry.is_file or (info.st_size, info.st_mtime_ns) == (entry.size, entry.mtime)
         return is_same and info.st_ino == entry.inode
 
@@ -308,7 +319,7 @@ class Root:
 
     def _prepare(self, name: str, item: Item) -> None:
         """Make the folders above it. A link and an empty folder need nothing more."""
-        path, named = f"{self.path}/{name}", above(f"{top}/x" for top in self._named_tops())
+        path, named = f"{self.path}/{name}", above(f"{top}/x" for top in self.selection.tops if top)
         for folder in sorted(above([name]) - named):
             if os.path.islink(f"{self.path}/{folder}"):
                 raise Refused(f"cannot bring {name}: {self.path}/{folder} is a link there")
@@ -318,9 +329,6 @@ class Root:
         if not item.is_file:
             self._ledger.note(name, item, list(item.version))
             self._placed[name] = item
-
-    def _named_tops(self) -> Iterator[str]:
-        return (_literal_part(one) for one in self._patterns if one != ".")
 
     def _objection(self, name: str, draft: str) -> str | None:
         return None if self._is_as_listed(name) else "a job has just written it there"
@@ -353,16 +361,3 @@ class Root:
             }
             with self._record.folder.turn():
                 History(self._record).note_copies(starters)
-
-
-def _literal_part(pattern: str) -> str:
-    """Return the folders at the start of the pattern that have no wildcard, or all of a path."""
-    literal = re.split(r"[*?[]", pattern)[0]
-    return "" if pattern == "." else pattern if literal == pattern else os.path.dirname(literal)
-
-
-def _matcher(pattern: str) -> Callable[[str], bool]:
-    if _literal_part(pattern) in (pattern, "") and not re.search(r"[*?[]", pattern):
-        return lambda name: True
-    forms = {form + below for form in (pattern, pattern.replace("**/", "")) for below in ("", "/*")}
-    return lambda name: any(fnmatchcase(name, form) for form in forms)

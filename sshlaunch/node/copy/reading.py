@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Iterator
 
 from ...files.reader import read_batches
-from ...files.tree import is_log
+from ...files.tree import may_grow
 from ...wire.copy import CHANGED, UNFINISHED, Wanted
 from .writers import OpenFiles
 
@@ -20,7 +20,7 @@ class Reading:
 
     def read(self, request: Read) -> Batch:
         def objection(name: str, info: os.stat_result) -> str | None:
-            if request.only_as_listed and not is_log(name):
+            if request.only_as_listed and not may_grow(name):
                 return CHANGED
             return UNFINISHED if OpenFiles().is_growing(name, info) is False else None
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import os
 import socket
 import ssl
 import threading
@@ -26,6 +25,7 @@ from ...wire.link import Dispatcher
 from ...wire.local import BlockingLink
 from ..prepare.interfaces import list_interfaces
 from ..prepare.probes import listen_on
+from ..prepare.setup import scratch_file
 from .reading import Reading
 
 if TYPE_CHECKING:
@@ -200,8 +200,8 @@ def _context(side: ssl._SSLMethod, pem: str) -> ssl.SSLContext:
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.load_verify_locations(cadata=pem[pem.index("-----BEGIN CERTIFICATE") :])
-    with open(os.memfd_create("key"), "w") as file:  # ssl reads a key only from a file
-        file.write(pem)
+    with scratch_file() as file:  # ssl reads a key only from a file
+        file.write(pem.encode())
         file.flush()
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import TYPE_CHECKING, Any, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from ...files import disk
 from ...files.locations import LEDGERS
@@ -28,11 +28,27 @@ def version_of(entry: Entry) -> list[Any]:
     return [FOLDER if entry.is_folder else entry.size, entry.mtime, entry.link]
 
 
+def setup_of(
+    setups: list[list[int]], row: list[Any] | None, info: os.stat_result
+) -> list[int] | None:
+    """Return the --setup that wrote the file. One may also change just the mode of an output."""
+    if row and row[6][:2] == [info.st_size, info.st_mtime_ns]:
+        return None
+    found = (one for one in setups if one[0] <= info.st_ctime_ns <= one[1])
+    return next((one for one in found if not one[2] <= info.st_mtime_ns < one[0]), None)
+
+
+def ledger_path(root: str, folder: JobFolder | None, places: Sequence[str] = ()) -> str:
+    """Hosts may share the disk of the ledger, and not those `places` that are on another."""
+    path = folder.file(".shared") if folder else f"{os.path.expanduser(LEDGERS)}/{key_of(root)}"
+    home = folder.root if folder else os.path.expanduser("~")
+    disks = {os.stat(one).st_dev for one in (home, *places) if os.path.exists(one)}
+    return f"{path}-{disk.short_name(os.uname().nodename)}" if len(disks) > 1 else path
+
+
 class Ledger:
-    def __init__(self, root: str, folder: JobFolder | None) -> None:
-        """`folder` is set if the root is a job folder."""
-        self.root = root
-        self.path = self.path_of(root, folder)
+    def __init__(self, path: str, root: str) -> None:
+        self.path, self.root = path, root
         stored: dict[str, Any] = {}
         self._saved = b""
         with contextlib.suppress(OSError, ValueError), open(self.path, "rb") as file:
@@ -46,16 +62,24 @@ class Ledger:
         # What the exchange that is under way is to leave. None is for a name to forget.
         self.expected: dict[str, list[Any] | None] = stored.get("expected", {})
         self.folders: dict[str, list[int]] = stored.get("folders", {})
-
-    @staticmethod
-    def path_of(root: str, folder: JobFolder | None) -> str:
-        return folder.file(".shared") if folder else f"{os.path.expanduser(LEDGERS)}/{key_of(root)}"
+        self.began: int = stored.get("began", 0)  # the last start, by this node's clock
+        # When each --setup began and ended, and when the job before it began.
+        self.setups: list[list[int]] = stored.get("setups", [])
 
     def save(self) -> None:
         used = {str(float(row[3])) for row in (*self.rows.values(), *self.expected.values()) if row}
         used.add(str(float(self.start)))
         self.starters = {start: one for start, one in self.starters.items() if start in used}
-        fields = ("rows", "start", "last_exchange", "starters", "expected", "folders")
+        fields = (
+            "rows",
+            "start",
+            "last_exchange",
+            "starters",
+            "expected",
+            "folders",
+            "began",
+            "setups",
+        )
         content = json.dumps({"format": 1, **{name: getattr(self, name) for name in fields}})
         if content.encode() != self._saved:
             disk.make_private(os.path.dirname(self.path))
@@ -65,8 +89,20 @@ class Ledger:
     def is_by_a_job(self, name: str, stamp: list[int]) -> bool:
         """False for a copy, and for what --setup has written."""
         row = self.rows.get(name)
-        is_known = row and row[4] in ("copy", "setup") and (row[6][2] or row[6][:2] == stamp)
-        return not is_known
+        if row and row[4] == "copy" and (row[6][2] or row[6][:2] == stamp):
+            return False
+        with contextlib.suppress(OSError):
+            return not (self.setups and setup_of(self.setups, row, os.lstat(f"{self.root}/{name}")))
+        return False
+
+    def forget(self, tops: Sequence[str]) -> None:
+        """These folders have gone, but not with a job. So a disk was wiped, or is not mounted."""
+        for name in self._live_below(tops):
+            del self.rows[name]
+
+    def note_removal(self, tops: Sequence[str]) -> None:
+        for name in self._live_below(tops):
+            self._note_gone(name)
 
     def settle(self, versions: Mapping[str, list[Any]]) -> dict[str, Item | None]:
         """Take in those expected changes that have happened, by what is there. Return them."""
@@ -89,7 +125,7 @@ class Ledger:
         self.rows[name] = [*item, version]
 
     def update(
-        self, entries: Mapping[str, Entry], kind_of: Callable[[str], str]
+        self, entries: Mapping[str, Entry], is_pushed: Callable[[str], bool]
     ) -> dict[str, list[Any]]:
         """Note what has changed since the last start. Return the listed and the removed items."""
         for name, entry in entries.items():
@@ -100,16 +136,22 @@ class Ledger:
             if is_cut and row and entry.size < row[0]:  # by a power cut, before it was flushed
                 self.rows[name] = [*now, -1, "copy", row[5], now]
             else:
-                self.rows[name] = [*now, self.start, kind_of(name), bool(row and row[5]), now]
+                kind = "pushed" if is_pushed(name) else "own"
+                self.rows[name] = [*now, self.start, kind, bool(row and row[5]), now]
         for name in self.rows.keys() - entries.keys():
-            row = self.rows[name]
-            if row[4] != "gone" and not os.path.lexists(f"{self.root}/{name}"):
-                if row[4] == "setup":
-                    del self.rows[name]
-                else:
-                    self.rows[name] = [*row[:3], self.start, "gone", row[5], []]
+            if self.rows[name][4] != "gone" and not os.path.lexists(f"{self.root}/{name}"):
+                self._note_gone(name)
         gone = sorted((row[3], name) for name, row in self.rows.items() if row[4] == "gone")
         for _, name in gone[:-MOST_GONE]:
             del self.rows[name]
         rows = self.rows.items()
         return {name: row[:6] for name, row in rows if name in entries or row[4] == "gone"}
+
+    def _live_below(self, tops: Sequence[str]) -> list[str]:
+        prefixes = tuple(top and f"{top}/" for top in tops)
+        rows = self.rows.items()
+        return [name for name, row in rows if row[4] != "gone" and f"{name}/".startswith(prefixes)]
+
+    def _note_gone(self, name: str) -> None:
+        row = self.rows[name]
+        self.rows[name] = [*row[:3], self.start, "gone", row[5], []]

@@ -37,6 +37,12 @@ class JobFolder:
     def file(self, suffix: str) -> str:
         return f"{self.root}/{OWN}/{self.name}{suffix}"
 
+    def forget_exchanges(self) -> None:
+        own, start = os.path.split(self.file(".shared"))
+        for name in os.listdir(own) if os.path.exists(self.file(".json")) else ():
+            if name == start or name.startswith(f"{start}-"):
+                disk.remove_tree(f"{own}/{name}")
+
     def is_known(self) -> bool:
         return any(map(os.path.lexists, (self.path, self.file(".json"), self.file(".jobs"))))
 
@@ -91,15 +97,8 @@ class JobFolder:
                     open_up(path)
         if os.path.lexists(self.path):
             shutil.rmtree(self.path)
-        for suffix in (
-            ".staging",
-            ".shared",
-            ".shared-lock",
-            ".order",
-            ".outputs",
-            ".pushed",
-            ".json",
-        ):
+        self.forget_exchanges()
+        for suffix in (".staging", ".order", ".outputs", ".pushed", ".json"):
             disk.remove_tree(self.file(suffix))
         if not keeps_holds:
             disk.remove_tree(self.file(".jobs"))

@@ -23,7 +23,7 @@ from ...wire.folder import (
 )
 from . import makers
 from .history import History
-from .ledger import Ledger
+from .ledger import Ledger, ledger_path
 from .makers import UNNOTED
 from .orders import OrderFile
 from .place import OWN, JobFolder, all_roots, folder_around, make_root, names_in, root_for
@@ -68,7 +68,10 @@ def _state(folder: JobFolder, request: LookAtFolder) -> FolderState:
     with folder.turn():
         record = CodeRecord(folder)
         history = History(record)
-        has_outputs, ledger = record.has_outputs(), Ledger(folder.path, folder)
+        has_outputs, ledger = (
+            record.has_outputs(),
+            Ledger(ledger_path(folder.path, folder), folder.path),
+        )
         foreign = history.foreign(request.series) if request.series else {}
         overwritten = [
             (name, one["job"])

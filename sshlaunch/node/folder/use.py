@@ -50,6 +50,8 @@ class FolderUse:
         with _full_disk_is_explained(folder), contextlib.ExitStack() as turn:
             make_root(folder.root)
             turn.enter_context(folder.turn())
+            if not os.path.isdir(folder.path):  # removed by hand, so no job has deleted its files
+                folder.forget_exchanges()
             record = CodeRecord(folder)
             history, is_in_use = History(record), folder.is_locked(".use")
             history.drop_holds(request.void_holds)

@@ -83,7 +83,8 @@ class WriteWatch:
         found = find_written(
             workspace.root, self._spans, lambda name: is_log(name) or (record and record.ours(name))
         )
-        for path in workspace.shared if found is None else ():
+        tops = (top for root in workspace.shared.values() for top in root.top_paths())
+        for path in (one for one in tops if found is None and one != workspace.root):
             if os.path.isfile(path) and os.stat(path).st_ctime_ns >= self._spans[0][0]:
                 return path
             if (name := find_written(path, self._spans, is_log)) is not None:

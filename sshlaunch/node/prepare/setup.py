@@ -122,7 +122,7 @@ def _run_bash(
     bash = programs.find_program("bash", env, workdir)
     fields = [workdir, text, *(f"{name}={value}" for name, value in variables.items())]
     # Files rather than pipes: the text may leave a background process that holds them open.
-    with _scratch() as given, _scratch() as left, _scratch() as output:
+    with scratch_file() as given, scratch_file() as left, scratch_file() as output:
         given.write(b"".join(os.fsencode(field) + b"\0" for field in fields))
         given.seek(0)
         descriptors = [given.fileno(), left.fileno()]
@@ -148,10 +148,10 @@ def _profile(env: dict[str, str]) -> str:
     return "~/" + next((one for one in names if os.path.exists(f"{home}/{one}")), ".profile")
 
 
-def _scratch() -> IO[bytes]:
+def scratch_file() -> IO[bytes]:
     """Open a temporary file, in memory where possible, because it will hold secrets."""
     if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("setup"), "w+b")
+        return open(os.memfd_create("secret"), "w+b")
     return tempfile.TemporaryFile()
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
-import time
 
 from ...files import editable, project
 from ...files.proc import machine_id
@@ -25,15 +25,22 @@ from ..settings import logind_hazards, read_settings
 from . import accelerators
 from .interfaces import list_interfaces
 from .review import read_scripts, review, uses_our_python
+from .setuptimes import SetupTimes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Callable
+    from typing import Callable, Protocol
 
     from ...wire.status import Objection
     from ..container.container import Container
     from ..folder.use import FolderUse
     from .setup import Shell
+
+    class SharedRoot(Protocol):
+        def has(self, path: str) -> bool: ...
+        def top_paths(self) -> list[str]: ...
+        def note_end(self) -> None: ...
+
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 WSL_TOOLS = "/usr/lib/wsl/lib"  # WSL keeps nvidia-smi here, outside an ssh session's PATH
@@ -54,9 +61,10 @@ class Workspace:
         self.shell: Shell | None = None  # as --setup left it
         self.use: FolderUse | None = None  # of a job folder
         self.may_restart = False
-        self.setup_span: list[int] = []  # when --setup began and ended, in nanoseconds
+        self.setups = SetupTimes()
         self.exchanged = 0  # when the last output of another node had arrived
-        self.shared: list[str] = []  # the paths of --share that are outside the folder
+        self.shared: dict[str, SharedRoot] = {}  # what the nodes exchange
+        self._is_restart = False
         self._folder = folder
         self._login_env = env or {}
         self._links: list[str] = []
@@ -72,6 +80,20 @@ class Workspace:
 
         self.use = self.use or FolderUse()
         return self.use
+
+    def has_unshared(self) -> bool:
+        """Whether jobs have left outputs in the folder, other than logs, that are not exchanged."""
+        from ...files.tree import find_written, is_log
+        from ..folder.orders import OrderFile
+
+        def is_no_loss(name: str) -> bool:
+            path, roots = os.path.join(self.root, name), self.shared.values()
+            return is_log(name) or any(root.has(path) for root in roots)
+
+        if self.use and self.use.record:
+            return not all(is_no_loss(name) for name, _ in self.use.record.outputs())
+        spans = OrderFile.of_workdir(self.start).spans
+        return find_written(self.root, spans, is_no_loss) is not None if spans else self._is_restart
 
     def find_tool(self, name: str) -> str | None:
         return programs.which(name, {"PATH": f"{self.site_path}:{WSL_TOOLS}"}, self.workdir)
@@ -101,9 +123,10 @@ class Workspace:
         if machine != request.launcher_machine:
             request.if_launcher_machine = {}
         try:
-            wanted, began = request.container, time.time_ns()
-            job = self._settle_in_container(request, wanted) if wanted else self.settle(request)
-            self.setup_span = [began, time.time_ns()] if request.setup else []
+            wanted, self._is_restart = request.container, request.is_restart
+            is_noted = request.setup and request.notes_setup
+            with self.setups.noting(start) if is_noted else contextlib.nullcontext():
+                job = self._settle_in_container(request, wanted) if wanted else self.settle(request)
         except Refused as refusal:
             if refusal.about == "setup":
                 for name in self.find_ignored([refusal.message]).values():

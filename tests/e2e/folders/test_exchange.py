@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 
 import pytest
@@ -154,3 +155,87 @@ def test_no_gpu_is_held_while_outputs_travel(project):
     job.until("sharing outputs: ")
     lab.cluster.limit_rate("node1", None)
     assert job.finish(0).lines == ["GPU 0"] * 2
+
+
+SHARDS = "mkdir -p ck; echo $STEP > ck/shard$node_rank"
+
+
+def test_a_job_on_fewer_hosts_gets_the_latest_shards_of_the_others(make_lab):
+    project = Project(make_lab(3))
+    lab, read = project.lab, "echo $(cat ck/*)"
+
+    def save(step):
+        lab.hosts = ["-w", "node[1-3]"]
+        project.run(SHARDS, "-x", f"STEP={step}", "--name", f"s{step}", *IN_ORDER)
+
+    save(1)
+    for step, command in enumerate(["run", "exec"], start=2):
+        save(step)
+        job = lab.call(command, "--in", f"s{step}", "--include", "node1", "-c", read, **HERE)
+        assert job.lines == [f"{step} {step} {step}"]
+    save(4)
+    lab.hosts = ["-w", "node[1-2]"]
+    lab.write("down", "Host node3\n HostName 127.0.0.1\n Port 1\n")
+    refused = project.run(read, "--ssh-config", lab.folder / "down", status=125)
+    assert "node3 has outputs that this job's nodes lack" in refused.stderr
+    assert project.run(read).lines == ["4 4 4"] * 2
+
+
+@pytest.mark.parametrize("words", [["--sync"], ["--workdir", "/tmp", "--share", "/tmp/ck"]])
+def test_a_wiped_disk_gets_its_outputs_back(project, words):
+    lab, folder = project.lab, "ck" if "--sync" in words else "/tmp/ck"
+
+    def run(text):
+        return lab.run(*words, *IN_ORDER, "-c", text, **HERE)
+
+    run(f"[ $node_rank = 1 ] || {{ mkdir {folder}; echo saved > {folder}/model; }}")
+    where = run("pwd" if "--sync" in words else f"echo {folder}").lines[0]
+    lab.until_nothing_left()
+    shutil.rmtree(lab.cluster.path("node1", where))
+    assert run(f"cat {folder}/model; [ $node_rank = 1 ] || rm -r {folder}").lines == ["saved"] * 2
+    assert run(f"echo $(cat {folder}/model 2>&-)").lines == ["", ""]
+
+
+def test_what_was_pushed_to_one_node_or_set_up_there_stays_its_own(project):
+    lab, setup = project.lab, "[ -e part ] || hostname > part; chmod -R g+w ."
+    project.run("true", "--setup", f"{setup}; [ $(hostname) = node1 ]", status=125)
+    project.run(RESUME, "--setup", setup, "--name", "x", "-x", "STEP=1")
+    for name in lab.cluster.names:
+        lab.write(f"{name}/data", name)
+        lab.call("push", "--in", "x", "--include", name, lab.folder / name / "data", "./")
+    job = project.run("echo $(hostname; cat part out/ckpt data)", "--setup", setup)
+    assert sorted(job.lines) == ["node1 node1 1 node1", "node2 node2 1 node2"]
+
+
+def test_a_checkpoint_that_each_node_keeps_for_itself_is_named_once_they_differ(project):
+    project.run("echo $node_rank > last.pt")
+    assert "warning" not in project.run("[ $node_rank = 1 ] || echo 20 > last.pt").stderr
+    assert "the nodes have different saves of last.pt" in project.run("rm last.pt").stderr
+    project.run("[ $node_rank = 1 ] || echo 30 > last.pt")
+    assert project.run("cat last.pt").lines == ["30", "30"]
+
+
+def test_a_project_file_stays_though_a_job_once_deleted_that_name(make_lab):
+    project = Project(make_lab(3))
+    project.lab.hosts = ["-w", "node[1-2]"]
+    for text in ("[ $node_rank = 1 ] || touch vocab", "rm vocab", "true"):
+        project.run(text)
+    project.write({"vocab": "words"})
+    project.lab.hosts = ["-w", "node[1-3]"]
+    assert project.run("echo $(cat vocab)").lines == ["words"] * 3
+
+
+def test_share_follows_a_link_from_a_shared_folder_to_local_disks(lab):
+    (lab.folder / "out").symlink_to("/tmp/local")
+    for step, found in [(1, ""), (2, "1"), (3, "2")]:
+        job = lab.run("--share", "out", *IN_ORDER, "-x", f"STEP={step}", "-c", RESUME)
+        assert job.lines == [found] * 2
+
+
+@pytest.mark.slow
+def test_a_job_may_run_beside_one_whose_table_keeps_growing(project):
+    lab = project.lab
+    grow = "head -c 3M /dev/zero > m.jsonl; echo growing; while :; do echo 1 >> m.jsonl; done"
+    text = f"[ $node_rank = 0 ] || exec sleep 600; {grow}"
+    lab.begin("--sync", "--name", "x", "-c", text, **HERE).until("] growing")
+    lab.call("run", "--in", "x", "test", "-s", "m.jsonl", **HERE)

@@ -171,6 +171,9 @@ class Cluster:
     def cut_between(self, one, other):
         self._switch.drop_between(one, other)
 
+    def mend_between(self, one, other):
+        self._switch.pass_between(one, other)
+
     def limit_rate(self, name, rate, incoming=False):
         """Hold what the host sends, or gets, to a rate such as "200mbit". None lifts the limit."""
         self._switch.limit_rate(name, rate, incoming)
