@@ -1,4 +1,4 @@
-"""The script with which every daemon begins: `daemon_main.py KIND LOCK LINK [JOB]`."""
+"""The script with which every daemon begins: `daemon_main.py KIND LOCK LINK [JOB | QUEUE]`."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ def main(kind: str, lock: int, link: int, *words: str) -> None:
     elif kind == "queue":
         from sshlaunch.queue import main as queue
 
-        queue.main(socket.socket(fileno=link))
+        queue.main(socket.socket(fileno=link), *words)
     else:
         from sshlaunch.warm.daemon import main as warm
 

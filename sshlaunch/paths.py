@@ -9,6 +9,7 @@ import zlib
 
 from sshlaunch.files.disk import short_name
 from sshlaunch.files.locations import private_root
+from sshlaunch.wire.errors import LaunchError
 from sshlaunch.wire.local import versioned
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
@@ -22,6 +23,11 @@ def state_path(*names: str) -> str:
 
 def record_path(job_id: str = "") -> str:
     return state_path("jobs", job_id)
+
+
+def removed_path(job_id: str = "") -> str:
+    """The result of a job that its own --on-end has removed, for a `wait` that is under way."""
+    return state_path("removed", job_id)
 
 
 def orders_path(folder: str) -> str:
@@ -54,8 +60,19 @@ def daemon_socket(name: str) -> str:
     return versioned(daemon_path(name))
 
 
+def kept_name_path() -> str | None:
+    """A link on this machine's own disk, to the name that it had when its queue got work."""
+    try:
+        return daemon_path("machine")
+    except LaunchError:
+        return None
+
+
 def machine_name() -> str:
-    return os.uname().nodename.replace("/", "_")
+    try:
+        return os.readlink(kept_name_path() or "")
+    except OSError:
+        return os.uname().nodename.replace("/", "_")
 
 
 def queue_name() -> str:
@@ -63,9 +80,9 @@ def queue_name() -> str:
     return f"{machine_name()}:{short_name(state_path())}"
 
 
-def queue_path(name: str, machine: str | None = None) -> str:
+def queue_path(queue: str, *names: str) -> str:
     """Login nodes may share a home, and each has a queue of its own."""
-    return state_path("queue", machine or machine_name(), name)
+    return state_path("queue", queue, *names)
 
 
 @functools.cache

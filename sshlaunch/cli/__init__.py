@@ -81,7 +81,7 @@ def _fail(error: LaunchError) -> None:
 def _resume_queue() -> None:
     from sshlaunch.jobs import pending
 
-    if pending.may_need_daemon():
+    if any(queue.may_need_daemon() for queue in pending.queues()):
         from sshlaunch.jobs.queue_link import resume
         from sshlaunch.output.terminal import Outlet
 

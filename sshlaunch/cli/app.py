@@ -87,9 +87,10 @@ def submit(options: dict[str, object]) -> None:
 app.command("exec", cls=OwnWords)(remote.execute)
 app.command(cls=OwnWords)(remote.push)
 app.command(cls=OwnWords)(remote.pull)
+app.command(cls=OwnWords)(jobs.rerun)
 app.command("status", cls=help.Command)(jobs.ps)
 for _command in (
-    *(jobs.ps, jobs.logs, jobs.attach, jobs.stacks, jobs.wait, jobs.stop, jobs.rerun, jobs.rm),
+    *(jobs.ps, jobs.logs, jobs.attach, jobs.stacks, jobs.wait, jobs.stop, jobs.rm),
     *(check, hosts, gpus, folders, top, warm, fsdp_plan),
 ):
     app.command(cls=help.Command)(_command)

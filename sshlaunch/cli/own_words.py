@@ -13,6 +13,7 @@ from sshlaunch.spec.options import table
 TABLES = {
     "run": table.RUN_OPTIONS,
     "submit": table.SUBMIT_OPTIONS,
+    "rerun": table.RERUN_OPTIONS,
     "exec": table.EXEC_OPTIONS,
     "push": table.PUSH_OPTIONS,
     "pull": table.PULL_OPTIONS,
@@ -20,7 +21,11 @@ TABLES = {
 
 
 def read(name: str, words: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """Return the options, and a copy's other words. Raises HelpWanted for --help."""
+    """Return the options, and the jobs or paths. Raises HelpWanted for --help."""
+    if name == "rerun":
+        end = words.index("--") if "--" in words else len(words)
+        options, jobs = read_mixed_words(words[:end], TABLES[name])
+        return {**options, "command": words[end + 1 :]}, jobs
     if name in ("push", "pull"):
         return read_mixed_words(words, TABLES[name])
     return read_run_words(words, TABLES[name]), []
@@ -35,6 +40,10 @@ def carry_out(name: str, options: dict[str, Any], others: list[str]) -> None:
         from sshlaunch.cli.commands.submit import submit
 
         submit(options)
+    elif name == "rerun":
+        from sshlaunch.cli.commands.rerun import rerun
+
+        rerun(others, options)
     elif name == "exec":
         from sshlaunch.cli.commands.execute import execute
 

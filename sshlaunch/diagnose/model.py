@@ -53,6 +53,7 @@ class Outcome:
             "gpu_usage": self.gpu_usage,
             "survivors": self.survivors,
             "stacks": self.stacks,
+            "faulty": self.faulty,
         }
 
     @classmethod
@@ -66,4 +67,5 @@ class Outcome:
             gpu_usage=data["gpu_usage"],
             survivors=data.get("survivors", 0),
             stacks=data.get("stacks", ""),
+            faulty=data.get("faulty"),
         )

@@ -97,6 +97,13 @@ def bundle_for(magic: bytes, part: Part | None = None) -> bytes:
     return _bundle(magic == OWN_MAGIC, part)
 
 
+def load_bundles() -> None:
+    """For a process that must outlast an upgrade of its files."""
+    for compiled in (True, False):
+        _bundle(compiled, None)
+        _bundle(compiled, "container")
+
+
 def hook_files(*more: str) -> dict[str, str]:
     """Return the text of each file that goes into the folder on the job's PYTHONPATH."""
     paths = _find(*_HOOK_FILES, *more)

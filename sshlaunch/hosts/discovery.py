@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,11 @@ from sshlaunch.plan.manifest import Manifest, NewerFormat
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.ssh.base import Dialer
-from sshlaunch.wire.errors import LaunchError
+from sshlaunch.wire.errors import LaunchError, Unreachable
 from sshlaunch.wire.host import Listing, ListJobs
 from sshlaunch.wire.status import Status
+
+HURRIED_SECONDS = 1.1
 
 
 @dataclass
@@ -37,21 +40,43 @@ class Discovery:
 
 
 async def discover(
-    dialer: Dialer, hosts: Sequence[Host], pythons: Sequence[str], patience: float
+    dialer: Dialer,
+    hosts: Sequence[Host],
+    pythons: Sequence[str],
+    patience: float,
+    *,
+    hurry: bool = False,
 ) -> Discovery:
-    found = Discovery()
+    """With `hurry`, the others get only a little more time once a host has answered."""
+    found, began = Discovery(), time.monotonic()
+    deadline: float | None = None
 
     async def ask(host: Host) -> None:
+        nonlocal deadline
         session = HostSession(dialer, host, [host.python or "", *pythons], patience)
         try:
             for entry in (await session.call(ListJobs()))["jobs"]:
                 note_listing(found, host, entry)
+            if hurry and not dialer.has_asked_for_secret():
+                deadline = began + max(HURRIED_SECONDS, 1.5 * (time.monotonic() - began))
         except LaunchError as error:
             found.failures.append((host.host, error))
         finally:
             session.close()
 
-    await asyncio.gather(*map(ask, hosts))
+    tasks = {asyncio.create_task(ask(host)): host for host in hosts}
+    unanswered = set(tasks)
+    try:
+        while unanswered and (deadline is None or time.monotonic() < deadline):
+            done, unanswered = await asyncio.wait(unanswered, timeout=0.05)
+            for task in done:
+                task.result()
+    finally:
+        for task in unanswered:
+            task.cancel()
+        await asyncio.gather(*unanswered, return_exceptions=True)
+    late = Unreachable("no answer yet; to wait for it, give --connect-timeout")
+    found.failures += [(host.host, late) for task, host in tasks.items() if task in unanswered]
     return found
 
 

@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -57,13 +58,14 @@ class Catalogue:
             self.read_only = f"{folder} is read-only, so new jobs get no record; set XDG_STATE_HOME"
         return self
 
-    async def ask_nodes(self, hosts: Sequence[Host], ssh: SshOptions) -> None:
+    async def ask_nodes(self, hosts: Sequence[Host], ssh: SshOptions, *, hurry: bool) -> None:
         """Add the jobs that only the nodes know."""
         from sshlaunch.ssh.dialer import make_dialer
 
         self.ssh, dialer = ssh, make_dialer(ssh)
         try:
-            self.discovery = await discover(dialer, hosts, [sys.executable], ssh.connect_timeout)
+            pythons, patience = [sys.executable], ssh.connect_timeout
+            self.discovery = await discover(dialer, hosts, pythons, patience, hurry=hurry)
         finally:
             await dialer.close()
         self.add_found(self.discovery)
@@ -75,7 +77,7 @@ class Catalogue:
         async def refresh(job_id: str) -> None:
             handle = self.handle(job_id)
             try:
-                self.jobs[job_id] = await handle.describe()
+                self.jobs[job_id] = await handle.describe(hurry=bool(self.discovery.failures))
             except LaunchError as error:
                 warnings.append(Notice("warning", f"job {job_id}: {error.message}"))
             warnings.extend(handle.warnings)
@@ -83,11 +85,11 @@ class Catalogue:
         unended = [one for one in self.recorded.intersection(chosen) if not self.jobs[one].outcome]
         await asyncio.gather(*(refresh(one) for one in unended if self.jobs[one].state != "queued"))
         queued = [self.jobs[one] for one in chosen if self.jobs[one].state == "queued"]
-        described = await in_thread(queue_link.describe) if queued else None
-        queue_link.add_reasons(queued, described)
-        if described:  # a missing variable is already shown as the job's reason
-            batches = {job.manifest.batch for job in queued}
-            warnings += queue_link.troubles({**described, "lacking": {}}, batches)
+        if queued:
+            reasons, troubles = await in_thread(queue_link.describe)
+            queue_link.add_reasons(queued, reasons)
+            of_hosts = [one for one in troubles if one["kind"] == "host"]  # others are reasons
+            warnings += queue_link.as_warnings(of_hosts, {job.manifest.batch for job in queued})
         return list(dict.fromkeys(warnings))
 
     def warnings(self) -> list[str]:
@@ -117,6 +119,28 @@ class Catalogue:
         """The jobs of the sweep with this whole id, in their order. Empty if there is none."""
         jobs = (job.manifest for job in self.jobs.values() if job.manifest.sweep == wanted)
         return [manifest.id for manifest in sorted(jobs, key=lambda manifest: manifest.created)]
+
+    def latest_reruns(self, jobs: Iterable[str]) -> list[str]:
+        """Put in each job's place its latest `rerun`, if it has one."""
+        later: dict[str, str] = {}
+        for job in reversed(self.oldest_first()):
+            if earlier := (self.jobs[job].manifest.spec.get("queued") or {}).get("repeats"):
+                newest = [later.get(job, job), later.get(earlier, job)]
+                later[earlier] = max(newest, key=lambda one: self.jobs[one].manifest.created)
+        return list(dict.fromkeys(later.get(job, job) for job in jobs))
+
+    def is_several(self, word: str) -> bool:
+        """Whether the word is a sweep or a pattern, even one that has only a single job."""
+        return bool(set(word) & set("*?[") or self.sweep(word) or self._named(word, False)[1:])
+
+    def names_jobs(self, word: str) -> bool:
+        return word in self.jobs or bool(self.sweep(word) or self._named(word, False))
+
+    def labels(self, jobs: Sequence[str]) -> dict[str, str]:
+        """Tell these jobs apart: by their names, or else by their ids."""
+        names = {job: self.jobs[job].manifest.name if job in self.jobs else None for job in jobs}
+        times = Counter(names.values())
+        return {job: name if name and times[name] == 1 else job for job, name in names.items()}
 
     def select(self, wanted: Sequence[str], *, with_earlier: bool = False) -> list[str]:
         """Return the jobs that these ids, sweeps and name patterns select, in the order given.
@@ -230,27 +254,33 @@ class Catalogue:
         return InputError(f"there is no job {wanted}", "; ".join([hint, *self.warnings()]))
 
 
-async def read_catalogue(options: Mapping[str, object], *wanted: str) -> Catalogue:
+async def read_catalogue(
+    options: Mapping[str, object], *wanted: str, hurry: bool = False
+) -> Catalogue:
     """Read the records, and ask the nodes if hosts are named.
 
-    The hosts in $SSHLAUNCH_HOSTFILE are also asked, unless the records have the wanted jobs.
+    The hosts in $SSHLAUNCH_HOSTFILE are also asked, unless the records have the wanted jobs. With
+    `hurry`, a host that is far slower than the others is not waited for.
     """
     catalogue = await in_thread(Catalogue.of_this_machine)
     named = "hostfile" in options or "hosts" in options
     unknown = not wanted or not all(map(catalogue.knows, wanted))
     if named or (os.environ.get("SSHLAUNCH_HOSTFILE") and unknown):
-        await catalogue.ask_nodes(build_hosts(options), build_ssh(options))
+        hurry = hurry and "connect_timeout" not in options
+        await catalogue.ask_nodes(build_hosts(options), build_ssh(options), hurry=hurry)
     elif options.keys() - {"include", "exclude"}:
         catalogue.ssh = build_ssh(options)
     return catalogue
 
 
+def has_record(word: str) -> bool:
+    return word.isalnum() and Record(word).folder.is_dir()
+
+
 async def find_job(wanted: str | None, options: Mapping[str, object]) -> Handle:
     """Open the wanted job, or the latest job if `wanted` is None."""
-    record = Record(wanted or "")
-    has_record = record.id.isalnum() and await in_thread(record.folder.is_dir)
-    if has_record and not options:  # do not read thousands of other records
-        catalogue = await in_thread(lambda: Catalogue.of_this_machine([record]))
+    if wanted and not options and has_record(wanted):  # do not read thousands of other records
+        catalogue = await in_thread(lambda: Catalogue.of_this_machine([Record(wanted)]))
     else:
         catalogue = await read_catalogue(options, *([] if wanted is None else [wanted]))
     handle = await catalogue.open(catalogue.latest() if wanted is None else wanted)

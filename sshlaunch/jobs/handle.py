@@ -34,7 +34,7 @@ from sshlaunch.wire.errors import LaunchError, OtherVersion, Unreachable
 
 POLL_SECONDS = 0.05
 PING_SECONDS = 1.0
-PICK_UP_SECONDS = 5.0
+PICK_UP_SECONDS, HURRIED_SECONDS = 5.0, 0.2
 QUICK_LOOK_SECONDS = 4.0
 
 
@@ -60,12 +60,13 @@ class Handle(StoredJob):
         """Return a new handle in a forked child, which has none of its parent's coordinators."""
         return self if self._pid == os.getpid() else Handle(*self._arguments)
 
-    async def describe(self) -> Stored:
+    async def describe(self, *, hurry: bool = False) -> Stored:
         """Return the job's state. The record may be stale if the coordinator is dead or frozen."""
         if await control.is_answering(self.record):
             return await self.load()
         with contextlib.suppress(asyncio.TimeoutError):
-            if outcome := await asyncio.wait_for(self._look_again(), PICK_UP_SECONDS):
+            patience = HURRIED_SECONDS if hurry else PICK_UP_SECONDS
+            if outcome := await asyncio.wait_for(self._look_again(), patience):
                 stored = await self.load()
                 return stored if stored.outcome else Stored(stored.manifest, outcome.state, outcome)
         stored, stand_by = await self.load(), self._stand_by.coordinator

@@ -102,7 +102,7 @@ def _create(record: Record, stored: Stored, spec: JobSpec) -> tuple[int | None, 
         lock = record.try_lock()
         record.save(stored)
         if spec.on_end:
-            pending.add("on-end", [record.id])
+            pending.Queue().add("on-end", [record.id])
     except OSError as error:
         return lock, error
     return lock, None

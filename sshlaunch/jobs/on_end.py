@@ -11,11 +11,10 @@ import threading
 from typing import IO
 
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.jobs import pending
+from sshlaunch.jobs.pending import Queue
 from sshlaunch.jobs.record import Record
 from sshlaunch.notice import Notice
 from sshlaunch.output.terminal import for_terminal
-from sshlaunch.paths import queue_path
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.ssh.caller import caller
 from sshlaunch.tasks import in_thread, settle
@@ -32,7 +31,9 @@ async def run_on_end(
 ) -> list[Notice]:
     """Run the command and return notices. A job that `is_unrecorded` has no entry."""
     text, folder = manifest.spec.get("on_end"), manifest.spec["origin"]["folder"]
-    entry = os.path.join(queue_path("on-end"), record.id)
+    queue = Queue((manifest.spec.get("queued") or {}).get("machine"))
+    queue = queue if queue.is_here else Queue()
+    entry = os.path.join(queue.path("on-end"), record.id)
     has_entry = bool(text) and await in_thread(lambda: os.path.exists(entry))
     if not text or not (has_entry or is_unrecorded):
         return []
@@ -62,7 +63,7 @@ async def run_on_end(
                 )
                 said = os.pread(log.fileno(), MOST_SHOWN, 0).decode(errors="replace").rstrip()
         except OSError as error:
-            pending.remove("on-end", record.id)
+            queue.remove("on-end", record.id)
             return [
                 Notice("warning", f"--on-end could not run: {error.filename}: {error.strerror}")
             ]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from sshlaunch.jobs.catalogue import Catalogue
 from sshlaunch.plan.jobfolder import wanted_name
 from sshlaunch.plan.manifest import Manifest
+from sshlaunch.spec.again import restore
 from sshlaunch.spec.model import Continued, Host, JobSpec
 from sshlaunch.wire.errors import InputError
 
@@ -25,15 +26,18 @@ def find_placed(wanted: str, *, may_be_queued: bool = False) -> JobSpec:
             "see `sshlaunch ps --all`; a job launched elsewhere is known here after"
             " `sshlaunch logs JOB -H HOSTFILE`",
         )
-    manifest = catalogue.manifest(wanted)
+    return place_of(catalogue, catalogue.manifest(wanted), may_be_queued=may_be_queued)
+
+
+def place_of(catalogue: Catalogue, manifest: Manifest, *, may_be_queued: bool = False) -> JobSpec:
+    spec = restore(manifest.spec, manifest.variables).spec
     if may_be_queued and catalogue.is_unstarted(manifest.id):
-        spec = manifest.read_spec()
         hosts = tuple(replace(host, workdir=".") for host in spec.hosts)
         continues = replace(continued(manifest), logins=(), writers=(), hosts=())
         return replace(
             spec, hosts=hosts, in_job=manifest.id, awaits_place=True, continues=continues
         )
-    return as_placed(manifest)
+    return as_placed(manifest, spec)
 
 
 def as_placed(manifest: Manifest, spec: JobSpec | None = None) -> JobSpec:

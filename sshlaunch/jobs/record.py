@@ -12,11 +12,15 @@ import glob
 import json
 import os
 import re
+import shutil
+import signal
 import socket
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from sshlaunch.diagnose.model import Outcome
+from sshlaunch.diagnose.verdict import stopped_by_user
 from sshlaunch.files.disk import (
     lock_or_close,
     make_private,
@@ -26,7 +30,7 @@ from sshlaunch.files.disk import (
 )
 from sshlaunch.output.entries import Chunk
 from sshlaunch.output.journal import JournalReader
-from sshlaunch.paths import control_socket, record_path, state_path
+from sshlaunch.paths import control_socket, queue_path, record_path, removed_path, state_path
 from sshlaunch.plan.jobfolder import Standing
 from sshlaunch.plan.manifest import Manifest, NewerFormat
 from sshlaunch.wire import errors
@@ -51,7 +55,7 @@ def cannot_store(error: OSError) -> Refused:
     why = "its file system has no locks" if error.errno == errno.ENOLCK else error.strerror
     room = "make room there, or " if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
     hint = f"{room}set XDG_STATE_HOME to a folder on a local disk"
-    return Refused(f"cannot keep job records in {state_path()}: {why}", hint)
+    return Refused(f"cannot keep job records in {state_path()}: {why}", hint, about="records")
 
 
 @dataclass
@@ -165,8 +169,34 @@ class Record:
         return None
 
     def load(self) -> Stored:
+        """A queued job that has lost its entry in the queue was stopped while the disk was full."""
+        stored = self._read()
+        queued = stored.manifest.spec["queued"] if stored.state == "queued" else None
+        if queued and not os.path.exists(queue_path(queued["machine"], "jobs", self.id)):
+            stored = self._read()  # it may have ended just now
+            if stored.state == "queued":
+                outcome = stopped_by_user(128 + signal.SIGTERM)
+                return Stored(stored.manifest, outcome.state, outcome, stored.manifest.created)
+        return stored
+
+    def remove(self, *, keeps_result: bool = False) -> None:
+        """With `keeps_result`, a command that already knows the job can still load it for a day."""
+        with contextlib.suppress(OSError):
+            for old in Path(removed_path()).iterdir():
+                if old.stat().st_ctime < time.time() - 86400:
+                    old.unlink()
+        if keeps_result:
+            with contextlib.suppress(OSError):
+                write_json(removed_path(self.id), {**read_json(self._file), "variables": None})
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
+
+    def _read(self) -> Stored:
         try:
-            data = read_json(self._file)
+            try:
+                data = read_json(self._file)
+            except FileNotFoundError:
+                data = read_json(removed_path(self.id))
             manifest = Manifest.from_json(data)
             outcome = Outcome.from_json(data["result"]) if data["result"] else None
             size, reason = data.get("journal_size", 0), data.get("reason")
@@ -190,6 +220,7 @@ class Record:
         has_failed = stored.outcome and stored.outcome.state not in ("succeeded", "stopped")
         data = {
             **stored.manifest.to_json(),
+            "variables": stored.manifest.variables,
             "failed_unwatched": bool(has_failed and stored.manifest.spec.get("detach")),
             "state": stored.state,
             "ended": stored.ended,

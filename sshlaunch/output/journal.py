@@ -94,7 +94,8 @@ class JournalReader:
         end = 0
         try:
             with self.path.open("rb", buffering=BLOCK) as file:
-                end = os.fstat(file.fileno()).st_size if until is None else until
+                size = os.fstat(file.fileno()).st_size
+                end, self.position = size if until is None else until, self._place_in(size)
                 yield from self._entries(file, end)
         except FileNotFoundError:
             pass
@@ -111,6 +112,10 @@ class JournalReader:
         earlier, self._shortfall = self._shortfall, read_shortfall(self.path)
         if self._shortfall and not earlier:
             yield {**gap(None, _SHORTFALLS[self._shortfall]), "may_close": True}
+
+    def _place_in(self, size: int) -> int:
+        """A job that is queued again gets a new journal."""
+        return 0 if size < self.position and self.final_size is None else self.position
 
     def skip_to(self, position: int) -> None:
         """Go to the first entry that begins at `position` or later."""

@@ -28,6 +28,7 @@ class View:
     wanted: Callable[[Chunk], bool] = lambda chunk: True
     timestamps: bool = False
     quiet: bool = False
+    job: str = ""  # for the prefix, if several jobs share the screen
     notices: bool = True
     interactive: bool = False  # somebody can answer a debugger
     must_be_whole: bool = False  # a gap fails the command
@@ -168,7 +169,8 @@ class Printer:
         return self.stdout if stream == STDOUT else self.stderr
 
     def _prefix(self, chunk: Chunk) -> bytes:
-        prefix = self._outlet(chunk.stream).prefix(self._lines.host(chunk.node), chunk.label)
+        host = "/".join(filter(None, [self._view.job, self._lines.host(chunk.node)]))
+        prefix = self._outlet(chunk.stream).prefix(host, chunk.label)
         return for_terminal(
             f"{timestamp(chunk.time)} {prefix}" if self._view.timestamps else prefix
         )

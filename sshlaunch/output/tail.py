@@ -6,11 +6,13 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from pathlib import Path
 
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.journal import JournalReader
 from sshlaunch.output.lines import Multiplexer
 from sshlaunch.plan.model import Plan
+from sshlaunch.wire.frames import STDOUT
 
 FIRST_WINDOW = 1 << 20
 
@@ -49,6 +51,24 @@ def read_tail(
             break
         window *= 4
     yield from _last_lines(chain(first, reader.read()), wanted, count, more_follows)
+
+
+def last_line(journal: Path) -> str:
+    """Return rank 0's last line on stdout, where a result is likeliest. Else any last line."""
+    choices: list[Callable[[Chunk], bool]] = [
+        lambda chunk: chunk.stream == STDOUT and chunk.node == 0 and chunk.rank <= 0,
+        lambda chunk: chunk.stream == STDOUT,
+        lambda chunk: True,
+    ]
+    reader = JournalReader(journal)
+    with contextlib.suppress(OSError):
+        reader.skip_to(max(0, journal.stat().st_size - FIRST_WINDOW))
+    chunks = [one for one in reader.read() if isinstance(one, Chunk)]
+    for wanted in choices:
+        for one in reversed(list(_last_lines(chunks, wanted, 5, more_follows=False))):
+            if isinstance(one, Chunk) and (line := one.data.strip().rpartition(b"\r")[2]):
+                return line.decode(errors="replace")
+    return ""
 
 
 def _last_lines(

@@ -6,12 +6,13 @@ import json
 import time
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sshlaunch.plan.model import Plan
 from sshlaunch.spec.codec import spec_from_json, spec_to_json
-from sshlaunch.spec.model import JobSpec
+from sshlaunch.spec.kept import SHELL_KINDS, Kept, keep, keep_more
+from sshlaunch.spec.model import Environment, JobSpec
 from sshlaunch.wire.errors import InputError
 
 FORMAT = 1
@@ -29,10 +30,34 @@ class Manifest:
     started: float | None = None
     plan: Plan | None = None
     ticket: int | None = None  # its place in the queue, which a restart keeps
+    variables: Kept | None = field(default=None, repr=False)  # only in the launcher's record
 
     @classmethod
     def new(cls, job_id: str, spec: JobSpec) -> Manifest:
-        return cls(job_id, time.time(), spec_to_json(spec, values=False))
+        return cls(job_id, time.time(), spec_to_json(spec, values=False), variables=keep(spec))
+
+    def note_supplied(self, supplied: Environment) -> None:
+        """Note values that have been given anew, as the job's own from now on."""
+        names, given = self.spec["environment"], supplied.explicit
+        changed = {
+            "explicit": list(dict.fromkeys([*names["explicit"], *given])),
+            **{kind: [one for one in names[kind] if one not in given] for kind in SHELL_KINDS},
+            "files": list(dict.fromkeys([*names["files"], *supplied.files])),
+            "written": [
+                *(one for one in names.get("written", ()) if one not in given),
+                *supplied.written,
+            ],
+        }
+        self.spec = {**self.spec, "environment": {**names, **changed}}
+        self.variables = self.variables and keep_more(self.variables, given, supplied.written)
+
+    def note_variables(self, spec: JobSpec) -> None:
+        """Add those that the job has got because a script on the nodes mentions them."""
+        names = self.spec["environment"]
+        if spec.environment.forwarded.keys() - set(names["forwarded"]):
+            forwarded = list(spec.environment.forwarded)
+            self.spec = {**self.spec, "environment": {**names, "forwarded": forwarded}}
+            self.variables = keep(spec)
 
     @property
     def name(self) -> str | None:
@@ -41,6 +66,11 @@ class Manifest:
     @property
     def batch(self) -> str:
         """The id of the job's sweep, or else the job's own id."""
+        return str((self.spec.get("queued") or {}).get("group") or self.submission)
+
+    @property
+    def submission(self) -> str:
+        """The id that the queue has for those jobs of the sweep that have the same options."""
         return str((self.spec.get("queued") or {}).get("batch", self.id))
 
     @property
@@ -63,7 +93,8 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         plan, history = self.plan and self.plan.to_json(), self.plan and self.plan.history.to_json()
-        return {"format": FORMAT, **vars(self), "plan": plan, "history": history}
+        public = {name: value for name, value in vars(self).items() if name != "variables"}
+        return {"format": FORMAT, **public, "plan": plan, "history": history}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Manifest:
@@ -75,9 +106,8 @@ class Manifest:
             )
         plan = Plan.from_json(data["plan"], data.get("history", {})) if data["plan"] else None
         spec_from_json(data["spec"])  # fail on damage here, not in the middle of a command
-        return cls(
-            data["id"], data["created"], data["spec"], data["started"], plan, data.get("ticket")
-        )
+        optional = data.get("ticket"), data.get("variables")
+        return cls(data["id"], data["created"], data["spec"], data["started"], plan, *optional)
 
     def pack(self) -> bytes:
         return zlib.compress(json.dumps(self.to_json()).encode())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from sshlaunch.coordinator.prepare.folder import (
 from sshlaunch.files.disk import read_json, write_json
 from sshlaunch.hosts.node import try_on_all
 from sshlaunch.hosts.session import HostSession, sessions_to
-from sshlaunch.jobs import pending
+from sshlaunch.jobs.pending import Queue
 from sshlaunch.paths import queue_name, queue_path
 from sshlaunch.plan import jobfolder
 from sshlaunch.plan.ranks import host_of_login, keep_ranks
@@ -95,10 +94,12 @@ def _settle(
 
 
 async def hold_folders(
-    spec: JobSpec, batch: str, jobs: Mapping[str, Continued], names: Mapping[str, str]
+    spec: JobSpec, jobs: Mapping[str, Continued], names: Mapping[str, str]
 ) -> None:
     """Keep other code out of the jobs' folders, until they have started there."""
-    holds: dict[str, Hold] = {}
+    assert spec.queued
+    batch, holds = spec.queued.batch, dict[str, Hold]()
+    path = queue_path(spec.queued.machine, "holds", batch)
     for job, earlier in jobs.items():
         if earlier.folder:
             hold: Hold = {
@@ -107,23 +108,23 @@ async def hold_folders(
                 "name": names[job],
                 "continues": earlier.job,
                 "queue": queue_name(),
-                "time": spec.queued.time if spec.queued else time.time(),
+                "time": spec.queued.time,
             }
             holds.setdefault(earlier.folder, hold)["jobs"].append(job)
     if holds:
         note = {"spec": spec_to_json(spec, values=False), "holds": holds}
         with contextlib.suppress(OSError):  # this machine's next launch there ends the holds too
-            await in_thread(lambda: write_json(f"{queue_path('holds')}/{batch}", note))
+            await in_thread(lambda: write_json(path, note))
         await _set_holds(spec, holds)
 
 
-async def release_folders(batch: str) -> None:
+async def release_folders(queue: Queue, batch: str) -> None:
     """End the holds of a `submit` whose jobs have all ended."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        note = await in_thread(lambda: read_json(f"{queue_path('holds')}/{batch}"))
+        note = await in_thread(lambda: read_json(f"{queue.path('holds')}/{batch}"))
         ended = {name: {**hold, "jobs": []} for name, hold in note["holds"].items()}
         await _set_holds(spec_from_json(note["spec"]), ended, may_prompt=False)  # type: ignore[arg-type]
-    await in_thread(lambda: pending.remove("holds", batch))
+    await in_thread(lambda: queue.remove("holds", batch))
 
 
 async def _set_holds(spec: JobSpec, holds: Mapping[str, Hold], *, may_prompt: bool = True) -> None:

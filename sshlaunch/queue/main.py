@@ -1,38 +1,62 @@
-"""The queue's daemon, and the requests with which commands reach it."""
+"""A queue's daemon, and the requests with which commands reach it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib
 import os
+import pkgutil
 import socket
 
-from sshlaunch.jobs import pending, queue_link
+from sshlaunch.hosts.bootstrap import load_bundles
+from sshlaunch.jobs import queue_link
+from sshlaunch.jobs.pending import Queue
 from sshlaunch.jobs.record import unlock
-from sshlaunch.paths import code_stamp
+from sshlaunch.paths import PACKAGE, code_stamp
 from sshlaunch.queue.manager import Manager
 from sshlaunch.service import Server, forget_the_first_command
 from sshlaunch.tasks import TaskOwner, in_thread
 from sshlaunch.wire.channel import LocalChannel
-from sshlaunch.wire.control import Describe, Description, Resign, Resigned, Scan
+from sshlaunch.wire.control import Describe, Description, NoteStops, Scan
 from sshlaunch.wire.link import Done
 
 TICK_SECONDS = 1.0
+BRIEF_SECONDS = 0.5  # how long a command that has no new jobs waits for the hosts
+_PACKAGES = "wire files spec plan ssh output diagnose hosts coordinator jobs warm/client"
 
 
-def main(first_link: socket.socket) -> None:
+def main(first_link: socket.socket, name: str) -> None:
     forget_the_first_command("sshlaunch-queue")
-    code_stamp()  # cache the stamp now, so that it matches the code that we have loaded
-    asyncio.run(_serve(first_link))
+    _load_all_code()
+    asyncio.run(_serve(first_link, Queue(name)))
 
 
-async def _serve(first_link: socket.socket) -> None:
-    manager = Manager(TaskOwner(logs=True))
+def _load_all_code() -> None:
+    """This installation may be upgraded or removed while jobs still wait."""
+    code_stamp()
+    load_bundles()
+    for package in _PACKAGES.split():
+        prefix = f"sshlaunch.{package.replace('/', '.')}."
+        for module in pkgutil.walk_packages([f"{PACKAGE}/{package}"], prefix):
+            importlib.import_module(module.name)
+
+
+async def _serve(first_link: socket.socket, queue: Queue) -> None:
+    manager = Manager(queue, TaskOwner(logs=True))
 
     async def scan(request: Scan) -> Done:
         manager.note_caller(request.env)
         await manager.scan(request.orders, request.env)
-        await manager.until_settled()
+        with contextlib.suppress(asyncio.TimeoutError):
+            patience = None if request.awaits_places else BRIEF_SECONDS
+            await asyncio.wait_for(manager.until_settled(), patience)
+        return {}
+
+    async def note_stops(_: NoteStops) -> Done:
+        await manager.scan({}, None, takes_new=False)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(manager.until_settled(), 4 * BRIEF_SECONDS)
         return {}
 
     def describe(request: Describe) -> Description:
@@ -40,34 +64,27 @@ async def _serve(first_link: socket.socket) -> None:
         return manager.describe()
 
     def welcome(link: LocalChannel) -> None:
-        def resign(_: Resign) -> Resigned:
-            turns.cancel()
-            link.on_close = lambda: os._exit(0)
-            return {"orders": manager.orders()}
-
         link.dispatcher.add(
             Scan.served_by(server.in_task(scan)),
+            NoteStops.served_by(server.in_task(note_stops)),
             Describe.answered_by(describe),
-            Resign.answered_by(resign),
         )
 
-    server, turns = (
-        Server(queue_link.socket_path, welcome),
-        asyncio.create_task(manager.give_turns()),
-    )
+    server, turns = Server(queue.socket, welcome), asyncio.create_task(manager.give_turns())
     async with server.serving():
         server.adopt(first_link)
-        while turns.cancelled() or not turns.done():
+        while not turns.done():
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(manager.has_emptied.wait(), TICK_SECONDS)
             manager.has_emptied.clear()
-            if (turn := await in_thread(lambda: pending.take_lock("turn", wait=False))) is None:
+            if (turn := await in_thread(lambda: queue.take_lock("turn", wait=False))) is None:
                 continue
-            await in_thread(queue_link.discard_unsaved)
+            await in_thread(lambda: queue_link.discard_unsaved(queue))
             await manager.scan({}, None)
             if manager.is_empty:
                 await manager.leave_hosts()
-                pending.clear("varying")
+                queue.clear("varying")
+                queue.release_name()
                 server.stop_listening()
                 os._exit(0)
             unlock(turn)

@@ -5,28 +5,27 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import shutil
 import time
 from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sshlaunch.coordinator.lifecycle.decide import STOPPED
-from sshlaunch.coordinator.prepare.snapshot import snapshot_folder
 from sshlaunch.diagnose.model import Outcome
-from sshlaunch.jobs import pending
+from sshlaunch.files.disk import remove_tree
 from sshlaunch.jobs.catalogue import Catalogue
+from sshlaunch.jobs.pending import Queue
 from sshlaunch.jobs.placed import find_placed
 from sshlaunch.jobs.record import Record
 from sshlaunch.jobs.submission import end_unstarted
 from sshlaunch.notice import Notice, count
 from sshlaunch.paths import code_stamp
+from sshlaunch.plan.manifest import Manifest
 from sshlaunch.queue.attend import Returned, Turn, attend
 from sshlaunch.queue.holds import release_folders
 from sshlaunch.queue.hosts import Hosts
 from sshlaunch.queue.schedule import Start, schedule
-from sshlaunch.queue.submissions import Submission, varying_names
-from sshlaunch.spec.injob import on_hosts_of
+from sshlaunch.queue.submissions import Submission
 from sshlaunch.spec.model import Continued
 from sshlaunch.ssh import caller
 from sshlaunch.tasks import TaskOwner, in_thread
@@ -40,7 +39,8 @@ SETTLE_SECONDS = 12.0
 
 
 class Manager:
-    def __init__(self, tasks: TaskOwner) -> None:
+    def __init__(self, queue: Queue, tasks: TaskOwner) -> None:
+        self._queue = queue
         self.has_emptied = asyncio.Event()
         self._tasks = tasks
         self._changed = asyncio.Event()
@@ -66,36 +66,34 @@ class Manager:
             self._latest_env = env
         self._hosts.retry_logins()
         for submission in self._submissions.values():
-            submission.retry_login()
+            submission.note_caller(env)
+        self._changed.set()
 
     def describe(self) -> Description:
-        reasons = {}
+        reasons: dict[str, str] = {}
         for one in self._submissions.values():
-            reason = one.hold() or one.batch.reason
+            reason = one.obstacle() or one.batch.reason
             for number, job in enumerate(one.batch.waiting):
                 reasons[job] = f"behind {count(number, 'job')} of its sweep" if number else reason
-        lacking = {key: one.lacking for key, one in self._submissions.items() if one.lacking}
-        refusals = {key: one.refusal for key, one in self._submissions.items() if one.refusal}
-        return {"stamp": code_stamp(), "reasons": reasons, "lacking": lacking, "refusals": refusals}
-
-    def orders(self) -> dict[str, Orders]:
-        return {key: one.orders() for key, one in self._submissions.items()}
+        troubles = [trouble for one in self._submissions.values() for trouble in one.troubles()]
+        return {"stamp": code_stamp(), "reasons": reasons, "troubles": troubles}
 
     async def leave_hosts(self) -> None:
         await self._hosts.close()
 
     # What is pending.
 
-    async def scan(self, orders: Mapping[str, Orders], env: Mapping[str, str] | None) -> None:
+    async def scan(
+        self, orders: Mapping[str, Orders], env: Mapping[str, str] | None, *, takes_new: bool = True
+    ) -> None:
+        """To take in new jobs, the caller must have the `turn` lock."""
         async with self._scanning:
-            known = set(self._jobs)
-            listed, found = await in_thread(lambda: _read_pending(known))
+            known = set(self._jobs) if takes_new else None
+            listed, found = await in_thread(lambda: _read_pending(self._queue, known))
             new = self._take_in(found, env or self._latest_env)
             for key, given in orders.items():
                 if key in self._submissions:
                     self._submissions[key].take_orders(given)
-            if orders and (names := varying_names(self._submissions.values())):
-                await in_thread(lambda: pending.add("varying", names))
             for one in new:
                 if one.spec.after and one.batch.waiting:
                     one.after = one.spec.after[0]
@@ -107,8 +105,9 @@ class Manager:
             if new:
                 self._hosts.serve(self._submissions.values())
                 self._settle(self._tasks.start(self._admit(new)))
-            await self._remove_unused_code()
-            await self._release_folders()
+            if takes_new:
+                await self._remove_unused_code()
+                await self._release_folders()
         self._changed.set()
 
     async def until_settled(self) -> None:
@@ -124,8 +123,8 @@ class Manager:
         new = []
         for job in found:
             one = self._submissions.get(job.batch)
-            if one is None and job.spec:
-                one = self._submissions[job.batch] = Submission(job.batch, job.spec, env)
+            if one is None and job.first:
+                one = self._submissions[job.batch] = Submission(job.first, env)
                 new.append(one)
             self._jobs[job.id] = one
             if one is None or job.has_ended:
@@ -133,7 +132,7 @@ class Manager:
             elif job.hosts is None:
                 one.add(job.id, job.name, job.continues)
             else:
-                hosts = [n for n, host in enumerate(one.spec.hosts) if host.host in job.hosts]
+                hosts = one.positions_of(job.hosts)
                 start = one.batch.started[job.id] = Start(job.id, job.name, 0, hosts, [])
                 self._start(self._run(one, start, None), one)
         return new
@@ -148,17 +147,19 @@ class Manager:
         used = set(self._submissions)
 
         def remove() -> None:
-            for batch in set(pending.listed("code")) - used:
-                shutil.rmtree(snapshot_folder(batch), ignore_errors=True)
+            for kind in ("code", "versions"):
+                for batch in set(self._queue.listed(kind)) - used:
+                    if batch.isalnum():  # and not a file that is being written
+                        remove_tree(f"{self._queue.path(kind)}/{batch}")
 
         await in_thread(remove)
 
     async def _release_folders(self) -> None:
-        held = set(await in_thread(lambda: pending.listed("holds")))
+        held = set(await in_thread(lambda: self._queue.listed("holds")))
         self._releasing &= held
         for batch in held - self._releasing - self._submissions.keys():
             self._releasing.add(batch)
-            self._start(release_folders(batch), None)
+            self._start(release_folders(self._queue, batch), None)
 
     # Turns.
 
@@ -191,7 +192,9 @@ class Manager:
             start.is_unsure, start.claims = True, []
         self._launching[start.job] = time.monotonic()
 
-        async def drop_claims() -> None:
+        async def drop_claims(hosts: list[str]) -> None:
+            start.hosts = one.positions_of(hosts) if one.spec.nnodes else start.hosts
+            one.note_start()
             self._launching.pop(start.job, None)
             self._changed.set()
             await self._hosts.look_again({login for login, _ in start.claims})  # to see its leases
@@ -202,16 +205,18 @@ class Manager:
             one.spec_for(start),
             start.ticket,
             lambda error: one.may_return(start, error),
-            lambda: self._tasks.start(drop_claims()),
+            lambda hosts: self._tasks.start(drop_claims(hosts)),
         )
         self._start(self._run(one, start, turn), one)
 
     async def _run(self, one: Submission, start: Start, turn: Turn | None) -> None:
         try:
-            result = await attend(Record(start.job), turn)
+            result = await attend(self._queue, Record(start.job), turn)
             if isinstance(result, Returned):
                 await self._hosts.look_again(set(one.batch.logins))
                 one.take_back(start, result.error)
+            elif result.state == "failed":
+                one.batch.note_own_fault(start.job)
         except Exception:  # the next scan finds the job again, so pause to avoid a busy loop
             await asyncio.sleep(10 * TICK_SECONDS)
             del self._jobs[start.job]
@@ -231,12 +236,13 @@ class Manager:
         async with (
             self._endings if await in_thread(record.has_result) else contextlib.nullcontext()
         ):
-            await attend(record)
+            await attend(self._queue, record)
         await self._forget(job)
 
     async def _forget(self, job: str) -> None:
         async with self._scanning:
-            await in_thread(lambda: [pending.remove(kind, job) for kind in ("jobs", "on-end")])
+            await in_thread(lambda: self._queue.remove("jobs", job))
+            await in_thread(lambda: self._queue.remove("on-end", job))
             one = self._jobs.pop(job, None)
             if one and not (one.batch.waiting or one.batch.started):
                 self._submissions.pop(one.id, None)
@@ -252,12 +258,12 @@ class Manager:
                 for job in await in_thread(lambda: _jobs_of(one.after or "")):
                     if job in self._jobs:
                         await self._ends[job].wait()
-                    outcome = await attend(Record(job))
+                    outcome = await attend(self._queue, Record(job))
                     if not isinstance(outcome, Outcome) or outcome.state != "succeeded":
                         raise InputError(f"job {job} did not succeed")
             if one.spec.awaits_place:
                 placed = await in_thread(lambda: find_placed(one.spec.in_job or ""))
-                one.set_spec(on_hosts_of(one.spec, placed))
+                one.note_place(placed)
         except InputError as error:
             text = f"{error.message}, so this job was not started (--after)"
             never = Outcome("stopped", STOPPED, [Notice("error", text)])
@@ -293,16 +299,16 @@ class _Found(NamedTuple):
     id: str
     batch: str = ""
     name: str = ""
-    spec: dict[str, Any] | None = None  # from the batch's first job; None for a job of `run`
+    first: Manifest | None = None  # that of the batch's first job; None for a job of `run`
     hosts: set[str] | None = None  # None until the job has had its turn
     has_ended: bool = True
     continues: Continued | None = None
 
 
-def _read_pending(known: set[str]) -> tuple[set[str], list[_Found]]:
-    """The submitted jobs that have not ended, and all jobs that are new to us, oldest first."""
-    listed, specs, found = set(pending.listed("jobs")), dict[str, Any](), []
-    for job in {*listed, *pending.listed("on-end")} - known:
+def _read_pending(queue: Queue, known: set[str] | None) -> tuple[set[str], list[_Found]]:
+    """The submitted jobs that have not ended, and all jobs that are not `known`, oldest first."""
+    listed, firsts, found = set(queue.listed("jobs")), dict[str, Manifest](), []
+    for job in {*listed, *queue.listed("on-end")} - known if known is not None else ():
         record = Record(job)
         if job not in listed and record.is_attended():
             continue  # its own coordinator runs its --on-end
@@ -312,15 +318,12 @@ def _read_pending(known: set[str]) -> tuple[set[str], list[_Found]]:
             found.append(_Found(0.0, job))
             continue
         manifest, plan = stored.manifest, stored.manifest.plan
-        spec = (
-            specs.setdefault(manifest.batch, manifest.spec) if manifest.spec.get("queued") else None
-        )
+        batch = manifest.submission
+        first = firsts.setdefault(batch, manifest) if manifest.spec.get("queued") else None
         hosts = {node.host for node in plan.nodes} if plan else None
         name, has_ended = manifest.name or "", bool(stored.outcome)
         continues = manifest.read_spec().continues if manifest.spec.get("continues") else None
-        found.append(
-            _Found(manifest.created, job, manifest.batch, name, spec, hosts, has_ended, continues)
-        )
+        found.append(_Found(manifest.created, job, batch, name, first, hosts, has_ended, continues))
     return listed, sorted(found, key=lambda job: job[:2])
 
 

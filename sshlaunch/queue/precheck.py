@@ -7,6 +7,7 @@ import contextlib
 import os
 import socket
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 
 from sshlaunch.coordinator.prepare.steps import prepare
@@ -20,6 +21,7 @@ from sshlaunch.jobs.local import check_before_launch
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice, Say
 from sshlaunch.spec.model import Environment, JobSpec
+from sshlaunch.spec.ranges import fold_names
 from sshlaunch.ssh import caller
 from sshlaunch.wire.errors import LoginRefused, Refused
 
@@ -44,13 +46,14 @@ async def precheck(spec: JobSpec, say: Say) -> Environment:
     if not (spec.has_setup or spec.after):  # the setup or an earlier job may install torch
         for member in prepared.members:
             refuse_without_torch(spec, member.facts, f"{member.host.host}: ")
-    if context.dialer.has_asked_for_secret():
-        text = (
-            "logging in needed a password, a passphrase or a code. The queue logs in again for"
-            " each job and cannot ask you, so the job will not start"
+    if context.dialer.has_asked_for_secret() and (hosts := await _locked_out(spec, os.environ)):
+        raise Refused(
+            f"logging in to {hosts} needs a password, a passphrase or a code. The queue logs in"
+            " again for each job and cannot ask you, so the job would never start",
+            f"{OWN_KEY}; or keep a ControlMaster of ssh open",
         )
-        say(Notice("warning", text, f"{OWN_KEY}; or keep a ControlMaster of ssh open"))
-    elif _is_agent_forwarded() and await _needs_agent(spec):
+    without_agent = {name: value for name, value in os.environ.items() if name != "SSH_AUTH_SOCK"}
+    if _is_agent_forwarded() and await _locked_out(spec, without_agent):
         text = (
             "logging in needs your forwarded ssh-agent, which goes away when you log out. From"
             " then on no job starts, until you log in again and type a command of sshlaunch"
@@ -88,8 +91,8 @@ def _is_agent_forwarded() -> bool:
     return False
 
 
-async def _needs_agent(spec: JobSpec) -> bool:
-    env = {name: value for name, value in os.environ.items() if name != "SSH_AUTH_SOCK"}
+async def _locked_out(spec: JobSpec, env: Mapping[str, str]) -> str:
+    """Name the hosts that refuse a login with no user there, unless the job can do without them."""
     before = caller.current.set(caller.Caller(env))
     dialer = plain_dialer(spec)
     dialer.stop_prompting()
@@ -98,4 +101,6 @@ async def _needs_agent(spec: JobSpec) -> bool:
     finally:
         await dialer.close()
         caller.current.reset(before)
-    return any(isinstance(error, LoginRefused) for _, error in found.failures)
+    hosts = [host for host, error in found.failures if isinstance(error, LoginRefused)]
+    is_enough = len(spec.hosts) - len(hosts) >= (spec.nnodes or len(spec.hosts))
+    return "" if is_enough else fold_names(hosts)

@@ -6,8 +6,8 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from sshlaunch.plan.placement import Grant, Shortfall, place_job, usable_gpus
 from sshlaunch.plan.placement_words import in_one_line
 from sshlaunch.spec.model import Host, JobSpec
 
+MOST_MOVES = 3  # to other hosts, for one job. After that, the fault is likely the job's own
 MOST_PLACES = 200  # shown on one host; the last stands for all the rest
 
 
@@ -53,6 +54,51 @@ class Batch:
     hold: str | None = None  # a reason, set by the caller, why the batch gets no place in the queue
     ticket: int | None = None
     reason: str = ""  # why its first job waits
+    group: Hashable = field(
+        default_factory=object
+    )  # batches of one sweep have their limits in common
+    faults: dict[int, list[str]] = field(default_factory=dict)  # by host: the jobs that it failed
+    passed_over: set[int] = field(default_factory=set)
+
+    def unfit_for(self, job: str) -> set[int]:
+        """Return the hosts to keep the job from. One that is passed over is better than none."""
+        own = {position for position, jobs in self.faults.items() if job in jobs}
+        return own | self.passed_over if self._fits_without(job, own | self.passed_over) else own
+
+    def hosts_for(self, job: str) -> frozenset[int]:
+        return self._possible(job) - self.unfit_for(job)
+
+    def may_move(self, job: str, blamed: Collection[int]) -> bool:
+        """Whether the job can go on without these hosts, which have refused or failed it."""
+        own = {position for position, jobs in self.faults.items() if job in jobs}
+        is_new = not own.issuperset(blamed)
+        return (
+            is_new
+            and len(own) < MOST_MOVES * _nodes(self.spec)
+            and self._fits_without(job, {*own, *blamed})
+        )
+
+    def note_fault(self, job: str, blamed: Collection[int]) -> None:
+        for position in blamed:
+            self.faults.setdefault(position, []).append(job)
+            if len(self.faults[position]) > 1:
+                self.passed_over.add(position)
+
+    def note_own_fault(self, job: str) -> None:
+        """The job has failed on other hosts too, so those that failed it first may be healthy."""
+        for position, jobs in self.faults.items():
+            jobs[:] = [one for one in jobs if one != job]
+            if len(jobs) < 2:
+                self.pardon(position)
+
+    def pardon(self, position: int) -> None:
+        self.passed_over.discard(position)
+
+    def _possible(self, job: str) -> frozenset[int]:
+        return self.only_on.get(job, frozenset(range(len(self.spec.hosts))))
+
+    def _fits_without(self, job: str, hosts: set[int]) -> bool:
+        return len(self._possible(job) - hosts) >= _nodes(self.spec)
 
 
 class Round(NamedTuple):
@@ -90,17 +136,23 @@ class _Scheduler:
         started = [start for batch in batches for start in batch.started.values()]
         tickets = [0, *(one.ticket or 0 for one in batches), *(one.ticket for one in started)]
         self._ticket = max(turns.next_ticket(one.inventory for one in hosts.values()) - 1, *tickets)
-        for start in started:
-            self._show(start.claims)
+        self._running: Counter[Hashable] = Counter()  # jobs, by group
+        self._load: defaultdict[Hashable, Counter[Hashable]] = defaultdict(Counter)  # and by login
+        for batch in batches:
+            for start in batch.started.values():
+                self._count_start(batch, start)
 
     def run(self, most_starts: int) -> Round:
         for batch in self._batches:
             self._line_up(batch)
         while self._line:
             ticket, job, batch = heapq.heappop(self._line)
+            if limit := self._limit_reached(batch):  # by another batch of its group
+                batch.ticket, batch.reason = None, limit
+                continue
             claim = Holder(job, name=batch.waiting[job], ticket=ticket, waits=True)
             # A job that asks for the same as an earlier waiting job has nothing more to claim.
-            shape = batch.shape, batch.only_on.get(job)
+            shape = batch.shape, batch.hosts_for(job)
             verdict = self._waits.get(shape) or self._consider(batch, claim)
             if verdict.chosen is None:
                 claim, verdict = self._later_job_that_fits(batch, claim, verdict)
@@ -122,10 +174,11 @@ class _Scheduler:
         self, batch: Batch, claim: Holder, verdict: _Verdict
     ) -> tuple[Holder, _Verdict]:
         """A job that waits for certain hosts holds up no job of its sweep that needs others."""
-        needed = batch.only_on.get(claim.job, frozenset())
+        needed = batch.hosts_for(claim.job)
         tried = {needed}
-        for job, name in batch.waiting.items() if needed else ():
-            if (hosts := batch.only_on.get(job, frozenset())) not in tried:
+        is_special = len(needed) < len(batch.spec.hosts) - len(batch.passed_over)
+        for job, name in batch.waiting.items() if is_special else ():
+            if (hosts := batch.hosts_for(job)) not in tried:
                 tried.add(hosts)
                 other = replace(claim, job=job, name=name)
                 found = self._consider(batch, other)
@@ -146,9 +199,9 @@ class _Scheduler:
         if any(start.is_unsure for start in batch.started.values()):
             return "an earlier job of the sweep is starting, or waits for GPUs"
         limit = batch.spec.max_running
-        if limit and len(batch.started) >= limit:
+        if limit and self._running[batch.group] >= limit:
             return f"held by --max-running {limit}"
-        if batch.started and not limit and len(self._open_hosts(batch)) < _nodes(batch.spec):
+        if self._running[batch.group] and len(self._open_hosts(batch)) < _nodes(batch.spec):
             return "waits for a free host; --max-running N runs more at once"
         return None
 
@@ -158,7 +211,8 @@ class _Scheduler:
         If nothing else sets a limit, the batch runs one job on each host or shared GPU.
         """
         spec = batch.spec
-        load = Counter(position for one in batch.started.values() for position in one.hosts)
+        load, places = self._load[batch.group], Counter(batch.logins)  # a host may be listed twice
+        load = Counter({n: load[login] // places[login] for n, login in enumerate(batch.logins)})
         positions = sorted(range(len(spec.hosts)), key=lambda position: load[position])
 
         def has_room(position: int) -> bool:
@@ -174,10 +228,11 @@ class _Scheduler:
 
     def _consider(self, batch: Batch, claim: Holder) -> _Verdict:
         spec, wanted = batch.spec, _nodes(batch.spec)
-        allowed = batch.only_on.get(claim.job, range(len(spec.hosts)))
+        allowed, needs_outputs = batch.hosts_for(claim.job), claim.job in batch.only_on
         open_hosts = [one for one in self._open_hosts(batch) if one in allowed]
         if len(open_hosts) < wanted:
-            return _Verdict([], [], None, "waits for the hosts that have its outputs")
+            which = "the hosts that have its outputs" if needs_outputs else "a host that works"
+            return _Verdict([], [], None, f"waits for {which}")
         states = {one: self._hosts[batch.logins[one]] for one in open_hosts}
         problems = {
             position: state.problem or ""
@@ -205,7 +260,7 @@ class _Scheduler:
         if len(chosen) >= wanted:
             return _Verdict(logins, claims, chosen, "it is about to start")
         found = [(spec.hosts[position].host, one) for position, one in sorted(short.items())]
-        held = "; it needs the outputs there" if len(allowed) < len(spec.hosts) else ""
+        held = "; it needs the outputs there" * (needs_outputs and len(allowed) < len(spec.hosts))
         return _Verdict(logins, claims, None, in_one_line(found) + held)
 
     def _behind_others(self, view: Inventory, claim: Holder) -> Inventory:
@@ -217,11 +272,16 @@ class _Scheduler:
     def _start(self, batch: Batch, claim: Holder, verdict: _Verdict) -> None:
         chosen, claims = verdict.chosen or [], verdict.claims
         start = Start(claim.job, claim.name, claim.ticket, chosen, claims, verdict.is_unsure)
-        self._show(claims)
+        self._count_start(batch, start)
         self._round.starts.append((batch, start))
         del batch.waiting[claim.job]
         batch.started[claim.job], batch.ticket = start, None
         self._line_up(batch)
+
+    def _count_start(self, batch: Batch, start: Start) -> None:
+        self._show(start.claims)
+        self._running[batch.group] += 1
+        self._load[batch.group].update(batch.logins[position] for position in start.hosts)
 
     def _show(self, claims: list[tuple[Hashable, Holder]]) -> None:
         for login, claim in claims:

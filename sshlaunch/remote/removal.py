@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import shutil
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -41,6 +41,8 @@ class Removal:
         self.status = 0
         self._catalogue = catalogue
         self._with_outputs = with_outputs
+        # The job whose --on-end we are. Its coordinator still waits for us.
+        self._own = os.environ.get("SSHLAUNCH_JOB_ID") if "SSHLAUNCH_STATE" in os.environ else None
         self._doomed: dict[str, Manifest] = {}
         self._outputs: dict[tuple[str, str], str] = {}  # (host, folder) -> why the outputs stay
 
@@ -60,8 +62,7 @@ class Removal:
             self.status = Unreachable.exit_code
         damaged = [job for job in job_ids if job not in jobs and job not in objections]
         for job in (*self._doomed, *damaged):
-            if (folder := Record(job).folder).exists():
-                await in_thread(lambda: shutil.rmtree(folder))
+            await in_thread(lambda: Record(job).remove(keeps_result=job == self._own))  # noqa: B023
         self._tell_of_outputs()
         self.notices.append(
             Notice("info", f"forgot {count(len(self._doomed) + len(damaged), 'job')}")
@@ -71,10 +72,10 @@ class Removal:
         jobs, objections = self._catalogue.jobs, {}
         queued = (one.manifest.spec for one in jobs.values() if one.state == "queued")
         needed = {job for spec in queued for job in (*spec["after"], spec["in_job"])}
-        unfinished = set(pending.listed("on-end"))
+        unfinished = {job for queue in pending.queues() for job in queue.listed("on-end")}
         for job in job_ids:
             stored = jobs.get(job)
-            if Record(job).is_attended() or (stored and not stored.outcome):
+            if (Record(job).is_attended() and job != self._own) or (stored and not stored.outcome):
                 objections[job] = "it has not ended; `sshlaunch stop` ends it"
             elif stored and needed & {job, stored.manifest.batch}:
                 objections[job] = "a queued job names it in --after or --in"

@@ -1,7 +1,7 @@
-"""Restores the full spec of a stored job, for `rerun` or a resumed queue.
+"""Restores the full spec of a stored job, for `rerun`, --in or a resumed queue.
 
-A record has the names of the job's variables, but not their values. The values come from the job's
-files, which are read again, and from the command that is being typed.
+A job gets only its own values. One that its record does not have is looked for in the job's files
+and in this shell, and is taken if its hash matches.
 """
 
 from __future__ import annotations
@@ -17,56 +17,54 @@ from sshlaunch.spec.checks import enforce
 from sshlaunch.spec.codec import spec_from_json
 from sshlaunch.spec.files.envfile import read_env_file
 from sshlaunch.spec.given import Given
-from sshlaunch.spec.model import Environment, Host, JobSpec
-from sshlaunch.spec.options.environment import add_own_variables, build_environment, read_variables
+from sshlaunch.spec.kept import Kept, keys_in, matches, name_of, with_values
+from sshlaunch.spec.model import Environment, JobSpec
+from sshlaunch.spec.options.environment import (
+    about_lacking,
+    add_own_variables,
+    build_environment,
+    is_for_libraries,
+    joined,
+    read_variables,
+)
 from sshlaunch.spec.options.jobfile import gather_options
 from sshlaunch.wire.errors import InputError
 
 
 class Restored(NamedTuple):
     spec: JobSpec
-    lacking: list[str]  # variables that have no value
-    taken: list[str]  # variables taken from this command's environment
-    files: list[str]  # files that were read again
-    dropped: tuple[str, ...] = ()  # variables that were forwarded automatically, but are unset now
+    unchecked: list[str]  # variables that were taken on trust, since the record has no hashes
 
 
 def restore(
-    stored: Mapping[str, Any], supplied: Mapping[str, str], varying: Collection[str] = ()
+    stored: Mapping[str, Any],
+    kept: Kept | None,
+    supplied: Environment | None = None,
+    varying: Collection[str] = (),
 ) -> Restored:
-    """The same job, with each variable that it had.
+    """Return the same job. Its `environment.lacking` names what has not been found.
 
-    `supplied` values win. The `varying` variables are never taken from this shell.
+    A record of the last release, or of a job that another machine launched, has no `kept`. It then
+    gets what the files and this shell have, unless a variable is known to be `varying`.
     """
-    spec, names = spec_from_json(stored), stored.get("environment", {})
-    was, lacking, taken, files = spec.environment, list[str](), list[str](), list[str]()
-
-    def find(name: str, known: Mapping[str, str]) -> dict[str, str]:
-        if name in supplied or name in known:
-            return {name: supplied[name] if name in supplied else known[name]}
-        is_here = name in os.environ and name not in (*was.differing, *varying)
-        (taken if is_here else lacking).append(name)
-        return {name: os.environ[name]} if is_here else {}
-
-    def fill(wanted: list[str], known: Mapping[str, str]) -> dict[str, str]:
-        return {name: value for one in wanted for name, value in find(one, known).items()}
-
-    from_files = _read_files(was, files)
-    explicit = {**from_files, **fill(names.get("explicit", []), from_files), **supplied}
-    others = {key: fill(names.get(key, []), {}) for key in ("forwarded", "this_machine")}
-    environment = replace(
-        was, explicit=explicit, forwarded=others["forwarded"], this_machine=others["this_machine"]
-    )
-    hosts = list(spec.hosts)
-    if any(host.get("env") for host in stored["hosts"]):
-        listed = _read_hosts(was, files)
-        for position, host in enumerate(stored["hosts"]):
-            own = {**supplied, **listed.get(host["host"], Host("")).env}
-            lacking += [name for name in host["env"] if name not in own]
-            env = {name: own[name] for name in host["env"] if name in own}
-            hosts[position] = replace(hosts[position], env=env)
-    spec = replace(spec, environment=environment, hosts=tuple(hosts))
-    return Restored(spec, sorted(set(lacking)), sorted(set(taken)), list(dict.fromkeys(files)))
+    spec, given = spec_from_json(stored), supplied.explicit if supplied else {}
+    values = dict(kept["values"] if kept else {})
+    wanted = [key for key in keys_in(stored) if key not in values and key not in given]
+    of_files = _read_files(spec.environment) if wanted else {}
+    doubtful = {*varying, *stored.get("environment", {}).get("differing", ())}
+    for key in wanted:
+        found = [one[key] for one in (of_files, os.environ) if key in one]
+        if kept:
+            found = [value for value in found if matches(kept, key, value)]
+        elif key in doubtful and key not in of_files:
+            found = []
+        if found or name_of(key) in given:
+            values[key] = found[0] if found else given[name_of(key)]
+    unchecked = [] if kept else sorted({name_of(key) for key in values} - given.keys())
+    spec = with_values(stored, {**values, **given})
+    if supplied:
+        spec = replace(spec, environment=joined(spec.environment, supplied))
+    return Restored(spec, unchecked)
 
 
 def read_supplied(options: Mapping[str, object]) -> Environment:
@@ -80,48 +78,45 @@ def read_supplied(options: Mapping[str, object]) -> Environment:
     return environment
 
 
-def for_rerun(stored: Mapping[str, Any], options: Mapping[str, object]) -> Restored:
-    """`options` override the job's. As in any launch, NCCL_* and the like come from this shell."""
-    names, supplied = stored.get("environment", {}), read_supplied(options)
-    named = {**stored, "environment": {**names, "forwarded": [], "this_machine": []}}
+def for_rerun(
+    stored: Mapping[str, Any], kept: Kept | None, options: Mapping[str, object]
+) -> Restored:
+    """`options` override the job's. Of this shell, it gets only new NCCL_* and the like."""
     if {"hosts", "hostfile", "local"} & options.keys():
-        named["hosts"] = [{**host, "env": []} for host in stored["hosts"]]
-    restored = restore(named, supplied.explicit)
-    was = restored.spec.environment
+        stored = {**stored, "hosts": [{**host, "env": []} for host in stored["hosts"]]}
+    restored = restore(stored, kept, read_supplied(options))
+    spec = change_options(restored.spec, options)
+    own, here = spec.environment, add_own_variables(spec).environment
+    enforce(about_lacking(own), spec.allow, InputError)
+    new = {name: value for name, value in here.forwarded.items() if is_for_libraries(name)}
     environment = replace(
-        was,
-        files=tuple(dict.fromkeys([*was.files, *supplied.files])),
-        named=(*(name for name in was.named if name not in supplied.explicit), *supplied.named),
-        differing=(*was.differing, *supplied.differing),
+        here,
+        forwarded={**new, **own.forwarded},
+        this_machine={**here.this_machine, **own.this_machine},
+        unsent={},
+        lacking=(),
     )
-    spec = change_options(replace(restored.spec, environment=environment), options)
-    spec = add_own_variables(spec)
-    has = {*spec.environment.explicit, *spec.environment.forwarded, *spec.environment.unsent}
-    return restored._replace(
-        spec=spec,
-        dropped=tuple(name for name in names.get("forwarded", []) if name not in has),
-    )
+    return restored._replace(spec=replace(spec, environment=environment))
 
 
-def _read_files(was: Environment, read: list[str]) -> dict[str, str]:
+def passed_over(spec: JobSpec) -> list[str]:
+    """Return the variables that a new launch would take from this shell, and this job does not."""
+    own, here = spec.environment.forwarded, add_own_variables(spec).environment.forwarded
+    return [name for name, value in here.items() if own.get(name) != value]
+
+
+def _read_files(was: Environment) -> dict[str, str]:
     """Read the job's variables from its files. Those of an unreadable file will be missing."""
     values: dict[str, str] = {}
     for path in was.files:
         with contextlib.suppress(InputError):
             values |= read_env_file(Given(path, "--env-file"))[0]
-            read.append(path)
     with contextlib.suppress(InputError):
         if was.job_file and (env := gather_options({"job": was.job_file}).get("env")):
             values |= read_variables(env)
-            read.append(was.job_file)
-    return {name: value for name, value in values.items() if name not in was.named}
-
-
-def _read_hosts(was: Environment, read: list[str]) -> dict[str, Host]:
-    key, path = ("hostfile", was.hostfile) if was.hostfile else ("job", was.job_file)
+    values = {name: value for name, value in values.items() if name not in was.named}
+    key, path = ("hostfile", was.hostfile or "") if was.hostfile else ("job", was.job_file or "")
     with contextlib.suppress(InputError):
-        if path:
-            hosts = build_hosts({key: path})
-            read.append(path)
-            return {host.host: host for host in hosts}
-    return {}
+        for host in build_hosts({key: path}) if path else ():
+            values |= {f"{host.login} {name}": value for name, value in host.env.items()}
+    return values

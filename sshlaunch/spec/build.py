@@ -16,8 +16,14 @@ from sshlaunch.spec.hosts.hostlist import parse_hosts, read_hostfile, without_de
 from sshlaunch.spec.injob import inherit, without_overruled
 from sshlaunch.spec.model import Host, JobSpec, Origin, SshOptions
 from sshlaunch.spec.options import container, slips, sweep
-from sshlaunch.spec.options.command import build_command
-from sshlaunch.spec.options.environment import add_own_variables, build_environment
+from sshlaunch.spec.options.command import build_command, with_arguments
+from sshlaunch.spec.options.environment import (
+    about_lacking,
+    add_beside_earlier,
+    add_own_variables,
+    build_environment,
+    joined,
+)
 from sshlaunch.spec.options.jobfile import Options, gather_options
 from sshlaunch.spec.options.lostvalues import refuse_lost_values
 from sshlaunch.spec.options.table import (
@@ -47,6 +53,7 @@ def build_spec(
     options: Mapping[str, object],
     find_job: Callable[[str], JobSpec] = _no_jobs,
     table: Iterable[Option] = SUBMIT_OPTIONS,
+    values: Iterable[tuple[str, str]] = (),
 ) -> JobSpec:
     """Build a job from the options of `submit`, named with underscores. None means not given.
 
@@ -54,10 +61,12 @@ def build_spec(
     for -f. Values are text as typed, or numbers, lists, mappings and paths.
 
     `find_job` gives the job that --in names, as it was placed. A job file's keys that are not in
-    `table` are passed over, so that one file can serve several commands.
+    `table` are passed over, so that one file can serve several commands. `values` are those that
+    the job of --in had in its sweep.
     """
     origin = _origin()
     keys = {"command", *(option.key for option in table)}
+    options, added = _without_added_words(options)
     given = {key: value for key, value in gather_options(options).items() if key in keys}
     earlier = None
     if "in" in given:
@@ -65,12 +74,16 @@ def build_spec(
         given, wanted = without_overruled(given), given["in"].text()
         with given["in"].blamed():
             earlier = find_job(wanted)
-    name = given.pop("name", None) if "sweep" in given else None
+    name = given.pop("name", None) if "sweep" in given or values else None
     fields = _read_fields(given, _OWN_FIELDS)
+    own_sweep = fields.get("sweep", ())
+    if values:
+        fields["sweep"] = sweep.with_fixed(own_sweep, values)
     if name:
         job_name(sweep.without_placeholders(name, fields["sweep"]))
         fields["name"] = name.text()
     command, python = build_command(given.get("command"), given.get("module"), given.get("shell"))
+    command = with_arguments(command, added)
     refuse_lost_values(command)
     if python:
         _refuse_two_pythons(given, python)
@@ -88,7 +101,12 @@ def build_spec(
     hosts = _hosts(given, earlier.hosts if earlier else (), typed)
     job_file = os.path.abspath(Given(options["job"]).path()) if options.get("job") else None
     environment = replace(environment, job_file=job_file, hostfile=_hostfile(given))
-    objections += [] if earlier else slips.about_hosts(hosts, counts_gpus="gpu" in keys)
+    if earlier:
+        environment = joined(earlier.environment, environment)
+        objections += about_lacking(environment) if "detach" in keys else []  # exec is no job
+    else:
+        objections += slips.about_hosts(hosts, counts_gpus="gpu" in keys)
+    objections += sweep.about_unused(own_sweep, command)
     objections += slips.about_job_file(command, given)
     objections += slips.about_the_hook(fields)
     enforce(objections, fields.get("allow", ()), InputError)
@@ -108,7 +126,8 @@ def build_spec(
         spec = container.settle(spec, given, earlier)
     _refuse_conflicts(spec, given)
     spec = replace(spec, warnings=(*spec.warnings, *sweep.doubts(spec)))
-    spec = add_own_variables(spec) if "env" in keys else spec
+    if "env" in keys:
+        spec = add_beside_earlier(spec) if earlier else add_own_variables(spec)
     return _aim_at_copy(spec) if spec.sync else spec
 
 
@@ -159,6 +178,18 @@ def build_hosts(options: Mapping[str, object]) -> tuple[Host, ...]:
 
 def build_ssh(options: Mapping[str, object]) -> SshOptions:
     return SshOptions(**_read_fields(gather_options(options), SSH_OPTIONS))
+
+
+def _without_added_words(options: Mapping[str, object]) -> tuple[Mapping[str, object], list[str]]:
+    """With a job file's command, words that start with an option are added to it."""
+    words = options.get("command")
+    if not (isinstance(words, list) and words and options.get("job")) or str(words[0])[:1] != "-":
+        return options, []
+    others = {key: value for key, value in options.items() if key != "command"}
+    is_typed = options.get("module") or options.get("shell")
+    if is_typed or not gather_options(others).keys() & {"command", "module", "shell"}:
+        return options, []
+    return others, list(map(str, words))
 
 
 def _all(given: Options, name: str) -> list[Given]:

@@ -18,6 +18,8 @@ CHECKS = {
     "host-is-file": "connect to a host of that name",
     "inventory": "log in without them",
     "unsent-input": "give it an empty input",
+    "lost-variable": "run without it",
+    "unused-sweep": "run the same job for each value",
     "same-machine": "run there once for each name",
     "other-code": "run what is there",
     "other-python": "run with what each node has",
@@ -43,8 +45,8 @@ CHECKS = {
     "unsaved-files": "let them go",
     "lost-output": "accept the loss",
 }
-# These are about what a folder held at one moment, so `rerun` does not allow them again.
-FOR_ONE_LAUNCH = ("left-outputs", "overwritten", "queued-job")
+# These are about what was there at one moment, so `rerun` does not allow them again.
+FOR_ONE_LAUNCH = ("left-outputs", "overwritten", "queued-job", "lost-variable")
 
 
 class Objection(NamedTuple):

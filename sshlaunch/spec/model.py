@@ -82,7 +82,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Environment:
-    """Variables for the job. Their values are secrets: never shown, never stored."""
+    """Variables for the job. Their values are never shown, and only `kept` may store some."""
 
     explicit: Mapping[str, str] = field(default_factory=dict, repr=False)  # env files, then -x
     # NCCL_* and the like, and those that the project mentions.
@@ -99,7 +99,8 @@ class Environment:
     job_file: str | None = field(default=None, compare=False)
     hostfile: str | None = field(default=None, compare=False)
     named: tuple[str, ...] = field(default=(), compare=False)  # from -x, which overrides files
-    differing: tuple[str, ...] = field(default=(), compare=False)  # the shell had other values
+    written: tuple[str, ...] = field(default=(), compare=False)  # as NAME=VALUE, or in a job file
+    lacking: tuple[str, ...] = field(default=(), compare=False)  # of a stored job, and not found
 
 
 @dataclass(frozen=True)
@@ -139,11 +140,13 @@ class Queued:
     """What `submit` adds to a job."""
 
     batch: str  # the id of the job's sweep, or else the job's own id
-    machine: str  # the machine whose queue holds the job
+    machine: str  # the name of the queue that holds the job, which starts with its machine's
     values: tuple[tuple[str, str], ...]  # this job's values of the sweep's parameters
     command: tuple[str, ...]  # the command and the name still have their placeholders
     name: str | None
     time: float = 0.0  # of the `submit`
+    group: str | None = None  # the id of the sweep, if that has several batches, as with --in
+    repeats: str | None = None  # the job of which this is a `rerun`
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from .link import Done, Request, TypedDict
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Literal
 
 
 class Check(Request[Done]):
@@ -48,39 +48,40 @@ class ShowStacks(Request[StacksText]):
     pass
 
 
-class Orders(TypedDict, total=False):
+class Orders(TypedDict):
     """The data that the records of one batch do not store."""
 
-    spec: dict[str, Any]  # with the values of variables
-    lacking: list[str]
+    values: dict[str, str]  # of its variables, by their keys
     env: dict[str, str]  # the submitting command's variables, for logins and --on-end
-    ticket: int | None  # from a daemon that has resigned
 
 
 class Scan(Request[Done]):
-    """Has the queue read what is pending again. The answer comes when new jobs have places."""
+    """Has the queue read what is pending again."""
 
     orders: dict[str, Orders]  # by batch
     env: dict[str, str]
+    awaits_places: bool  # the answer comes when the new jobs have theirs
+
+
+class NoteStops(Request[Done]):
+    """Has the queue drop the jobs that have lost their entries, and take in no new ones."""
+
+
+class Trouble(TypedDict):
+    batch: str
+    kind: Literal["variables", "code", "host"]
+    text: str
+    hint: str
 
 
 class Description(TypedDict):
     stamp: int  # the version stamp of the daemon's code
     reasons: dict[str, str]  # why each job waits
-    lacking: dict[str, list[str]]  # by batch
-    refusals: dict[str, str]  # by batch: why a host has sent one of its jobs back to the queue
+    troubles: list[Trouble]
 
 
 class Describe(Request[Description]):
     env: dict[str, str]
-
-
-class Resigned(TypedDict):
-    orders: dict[str, Orders]
-
-
-class Resign(Request[Resigned]):
-    """The daemon exits when this link closes. A new one takes its jobs over, as after a crash."""
 
 
 class Answer(TypedDict):

@@ -13,7 +13,8 @@ class LaunchError(Exception):
     """Something the user can act on. Both texts are plain, never markup.
 
     `about` tells code which setting is at fault, so that nothing depends on the message's words:
-    setup, python, devices, missing folder, closed folder, missing command, master_addr or addr.
+    setup, python, devices, missing folder, closed folder, missing command, master_addr, addr,
+    records, hardware or code version.
     """
 
     exit_code = 1

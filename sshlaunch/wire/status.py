@@ -166,6 +166,7 @@ class Result(_Result, total=False):
     gpu_usage: list[dict[str, Any]]
     survivors: int
     stacks: str
+    faulty: int | None
 
 
 class Status(TypedDict, total=False):

@@ -36,7 +36,9 @@ async def wait(options: Mapping[str, object], wanted: Sequence[str], everything:
     catalogue, jobs = await _choose(options, wanted, everything, with_failures=True)
     status, sweeps, watching = 0, dict[str, list[str]](), TaskOwner()
     known = [catalogue.jobs[job] for job in jobs if job in catalogue.jobs]
-    if batches := {one.manifest.batch for one in known if one.state == "queued"}:
+    if batches := {
+        one.manifest.batch for one in known if not one.outcome and one.manifest.spec.get("queued")
+    }:
         watching.start(_tell_of_troubles(batches))
     for job in jobs:
         sweep = catalogue.jobs[job].manifest.sweep if job in catalogue.jobs and jobs[1:] else None
@@ -68,7 +70,7 @@ async def _tell_of_troubles(batches: set[str]) -> None:
     told: set[Notice] = set()
     while True:
         await asyncio.sleep(TROUBLE_SECONDS)
-        found = queue_link.troubles(await in_thread(queue_link.describe), batches)
+        found = queue_link.as_warnings((await in_thread(queue_link.describe))[1], batches)
         _tell([notice for notice in found if notice not in told])
         told.update(found)
 

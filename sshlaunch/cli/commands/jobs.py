@@ -51,7 +51,7 @@ def ps(
 @on_any_machine
 def logs(
     options: dict[str, object],
-    job: JobOrLatest = None,
+    jobs: Jobs = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")
     ] = False,
@@ -59,14 +59,20 @@ def logs(
         str | None, typer.Option(metavar="RANK|HOST", help="Print only this node.")
     ] = None,
     tail: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Print only the last N lines.")
+        int | None,
+        typer.Option("--tail", "-n", min=0, metavar="N", help="Print only the last N lines."),
     ] = None,
     timestamps: Timestamps = False,
 ) -> None:
-    """Print the output of a running or ended job."""
+    """Print the output of running or ended jobs. With no JOB, it takes the latest."""
     from sshlaunch.cli.commands import jobviews
 
-    jobviews.act(options, job, lambda it: jobviews.logs(it, follow, node, tail, timestamps))
+    jobviews.act_on_each(
+        options,
+        jobs or [],
+        lambda it, name: jobviews.logs(it, name, follow, node, tail, timestamps),
+        follow,
+    )
 
 
 @with_options(*HOST_OPTIONS, *SSH_OPTIONS, FORWARD)
@@ -102,11 +108,11 @@ def stop(options: dict[str, object], jobs: Jobs = None, everything: AllJobs = Fa
 
 
 @with_options(*RERUN_OPTIONS)
-def rerun(options: dict[str, object], job: JobName) -> None:
-    """Submit a job or a sweep again. Options that you give replace the job's own."""
-    from sshlaunch.cli.commands.submit import rerun
+def rerun(options: dict[str, object], jobs: Jobs = None) -> None:
+    """Submit jobs again, to go on where their outputs are.
 
-    rerun(job, options)
+    Options that you give replace the job's own. Words after -- are added to its command.
+    """
 
 
 @on_any_machine

@@ -1,4 +1,4 @@
-"""`logs`, `attach` and `stacks`, which show one job."""
+"""`logs`, `attach` and `stacks`, which show a job."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import starmap
 from typing import NoReturn
 
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.render.screen import Screen, leave
-from sshlaunch.jobs.catalogue import find_job
+from sshlaunch.jobs.catalogue import find_job, has_record, read_catalogue
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.record import Damaged
 from sshlaunch.notice import Notice
@@ -21,23 +22,54 @@ from sshlaunch.spec.ranges import fold_names
 from sshlaunch.tasks import TaskOwner
 from sshlaunch.wire.errors import InputError, OtherVersion, Unreachable
 
+MOST_FOLLOWED = 64  # at a time. The others follow as these end
+
 
 def act(
     options: Mapping[str, object], job: str | None, action: Callable[[Handle], Awaitable[int]]
 ) -> NoReturn:
     async def find_and_act() -> int:
-        handle = await find_job(job, options)
-        handle.on_warning = Outlet(2).tell
-        try:
-            return await action(handle)
-        finally:
-            _tell_warnings(handle)
+        return await _act_on(await find_job(job, options), action)
 
     leave(asyncio.run(find_and_act()))
 
 
+def act_on_each(
+    options: Mapping[str, object],
+    wanted: Sequence[str],
+    action: Callable[[Handle, str], Awaitable[int]],
+    at_once: bool,
+) -> NoReturn:
+    """`action` also gets a name for the job, unless the user has named just one."""
+    if not wanted or (not wanted[1:] and has_record(wanted[0])):
+        act(options, wanted[0] if wanted else None, lambda handle: action(handle, ""))
+
+    async def find_and_act() -> int:
+        catalogue = await read_catalogue(options, *wanted)
+        jobs, turns = catalogue.select(wanted), asyncio.Semaphore(MOST_FOLLOWED if at_once else 1)
+        is_one = not (wanted[1:] or catalogue.is_several(wanted[0]))
+
+        async def act_on(job: str, label: str) -> int:
+            async with turns:
+                handle = await catalogue.open(job)
+                await handle.revisit()
+                return await _act_on(handle, lambda _: action(handle, "" if is_one else label))
+
+        return max(await asyncio.gather(*starmap(act_on, catalogue.labels(jobs).items())))
+
+    leave(asyncio.run(find_and_act()))
+
+
+async def _act_on(handle: Handle, action: Callable[[Handle], Awaitable[int]]) -> int:
+    handle.on_warning = Outlet(2).tell
+    try:
+        return await action(handle)
+    finally:
+        _tell_warnings(handle)
+
+
 async def logs(
-    handle: Handle, follow: bool, node: str | None, tail: int | None, timestamps: bool
+    handle: Handle, label: str, follow: bool, node: str | None, tail: int | None, timestamps: bool
 ) -> int:
     try:
         await handle.catch_up()
@@ -45,8 +77,9 @@ async def logs(
         Outlet(2).tell(Notice("warning", f"showing only what is stored here: {error.message}"))
         follow = follow and not isinstance(error, Damaged)
     _tell_warnings(handle)
-    await _say_if_queued(handle)
-    view = View(await _choose_nodes(handle, node), timestamps, notices=False)
+    if not label:
+        await _say_if_queued(handle)
+    view = View(await _choose_nodes(handle, node), timestamps, notices=False, job=label)
     history, reader = await handle.read_output(tail, view.wanted, follow)
     screen = Screen(view)
     screen.on_closed = lambda: leave(128 + signal.SIGPIPE)
@@ -55,7 +88,10 @@ async def logs(
         await handle.wait(for_output=True)
     else:
         screen.show(history)
-    await screen.finish(await _verdict_if_failed(handle))
+    verdict = await _verdict(handle, if_good=follow)
+    await screen.finish(
+        [one._replace(text=f"{label}: " * bool(label) + one.text) for one in verdict]
+    )
     return 0
 
 
@@ -94,10 +130,10 @@ async def stacks(handle: Handle) -> int:
     return 0
 
 
-async def _verdict_if_failed(handle: Handle) -> list[Notice]:
+async def _verdict(handle: Handle, *, if_good: bool) -> list[Notice]:
     with contextlib.suppress(Damaged):
         outcome = (await handle.load()).outcome
-        if outcome and outcome.report[-1].level == "error":
+        if outcome and (if_good or outcome.report[-1].level == "error"):
             return outcome.report[-1:]
     return []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import shlex
 import time
 from collections import Counter
@@ -11,14 +12,17 @@ from collections.abc import Mapping, Sequence
 
 from sshlaunch.cli.render.tables import print_table
 from sshlaunch.jobs.catalogue import read_catalogue
-from sshlaunch.jobs.record import Stored
+from sshlaunch.jobs.record import Record, Stored
 from sshlaunch.notice import Notice
+from sshlaunch.output.tail import last_line
 from sshlaunch.output.terminal import Outlet
 from sshlaunch.spec.options.sweep import VARIABLE_START
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
 from sshlaunch.ssh.reasons import printable
 
+LONGEST_LINE = 200
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _FLAGS = {"module": ["-m"], "text": ["-c"]}
 
 
@@ -53,14 +57,20 @@ def list_jobs(
 
 def print_sweep(jobs: Sequence[Stored]) -> None:
     Outlet(2).tell(Notice("info", f"sweep {jobs[0].manifest.batch}: {_count_states(jobs)}"))
-    _print([{**_cells(job), "NAME": "", "COMMAND": ""} for job in jobs])
+    rows = []
+    for job in jobs:
+        cells, line = _cells(job), last_line(Record(job.manifest.id).journal)
+        line = _COLOUR.sub("", line)[:LONGEST_LINE]
+        name, reason = "" if cells["VALUES"] else cells["NAME"], cells.pop("REASON")
+        rows.append({**cells, "NAME": name, "COMMAND": "", "LAST LINE": line, "REASON": reason})
+    _print(rows)
 
 
 async def gather_jobs(
     options: Mapping[str, object], wanted: Sequence[str] = (), with_earlier: bool = False
 ) -> list[Stored]:
     """Return the jobs, oldest first, with their current state and the reason why each waits."""
-    catalogue = await read_catalogue(options, *wanted)
+    catalogue = await read_catalogue(options, *wanted, hurry=True)
     chosen = set(catalogue.select(wanted, with_earlier=with_earlier) if wanted else catalogue.jobs)
     for warning in await catalogue.refresh(chosen):
         Outlet(2).tell(warning)
@@ -152,4 +162,6 @@ def _count_states(jobs: Sequence[Stored]) -> str:
 
 def _print(rows: list[dict[str, str]]) -> None:
     rows = [{name: printable(" ".join(cell.split())) for name, cell in row.items()} for row in rows]
-    print_table(rows, clipped={"COMMAND", "HOSTS"}, wrapped={"STATE", "VALUES"}, below="REASON")
+    print_table(
+        rows, {"COMMAND", "HOSTS"}, wrapped={"STATE", "VALUES", "LAST LINE"}, below="REASON"
+    )

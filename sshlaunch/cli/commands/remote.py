@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sshlaunch.cli.commands.jobs import JobName
+from sshlaunch.cli.commands.jobs import Jobs
 from sshlaunch.cli.options import with_options
 from sshlaunch.spec.options.table import EXEC_OPTIONS, PULL_OPTIONS, PUSH_OPTIONS
 
@@ -33,10 +33,10 @@ def push(
 @with_options(*PULL_OPTIONS)
 def pull(
     options: dict[str, object],
-    job: JobName,
+    jobs: Jobs,
     paths: Annotated[
         list[str] | None,
         typer.Argument(metavar="PATH", help="Copy only these, from the job's folder."),
     ] = None,
 ) -> None:
-    """Copy the files that a job made to this machine."""
+    """Copy the files that jobs made to this machine. Of several jobs, each gets a folder."""

@@ -284,6 +284,7 @@ class Coordinator:
     async def _record_first(self, prepared: Prepared) -> None:
         """Record the plan before the job runs, so that it is found if the launcher is killed."""
         plan, master = prepared.plan, prepared.plan.nodes[0]
+        self._manifest.note_variables(self._context.spec)
         self._recorder.begin_attempt(plan)
         self._say(Notice("info", describe.overview(plan)))
         facts = prepared.members[0].facts

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Iterator
 
+from sshlaunch.coordinator.prepare.version import has_one_version, require_same_version
 from sshlaunch.files import project
 from sshlaunch.notice import some_of
 from sshlaunch.plan.differences import Surveyed, is_needed, other_code
@@ -29,6 +30,7 @@ class CodeCheck:
         self._is_wanted = not (spec.sync or spec.local or self._is_off)
         # Since `submit`, or since the first start, the user may have gone on editing.
         self._is_current = is_first and (spec.dry_run or not spec.queued)
+        self._has_one_version = has_one_version(spec)
         self._among_nodes = self._request = ALSO_TRACKED if whole else ONLY_USED
         self._checksum = functools.cache(
             lambda name: project.checksum(os.path.join(spec.origin.folder, name))
@@ -42,12 +44,15 @@ class CodeCheck:
         if self._runs_our_folder(host):
             return self._request
         has_others = (self._spec.nnodes or len(self._spec.hosts)) > 1
-        return self._among_nodes if has_others and self._is_wanted else None
+        is_wanted = (has_others and self._is_wanted) or self._has_one_version
+        return self._among_nodes if is_wanted else None
 
     def objections(self, nodes: Surveyed) -> list[Objection]:
         """If nodes differ from the launcher, there is no need to say that they differ too."""
         if self._is_off:
             return []
+        if self._has_one_version and self._spec.queued:
+            require_same_version(self._spec.queued, self._spec.command.argv[0], nodes)
         ours = list(self._against_ours(nodes))
         return ours or list(other_code(self._spec, nodes, self._outputs(nodes)))
 

@@ -21,6 +21,7 @@ from sshlaunch.files.disk import read_json, write_json
 from sshlaunch.files.reader import in_batches
 from sshlaunch.files.tree import BLOCK
 from sshlaunch.paths import queue_path
+from sshlaunch.spec.model import Queued
 from sshlaunch.wire.copy import Batch, Piece, Wanted
 from sshlaunch.wire.errors import InputError, Refused
 
@@ -53,9 +54,9 @@ class Snapshot:
             raise Refused(text, "make room there, or set TMPDIR to another folder") from None
 
     @classmethod
-    def of_batch(cls, batch: str) -> Snapshot:
+    def of_batch(cls, queued: Queued) -> Snapshot:
         """Read what `submit` has kept. Refuse it if it has changed."""
-        folder = snapshot_folder(batch)
+        folder = snapshot_folder(queued)
         try:
             stored = read_json(folder / "tree.json")
             known = {one.name: stored[one.name] for one in fields(Tree) if one.name in stored}
@@ -72,9 +73,9 @@ class Snapshot:
             "`sshlaunch rerun JOB` submits it again, with the code that you have now",
         )
 
-    def keep_for(self, batch: str) -> None:
+    def keep_for(self, queued: Queued) -> None:
         """Raises OSError."""
-        folder, tree = snapshot_folder(batch), self.tree
+        folder, tree = snapshot_folder(queued), self.tree
         for name in ("", *tree.folders):
             (folder / "files" / name).mkdir(mode=0o700, parents=True, exist_ok=True)
         for name, digest in tree.files.items():
@@ -111,5 +112,5 @@ class Snapshot:
             yield Piece(content, 0o600, size, 0, offset, len(block), False, crc), block
 
 
-def snapshot_folder(batch: str) -> Path:
-    return Path(queue_path("code"), batch)
+def snapshot_folder(queued: Queued) -> Path:
+    return Path(queue_path(queued.machine, "code", queued.batch))

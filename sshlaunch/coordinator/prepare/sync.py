@@ -108,7 +108,7 @@ class Sync:
     async def read(self) -> None:
         spec, queued = self._spec, self._spec.queued
         self._snapshot = await in_thread(
-            lambda: Snapshot.of_batch(queued.batch) if queued else take_snapshot(spec)
+            lambda: Snapshot.of_batch(queued) if queued else take_snapshot(spec)
         )
         for notice in scan_remarks(self._snapshot.tree):
             self._say(notice)

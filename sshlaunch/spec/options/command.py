@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.model import Command
@@ -60,13 +62,24 @@ def build_command(
     return Command("bash" if program.endswith((".sh", ".bash")) else "program", tuple(words)), None
 
 
+def with_arguments(command: Command, words: Sequence[str]) -> Command:
+    """Return the command of a job file or of a stored job, with the words that came after --."""
+    reads_them = command.kind != "text" or re.search(r"\$\{?[@*1-9]|\bgetopts\b", command.argv[0])
+    if words and not reads_them:
+        raise InputError(
+            f"the job's shell text does not read its arguments, so {words[0]} would have no effect",
+            'write "$@" in that text, where the arguments belong',
+        )
+    return replace(command, argv=(*command.argv, *words))
+
+
 def _check_program(program: str, command: Given) -> None:
     if not program.strip():
         raise command.error("the first word is empty", "if it was a shell variable, that was unset")
     if program.startswith("-"):
         raise command.error(
             f"it starts with the option {program.partition('=')[0]}, not with a program",
-            "sshlaunch's options go before --, and a command here replaces all of a job file's",
+            "sshlaunch's options go before --, and the program after it",
         )
     if assignment := re.match(r"([A-Za-z_]\w*)=", program):
         raise command.error(

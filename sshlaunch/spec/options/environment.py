@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from sshlaunch.spec.checks import Objection
@@ -59,13 +59,40 @@ def build_environment(
     for values, found in sources:
         explicit |= values
         objections = {name: one for name, one in objections.items() if name not in values} | found
+    is_written = {name: one.value is not None for x in variables for name, one in _pairs(x)}
     environment = Environment(
         explicit,
         files=tuple(os.path.abspath(file.path()) for file in files),
         named=tuple(name for one in variables if not one.file for name in read_variables(one)),
-        differing=tuple(k for k, value in explicit.items() if os.environ.get(k, value) != value),
+        written=tuple(name for name in is_written if is_written[name]),
     )
     return environment, list(objections.values())
+
+
+def joined(earlier: Environment, new: Environment) -> Environment:
+    """Return a stored job's variables, with what -x and --env-file have now given on top."""
+
+    def kept(names: Iterable[str]) -> list[str]:
+        return [name for name in names if name not in new.explicit]
+
+    return replace(
+        earlier,
+        explicit={**earlier.explicit, **new.explicit},
+        forwarded={name: earlier.forwarded[name] for name in kept(earlier.forwarded)},
+        this_machine={name: earlier.this_machine[name] for name in kept(earlier.this_machine)},
+        files=tuple(dict.fromkeys([*earlier.files, *new.files])),
+        job_file=new.job_file or earlier.job_file,
+        named=(*kept(earlier.named), *new.named),
+        written=(*kept(earlier.written), *new.written),
+        lacking=tuple(kept(earlier.lacking)),
+    )
+
+
+def about_lacking(environment: Environment) -> list[Objection]:
+    names, flags = environment.lacking, " ".join(f"-x {name}" for name in environment.lacking)
+    text = f"the job had {', '.join(names)}, and neither this shell nor its files have that value"
+    fix = f"give it anew with {flags} (this shell's value) or -x NAME=VALUE"
+    return [Objection("lost-variable", text, fix)] if names else []
 
 
 def _read_and_check(given: Given) -> tuple[dict[str, str], dict[str, Objection]]:
@@ -116,6 +143,19 @@ def add_own_variables(spec: JobSpec) -> JobSpec:
     return replace(spec, environment=environment)
 
 
+def add_beside_earlier(spec: JobSpec) -> JobSpec:
+    """For --in: as in any launch, this shell's variables go too, and before the earlier job's."""
+    earlier, here = spec.environment, add_own_variables(spec).environment
+    anew = {name: here.unsent[name] for name in earlier.forwarded if name in here.unsent}
+    environment = replace(
+        here,
+        forwarded={**earlier.forwarded, **anew, **here.forwarded},
+        this_machine={**earlier.this_machine, **here.this_machine},
+        lacking=(),
+    )
+    return replace(spec, environment=environment)
+
+
 def forward_too(spec: JobSpec, names: Collection[str]) -> JobSpec:
     """Forward the unsent variables that the nodes' own scripts mention, and forget the others."""
     was = spec.environment
@@ -133,19 +173,17 @@ def is_for_libraries(name: str) -> bool:
 
 def read_variables(given: Given) -> dict[str, str]:
     """Read `NAME=VALUE`, `NAME` (the launcher's value), a mapping, or a list of these."""
-    variables = {}
+    return {name: _value(name, value) for name, value in _pairs(given)}
+
+
+def _pairs(given: Given) -> Iterator[tuple[str, Given]]:
     for item in given.items():
         if item.is_mapping:
-            pairs = [
-                (name, value.part(value.value, given.label))
-                for name, value in item.mapping().items()
-            ]
+            for name, value in item.mapping().items():
+                yield name, value.part(value.value, given.label)
         else:
             name, equals, text = item.raw().partition("=")
-            pairs = [(name, item.part(text if equals else None))]
-        for name, value in pairs:
-            variables[name] = _value(name, value)
-    return variables
+            yield name, item.part(text if equals else None)
 
 
 def _value(name: str, given: Given) -> str:

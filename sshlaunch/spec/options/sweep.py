@@ -10,10 +10,11 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from sshlaunch.spec.checks import Objection
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.model import Command, Continued, InputWarning, JobSpec
 from sshlaunch.spec.options.command import build_command
@@ -40,6 +41,7 @@ class Variant(NamedTuple):
     name: str | None
     values: tuple[tuple[str, str], ...] = ()
     continues: Continued | None = None  # for `rerun`
+    repeats: str | None = None
 
 
 def read_sweep(given: Given) -> Sweep:
@@ -70,11 +72,25 @@ def _read_values(name: str, given: Given) -> tuple[str, ...]:
     if given.is_list:
         values = [item.raw() for item in given.items()]
     else:
-        values = [one.strip().replace(r"\,", ",") for one in re.split(r"(?<!\\),", given.raw())]
+        values = [one.strip().replace(r"\,", ",") for one in _split_at_commas(given.raw())]
     if not values or not (given.is_list or all(values)):
         hint = r"write V1,V2, and \, for a comma inside a value; an empty value needs a job file"
         raise given.error(f"{name} has an empty value", hint)
     return tuple(values)
+
+
+def _split_at_commas(text: str) -> list[str]:
+    """A comma inside brackets is part of a value, as in Hydra. Unless a bracket never closes."""
+    parts, values, depth = re.split(r"(?<!\\),", text), list[str](), 0
+    for part in parts:
+        values.append(f"{values.pop()},{part}" if depth else part)
+        for letter in part:
+            depth = max(0, depth + (letter in "([{") - (letter in ")]}"))
+    return parts if depth else values
+
+
+def with_fixed(sweep: Sweep, values: Iterable[tuple[str, str]]) -> Sweep:
+    return tuple({**{name: (value,) for name, value in values}, **dict(sweep)}.items())
 
 
 def without_placeholders(given: Given, sweep: Sweep) -> Given:
@@ -83,17 +99,20 @@ def without_placeholders(given: Given, sweep: Sweep) -> Given:
 
 
 def doubts(spec: JobSpec) -> list[InputWarning]:
-    if not spec.sweep:
-        text = "--max-running counts only the jobs of one --sweep, and this is a single job"
-        hint = "to run jobs one after another, use --after JOB"
-        return [InputWarning(text, hint)] if spec.max_running else []
-    used = set(_PLACEHOLDER.findall(" ".join(spec.command.argv)))
+    text = "--max-running counts only the jobs of one --sweep, and this is a single job"
+    hint = "to run jobs one after another, use --after JOB"
+    return [InputWarning(text, hint)] if spec.max_running and not spec.sweep else []
+
+
+def about_unused(sweep: Sweep, command: Command) -> list[Objection]:
+    used = set(_PLACEHOLDER.findall(" ".join(command.argv)))
     return [
-        InputWarning(
-            f"--sweep: the command has no {{{name}}}, so the same job runs for each value",
-            f"unless you want such repeats, write {{{name}}} in the command, with no $ before it",
+        Objection(
+            "unused-sweep",
+            f"--sweep: the command has no {{{name}}}, so its values would not reach the jobs",
+            f"write {{{name}}} in the command, with no $ before it",
         )
-        for name, _ in spec.sweep
+        for name, _ in sweep
         if name not in used
     ]
 
@@ -142,6 +161,10 @@ def _variable(number: int) -> str:
 
 def _fill(word: str, values: Mapping[str, str]) -> str:
     return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), word)
+
+
+def fill_words(words: Iterable[str], values: Mapping[str, str]) -> list[str]:
+    return [_fill(word, values) for word in words]
 
 
 def fill_name(template: str | None, values: Mapping[str, str]) -> str | None:

@@ -352,10 +352,10 @@ RUN_OPTIONS = (
 )
 
 SUBMIT_OPTIONS = (*QUEUE_OPTIONS, *RUN_OPTIONS)
-RERUN_OPTIONS = tuple(
-    option
-    for option in SUBMIT_OPTIONS
-    if option.names != "command" and option.key not in ("job", "in", "sweep", "stdin", "forward")
+_NOT_OF_RERUN = ("job", "in", "sweep", "stdin", "forward")
+RERUN_OPTIONS = (
+    _option("--failed", "Take only those of the jobs that did not succeed."),
+    *(one for one in SUBMIT_OPTIONS if one.names != "command" and one.key not in _NOT_OF_RERUN),
 )
 
 

@@ -180,7 +180,7 @@ def test_its_job_is_waited_for_in_the_queue_and_then_run_again_and_removed(lab, 
     until_all_is_over(lab)
 
 
-def test_its_queue_goes_on_and_is_taken_over_only_when_its_daemon_has_ended(lab):
+def test_its_queue_goes_on_beside_ours_and_is_taken_over_when_its_daemon_has_ended(lab):
     equip(lab, 1, 1)
     old = install(LAST)
     first, second, third = (
@@ -189,13 +189,13 @@ def test_its_queue_goes_on_and_is_taken_over_only_when_its_daemon_has_ended(lab)
     )
     wait_until(lambda: started(lab) == ["a"], "the first job")
     assert "another version" in lab.jobs()[second]["reason"]
-    assert "another version" in lab.call("submit", *lab.hosts, "true", status=125).stderr
-    lab.call("stop", third)
     (daemon,) = lab.cluster.pids_named("head", "sshlaunch-queue")
+    (ours,) = User(lab).gated("d", *lab.hosts, "--after", second)
+    lab.call("stop", third)
     os.kill(daemon, signal.SIGTERM)
-    wait_until(lambda: not lab.cluster.pids_named("head", "sshlaunch-queue"), "its end")
-    end(lab, "a", "b")
+    wait_until(lambda: daemon not in lab.cluster.pids_named("head", "sshlaunch-queue"), "its end")
+    end(lab, "a", "b", "d")
     lab.call("wait", second)
-    lab.call("wait", first)
-    assert started(lab) == ["a", "b"]
+    lab.call("wait", first, ours)
+    assert started(lab) == ["a", "b", "d"]
     until_all_is_over(lab)

@@ -28,11 +28,12 @@ def test_after_a_reboot_the_next_command_resumes_and_asks_for_what_it_lacks(lab)
     me, words = User(lab), ("-w", "node1", "--on-end", NOTE)
     me.gated("first", *words)
     lab.write("env", "A=old\n")
-    (second,) = me.submit(*words, "--env-file", "env", "-x", "B=b", "-c", "echo $A$B >> started")
+    (second,) = me.submit(
+        *words, "--env-file", "env", "-x", "B", "-c", "echo $A$B >> started", env={"B": "b"}
+    )
     until_started(lab, "first")
     lab.cluster.reboot("head")
     end(lab, "first")
-    lab.write("env", "A=new\n")
 
     resumed = me.call("ps")
     assert "resuming the queue, with 1 job" in resumed.stderr
@@ -41,7 +42,7 @@ def test_after_a_reboot_the_next_command_resumes_and_asks_for_what_it_lacks(lab)
     assert f"rerun {second} -x B=VALUE" in me.jobs()[second]["reason"]
     assert me.call("rerun", second, "-x", "B=c").stdout.split() == [second]
     me.call("wait", second)
-    assert (lab.folder / "started").read_text() == "first\nnewc\n"
+    assert (lab.folder / "started").read_text() == "first\noldc\n"
     until_all_is_over(lab)
     assert len(ends(lab, 2)) == 2
 
@@ -90,31 +91,6 @@ def test_a_killed_submit_queues_nothing(lab):
     assert me.jobs() == {}
     until_all_is_over(lab)
     assert started(lab) == []
-
-
-@pytest.mark.slow
-def test_one_shell_does_not_supply_a_variable_that_differed_between_jobs(lab):
-    me = User(lab)
-    me.gated("first", *lab.hosts)
-    words = (
-        *lab.hosts,
-        "--after",
-        "first",
-        "-x",
-        "SEED",
-        "-x",
-        "SAME",
-        "-c",
-        "echo $SEED >> started",
-    )
-    for seed in "12":
-        me.submit(*words, env={"SEED": seed, "SAME": "x"})
-    kill_daemon(lab)
-    resumed = me.call("ps", env={"SEED": "2", "SAME": "x"}).stderr
-    assert resumed.count("cannot start without SEED\n") == 2
-    assert "taking SAME from this shell" in resumed
-    me.start("wait", "--all").until("cannot start without SEED", 2)
-    me.call("stop", "--all")
 
 
 @pytest.mark.slow

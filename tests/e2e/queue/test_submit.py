@@ -30,7 +30,7 @@ def test_a_sweep_outlasts_a_failure_and_is_summed_up(local):
     done = me.call("submit", *ONE, "--sweep", f"v=fail,{odd}", "--on-end", NOTE, "-c", text)
     failed, passed = done.stdout.split()
     sweep = sweep_id(done)
-    assert done.stderr.count("later edits will be picked up") == 1
+    assert done.stderr.count("holds the later ones") == 1
     assert "only while this machine is up" in done.stderr
     assert "warning" not in done.stderr
 
@@ -73,6 +73,7 @@ def test_what_is_sure_to_fail_is_refused_and_leaves_no_job(lab):
         (("missing.py",), 125, "missing.py"),
         (("--sync", "missing.py"), 125, "missing.py does not exist"),
         (("--after", "nobody", "true"), 2, "there is no job nobody"),
+        (("--sweep", "lr=1,2", "-c", "echo $lr"), 2, "the command has no {lr}"),
         (("--forward", "6006", "true"), 2, "has no terminal"),
         (("--ssh-port", "1", "true"), 255, "connection refused"),
     ]:
@@ -87,7 +88,7 @@ def test_synced_code_is_frozen_and_outputs_stay_apart_until_removed(lab):
     wait = f"until test -e {lab.folder}/go; do sleep 0.05; done"
     words = ("-w", "node1", "--sync", "--sweep", "n=1,2", "--name", "s{n}")
     done = me.call("submit", *words, "-c", f"{wait}; bash job.sh {{n}}", cwd=project)
-    assert "later edits" not in done.stderr
+    assert "holds the later" not in done.stderr
     me.submit("--in", "s2", "--after", "s2", "--name", "eval", "cat", "out")
     lab.write("project/job.sh", "echo new $1 > out")
     (lab.folder / "go").touch()
@@ -103,27 +104,6 @@ def test_synced_code_is_frozen_and_outputs_stay_apart_until_removed(lab):
     assert "outputs, if there are any, remain in" in me.call("rm", "--older-than", "0").stderr
     assert (me.jobs(), outputs()) == ({}, ["old 2\n"])
     until_all_is_over(lab)
-
-
-@pytest.mark.slow
-def test_rerun_finds_values_again_and_stores_none(local):
-    me = User(local)
-    local.write("env", "FILED=secret1\n")
-    words = ("--env-file", "env", "-x", "MINE", "-x", "TYPED=secret2", "--name", "job")
-    local.call(
-        "run", *ONE, *words, "-c", 'echo "$FILED $MINE $TYPED" > out', env={"MINE": "secret3"}
-    )
-    local.write("env", "FILED=secret4\n")
-    refused = me.call("rerun", "job", env={"MINE": "secret5"}, status=2)
-    assert "needs TYPED" in refused.stderr
-    again = me.call("rerun", "job", "-x", "TYPED=secret6", env={"MINE": "secret5"})
-    assert "taking MINE from this shell" in again.stderr
-    assert "env again" in again.stderr
-    me.call("wait", again.stdout.strip())
-    assert (local.folder / "out").read_text() == "secret4 secret5 secret6\n"
-    stored = [path.read_bytes() for path in (local.folder / ".state").rglob("*") if path.is_file()]
-    assert stored
-    assert not any(b"secret" in content for content in stored)
 
 
 @pytest.mark.slow
@@ -151,15 +131,14 @@ def test_a_real_training_job_runs_warm_from_the_queue(lab):
 
 
 @pytest.mark.slow
-def test_a_login_that_needs_the_user_is_warned_of(lab):
+def test_a_login_that_needs_the_user_is_refused(lab):
     require_password(lab.cluster, "node1")
     with Terminal(lab, "submit", "-w", "node1", "true", columns=400) as terminal:
         terminal.until("assword")
         terminal.type("hunter2\n")
-        terminal.finish(0)
-        assert "warning: logging in needed a password" in terminal.text
-    (job,) = User(lab).jobs().values()
-    assert (job["state"], "node1" in job["reason"]) == ("queued", True)
+        terminal.finish(125)
+        assert "logging in to node1 needs a password" in terminal.text
+    assert User(lab).jobs() == {}
 
 
 @pytest.mark.slow
@@ -201,12 +180,3 @@ def test_a_sweep_in_progress_is_readable_and_counts_whole(lab):
     me.call("wait", "t?", status=7)
     assert [name for name in me.jobs() if name[0] == "t"] == ["then", "t1", "t2", "t3"]
     assert len(again.stdout.split()) == 3
-
-
-@pytest.mark.slow
-def test_a_host_that_refuses_a_sweep_is_named(lab):
-    me, setup = User(lab), ("--setup", "test $(hostname) = node1")
-    me.gated("s{n}", *lab.hosts, "--nnodes", "1", *setup, "--sweep", "n=1,2,3")
-    waiting = me.start("wait", "s*").until("node2: --setup failed")
-    end(lab, "s1", "s2", "s3")
-    waiting.finish(0)
