@@ -53,6 +53,7 @@ soak: .venv/ready
 	$(BIN)/python -m tests.sim.warm_soak
 	$(BIN)/python -m tests.sim.healing_soak
 	$(BIN)/python -m tests.sim.exchange_soak
+	$(BIN)/python -m tests.sim.queue_soak
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks

@@ -2,7 +2,8 @@
 
 The real `schedule` and the real rules of `turns` decide. The hosts, and the daemon that carries
 the decisions out, are models: views are stale, places reach the hosts late and one by one, launches
-race each other, and daemons die. No part has a clock.
+race each other, and daemons die. A user's disk may be full, a host may be down for a while, and one
+may fail every job of a sweep. No part has a clock.
 """
 
 import itertools
@@ -30,6 +31,7 @@ class User:
     views: dict = field(default_factory=dict)
     unsent: dict = field(default_factory=dict)  # places, by host
     launching: list = field(default_factory=list)
+    is_full: bool = False  # its disk
 
 
 class History:
@@ -45,12 +47,17 @@ class History:
         self.submitted = {}  # the jobs that wait, and when each had its place
         self.whole = set()  # those of them that need every GPU of every host
         self.numbers = itertools.count()
+        self.down = None  # a host
+        self.bad = {}  # for a batch: the position of the host that fails all its jobs
 
     def run(self):
         """The counts of what has happened. A broken rule raises AssertionError."""
         usual = [self.look, self.decide, self.send, self.launch] * 3 + [self.end]
-        busy = [*usual, self.submit, *[self.crash] * (self.dice.random() < 0.3)]
+        faults = [one for one in (self.crash, self.fill, self.cut) if self.dice.random() < 0.3]
+        busy = [*usual, self.submit, *faults]
         for step in range(MOST_STEPS):
+            if step == BUSY_STEPS:
+                self.mend()
             if step > BUSY_STEPS and not (self.submitted or self.running):
                 return self.counts
             self.dice.choice(busy if step < BUSY_STEPS else usual)(self.dice.choice(self.users))
@@ -69,11 +76,29 @@ class History:
 
     def look(self, user, hosts=None):
         for host in hosts or [self.dice.choice(self.hosts)]:
-            user.views[host] = HostState(self.view(user, host))
+            is_up = host != self.down
+            user.views[host] = (
+                HostState(self.view(user, host)) if is_up else HostState(problem="down")
+            )
+
+    def fill(self, user):
+        user.is_full = self.dice.random() < 0.3
+
+    def cut(self, _):
+        """A job that cannot start blocks no other, so it may now be overtaken."""
+        self.down = self.dice.choice([None, None, *self.hosts])
+        self.whole.clear()
+
+    def mend(self):
+        self.down = None
+        for user in self.users:
+            user.is_full = False
 
     def decide(self, user):
         if user.batches:
             decided = schedule(user.batches, user.views, user.name, most_starts=8)
+            for batch, start in decided.starts:
+                assert batch.passed_over.isdisjoint(start.hosts), "a bad host got another job"
             user.unsent, user.launching = decided.places, user.launching + decided.starts
 
     def send(self, user, everywhere=False):
@@ -95,7 +120,9 @@ class History:
         shape = ids[0] if ids[1:] else (tuple(hosts), gpus, nnodes)
         user.batches.append(Batch(spec, hosts, shape, dict.fromkeys(ids, "")))
         self.submitted |= dict.fromkeys(ids, next(self.numbers))
-        self.whole |= set(ids[:is_whole])
+        self.whole |= set(ids[: is_whole and self.down is None])
+        if size > 1 and nnodes < len(hosts) and dice.random() < 0.5:
+            self.bad[user.batches[-1]] = dice.randrange(len(hosts))
         self.line_up(user)
 
     def line_up(self, user):
@@ -121,9 +148,17 @@ class History:
     def launch(self, user):
         """It looks for itself, and leaves earlier jobs their GPUs, as `Reservation` does."""
         if not user.launching:
-            return
+            return None
         batch, start = user.launching.pop(self.dice.randrange(len(user.launching)))
         spec, hosts = batch.spec, [batch.logins[position] for position in start.hosts]
+        if user.is_full or self.down in hosts:
+            self.counts["launches that had to wait"] += 1
+            return self.take_back(batch, start)
+        if (bad := self.bad.get(batch)) in start.hosts:
+            assert batch.may_move(start.job, [bad]), f"the bad host has eaten {start.job}"
+            batch.note_fault(start.job, [bad])
+            self.counts["hosts passed over"] += bad in batch.passed_over
+            return self.take_back(batch, start)
         views = [self.view(user, host) for host in hosts]
         views = [turns.behind(v, turns.places_before(v, (start.ticket, start.job))) for v in views]
         asked = [(demand_of(spec, Host(""), view), view) for view in views]
@@ -136,8 +171,8 @@ class History:
         else:
             self.counts["returns"] += 1
             self.take_back(batch, start)
-        self.look(user, hosts)
         start.claims = []
+        return self.look(user, hosts)
 
     def take(self, host, lease):
         held = {uuid for other in self.leases[host] for uuid in other.gpus}

@@ -47,6 +47,9 @@ COUNTS = (
     "attempts that overlap",
     "not healed",
     "drafts left",
+    "jobs that ran twice or never",
+    "wrong values",
+    "ends told twice or never",
 )
 
 

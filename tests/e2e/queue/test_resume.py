@@ -76,7 +76,7 @@ def test_a_daemon_that_is_killed_at_random_moments_runs_each_job_once(lab, seed)
     until_all_is_over(lab)
     assert kills > 1
     assert sorted((lab.folder / "started").read_text().split(), key=int) == values
-    noted = [line.split()[0] for line in ends(lab, 1)]
+    noted = [line.split()[0] for line in ends(lab, len(values))]
     assert sorted(noted) == sorted(f"n{n}" for n in values)
 
 

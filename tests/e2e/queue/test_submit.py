@@ -164,7 +164,7 @@ def test_a_sweep_in_progress_is_readable_and_counts_whole(lab):
     me, text = User(lab), "test {n} != 1 || exit 7; " + GATED.format("s{n}")
     words = (*lab.hosts, "--nnodes", "1", "--max-running", "1", "--name", "s{n}")
     me.submit(*words, "--sweep", "n=1,2,3", "-c", text)
-    me.submit(*lab.hosts, "--after", "s*", "--name", "then", "true")
+    me.submit(*lab.hosts, "--after", "s[23]", "--name", "then", "true")
     until_started(lab, "s2")
     with Terminal(lab, "ps", "s*") as terminal:
         terminal.finish(0)

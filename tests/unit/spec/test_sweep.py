@@ -69,11 +69,30 @@ def test_bad_sweeps_are_refused(values, complaint):
     assert complaint in refusal(spec, sweep=values)
 
 
-def test_a_name_that_the_command_does_not_use_is_warned_of():
-    (warning,) = spec(sweep=["lr=1,2"]).warnings
-    assert "the command has no {lr}" in warning.text
-    assert spec(sweep=["lr=1,2"], name="a{lr}", command=["train.py", "{Lr}", "${lr}"]).warnings
-    assert not spec(sweep=["lr=1,2"], command=["train.py", "{lr}"]).warnings
+def test_a_name_that_the_command_does_not_use_is_refused():
+    options = {"sweep": ["lr=1,2"], "name": "a{lr}", "command": ["train.py", "{Lr}", "${lr}"]}
+    assert "the command has no {lr}" in refusal(lambda: spec(**options))
+    assert len(sweep.variants(spec(**options, allow=["unused-sweep"]))) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("[64,64],[128, 128]", ["[64,64]", "[128, 128]"]),
+        ("{a:1,b:(2,3)},x", ["{a:1,b:(2,3)}", "x"]),
+        (":(,b,:|", [":(", "b", ":|"]),
+        ("1),2)", ["1)", "2)"]),
+    ],
+)
+def test_a_comma_inside_brackets_is_part_of_the_value(text, values):
+    assert spec(sweep=[f"v={text}"], command=["echo", "{v}"]).sweep == (("v", tuple(values)),)
+
+
+def test_words_that_start_with_an_option_are_added_to_a_job_files_command():
+    text = "hosts: ash\ncommand: train.py --lr 1\n"
+    assert job(text, command=["--lr", "2"]).command.argv == ("train.py", "--lr", "1", "--lr", "2")
+    assert job(text, command=["eval.py"]).command.argv == ("eval.py",)
+    assert "no effect" in refusal(lambda: job("hosts: ash\nshell: train\n", command=["--lr"]))
 
 
 @pytest.mark.parametrize("options", [{"env": ["OUT=runs/{lr}"]}, {"on_end": "echo {lr}"}])
