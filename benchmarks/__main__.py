@@ -6,7 +6,18 @@ import sys
 from pathlib import Path
 
 import sshlaunch
-from benchmarks import footprint, healing, latency, peers, queueing, sharing, speed, transfer, warm
+from benchmarks import (
+    deps,
+    footprint,
+    healing,
+    latency,
+    peers,
+    queueing,
+    sharing,
+    speed,
+    transfer,
+    warm,
+)
 from tests.harness.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce, latency.far_away]
@@ -15,7 +26,7 @@ ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail, foot
 ALL += [healing.watching, healing.restart]
 ALL += [transfer.copy_large, transfer.copy_small, transfer.copy_memory]
 ALL += [sharing.upload_once, sharing.exchange, sharing.exchange_memory, sharing.many_outputs]
-ALL += [queueing.queue]
+ALL += [queueing.queue, deps.deps]
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
 """Training that survives a restart: it saves checkpoints, and resumes from the last one.
 
-    sshlaunch run -H hostfile --max-restarts 3 examples/resume_train.py --kill-rank 1
+    sshlaunch run -H hostfile --sync --max-restarts 3 examples/resume_train.py --kill-rank 1
 
-Rank 0 alone reads and writes the checkpoint, so this works with neither --sync nor a shared disk.
+Rank 0 saves, and every rank loads. With --sync, the nodes need no shared disk for that.
 """
 
 import argparse
@@ -37,13 +37,12 @@ def main() -> None:
     model = DistributedDataParallel(nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 1)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
-    found = [torch.load(options.checkpoint) if rank == 0 and options.checkpoint.exists() else None]
-    dist.broadcast_object_list(found, src=0)
     first_step = 0
-    if found[0]:
-        model.load_state_dict(found[0]["model"])
-        optimizer.load_state_dict(found[0]["optimizer"])
-        first_step = found[0]["step"]
+    if options.checkpoint.exists():
+        saved = torch.load(options.checkpoint)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        first_step = saved["step"]
         print(f"resuming from step {first_step}")
 
     first_attempt = os.environ["SSHLAUNCH_RESTART_COUNT"] == "0"

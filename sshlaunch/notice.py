@@ -9,11 +9,11 @@ from sshlaunch.spec.ranges import fold_names, fold_numbers
 
 LINES_SHOWN = 8
 
-Level = Literal["info", "detail", "warning", "error"]
+Level = Literal["verbose", "info", "detail", "warning", "error"]
 
 
 class Notice(NamedTuple):
-    """Plain text. --quiet hides `info`; `detail` is shown as it is, with no label."""
+    """-v shows `verbose`, and -q hides `info`; `detail` is shown as it is, with no label."""
 
     level: Level
     text: str
@@ -21,6 +21,10 @@ class Notice(NamedTuple):
 
 
 Say = Callable[[Notice], None]
+
+
+def is_shown(notice: Notice, *, quiet: bool, verbose: bool) -> bool:
+    return {"verbose": verbose and not quiet, "info": not quiet}.get(notice.level, True)
 
 
 def fold_by_text(findings: Iterable[tuple[str, str]]) -> list[str]:

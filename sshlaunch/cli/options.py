@@ -59,7 +59,7 @@ def with_options(*options: Option) -> Callable[[Callable[..., None]], Callable[.
                 if isinstance(value, list | tuple):
                     value = [*given.get(key, ()), *value] or None
                 if value is not None and value is not False:
-                    given[key] = value
+                    given[key] = False if name.startswith("opposite_") else value
             function(options=given, **arguments)
 
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -85,4 +85,6 @@ def _parameters(option: Option) -> list[inspect.Parameter]:
     declared = {"option_": typer.Option(*option.flags, rich_help_panel=option.group, **shown)}
     if option.spellings:
         declared["spelling_"] = typer.Option(*option.spellings, hidden=True)
+    if option.kind == "switch":
+        declared["opposite_"] = typer.Option(option.opposite, hidden=True)
     return [parameter(prefix, _TYPES[option.kind], one) for prefix, one in declared.items()]

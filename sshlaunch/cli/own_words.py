@@ -32,6 +32,10 @@ def read(name: str, words: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def carry_out(name: str, options: dict[str, Any], others: list[str]) -> None:
+    if name not in ("rerun", "pull"):
+        from sshlaunch.cli.commands.defaults import with_defaults
+
+        options = with_defaults(options)
     if name == "run":
         from sshlaunch.cli.commands.run import run_job
 

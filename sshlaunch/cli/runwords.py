@@ -17,6 +17,8 @@ from sshlaunch.wire.errors import InputError
 _ALL_ARGUMENTS = r"\$[@*#]|\$\{[@*#][:}]|\bgetopts\b"
 _ONE_ARGUMENT = r"\$\{?[1-9]"
 
+_OFF = "off"  # the value of a switch in its --no- form
+
 _Found = list[tuple[Option, str]]
 _Table = Sequence[Option]
 
@@ -56,7 +58,7 @@ def _by_key(found: _Found) -> dict[str, Any]:
         if option.kind == "repeated":
             options.setdefault(option.key, []).append(value)
         else:
-            options[option.key] = option.kind == "switch" or value
+            options[option.key] = value != _OFF if option.kind == "switch" else value
     return options
 
 
@@ -112,11 +114,15 @@ def _text_takes(text: str, rest: list[str], table: _Table) -> bool:
 def _leading_options(words: list[str], table: _Table) -> Iterator[tuple[_Found, int]]:
     """Yield each word's options and the index after them, up to a word that is not understood."""
     by_flag = {flag: option for option in table for flag in option.flags + option.spellings}
+    opposites = {option.opposite: option for option in table if option.kind == "switch"}
     index = 0
     while index < len(words):
         word = words[index]
         index += 1
         found: _Found = []
+        if word in opposites:
+            yield [(opposites[word], _OFF)], index
+            continue
         if word.startswith("--"):
             flag, attached, value = word.partition("=")
         else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 NO_TORCH_HINT = (
-    "name the Python that has it with --python, or activate it with --setup;"
-    " `sshlaunch exec` can install it on every host"
+    "name the Python that has it with --python, activate it with --setup, or list your packages in"
+    " a file for --deps"
 )
 LOGIND = {
     "KillUserProcesses": (
@@ -71,6 +71,11 @@ _HINTS = (
         r"|unable to (write to file|allocate shared memory)"
         r"|Bus error|SIGBUS|/dev/shm/nccl",
         "/dev/shm may be full: use fewer DataLoader workers, or enlarge it (--shm-size in Docker)",
+    ),
+    (
+        r"ibv_modify_qp failed",
+        "InfiniBand or RoCE could not connect. The usual cause is a NCCL_IB_GID_INDEX from another"
+        " cluster or an old guide: unset it, here and in /etc/nccl.conf. NCCL 2.21 needs none",
     ),
     (
         _TIMEOUT,

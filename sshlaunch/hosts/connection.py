@@ -12,7 +12,7 @@ from sshlaunch.spec.units import format_duration
 from sshlaunch.ssh.base import Pipe, Receiver
 from sshlaunch.tasks import ask
 from sshlaunch.wire import frames
-from sshlaunch.wire.errors import LaunchError, Refused, Unreachable
+from sshlaunch.wire.errors import LaunchError, LoginRefused, Refused, Unreachable
 from sshlaunch.wire.link import Link, Request
 from sshlaunch.wire.session import Bye, Clock, Ping
 
@@ -121,7 +121,15 @@ class Connection(Link):
             last = f": {said.splitlines()[-1]}" if said and not self._timer else ""
             if self._timer:
                 self._timer.cancel()
-            self.fail_calls(Unreachable(f"the connection closed{last}"))
+            error = Unreachable(f"the connection closed{last}")
+            if "client doesn't support PTY" in stderr_tail + (self._banner or b"").decode(
+                "latin-1"
+            ):
+                error = LoginRefused(
+                    "this is a cloud's ssh proxy, which offers a terminal but runs no commands",
+                    "use the machine's own address and port (on RunPod: SSH over exposed TCP)",
+                )
+            self.fail_calls(error)
             self.on_close()
 
     def _look_for_marker(self, text: bytes) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from sshlaunch.notice import Notice
+from sshlaunch.notice import Notice, is_shown
 from sshlaunch.output.entries import AttemptEntry, Chunk, Entry
 from sshlaunch.output.holdback import Holdback
 from sshlaunch.output.lines import Multiplexer, timestamp
@@ -28,6 +28,7 @@ class View:
     wanted: Callable[[Chunk], bool] = lambda chunk: True
     timestamps: bool = False
     quiet: bool = False
+    verbose: bool = False
     job: str = ""  # for the prefix, if several jobs share the screen
     notices: bool = True
     interactive: bool = False  # somebody can answer a debugger
@@ -80,7 +81,7 @@ class Printer:
             self.stdout.write([])  # a last chance to mark a gap
 
     def tell(self, notice: Notice) -> None:
-        if not (self._view.quiet and notice.level == "info"):
+        if is_shown(notice, quiet=self._view.quiet, verbose=self._view.verbose):
             with self._lock:
                 self._erase()
                 self.stderr.tell(notice)

@@ -17,7 +17,12 @@ from sshlaunch.notice import Notice
 BUSY_BYTES = 1 << 20
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _PALETTE = (36, 32, 35, 34, 33, 96, 92, 95, 94, 93)
-_LABELS = {"info": ("sshlaunch:", 1), "warning": ("warning:", 33), "error": ("error:", 31)}
+_LABELS = {
+    "verbose": ("sshlaunch:", 2),
+    "info": ("sshlaunch:", 1),
+    "warning": ("warning:", 33),
+    "error": ("error:", 31),
+}
 _NO_WRAP, _WRAP, _ERASE_BELOW, _PLAIN = b"\x1b[?7l", b"\x1b[?7h", b"\r\x1b[J", b"\x1b[0m"
 
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from itertools import groupby
 
-from sshlaunch.notice import count
+from sshlaunch.notice import Notice, count
 from sshlaunch.plan.build import starts_ranks, wiring_of
 from sshlaunch.plan.environment import NodeVariables
 from sshlaunch.plan.model import NodePlan, Plan
@@ -16,14 +16,17 @@ UNFOLDED_NODES = 8
 FOLDED_ROWS = 12
 
 
-def overview(plan: Plan) -> str:
+def overview(plan: Plan) -> list[Notice]:
     size = f"{count(plan.world_size, 'rank')} on {count(len(plan.nodes), 'node')}"
     if not starts_ranks(plan):
         slots, nodes = count(plan.world_size, "rank slot"), count(len(plan.nodes), "node")
         size = f"{slots} on {nodes}, where the command runs once per node"
     master = f"master {plan.master_addr} port {plan.master_port}"
     table = rank_table(plan, "ranks" if starts_ranks(plan) else "slots")
-    return f"job {plan.job_id}: {size}, {master}\n{table}"
+    return [
+        Notice("info", f"job {plan.job_id}: {size}, {master}"),
+        Notice("verbose", f"nodes:\n{table}"),
+    ]
 
 
 def rank_table(plan: Plan, counted: str = "ranks") -> str:

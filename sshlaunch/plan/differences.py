@@ -23,7 +23,9 @@ def objections_to(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:
     yield from same_machines(spec, nodes)
     yield from _unkept_gpu_lists(spec, nodes)
     yield from other_images(spec, [(host.host, facts) for host, facts in nodes])
-    if spec.dry_run and (spec.has_setup or spec.after):  # these may change all the rest
+    if spec.dry_run and (
+        spec.has_setup or spec.deps or spec.after
+    ):  # these may change all the rest
         return
     nodes = [(host, facts) for host, facts in nodes if facts.is_surveyed]
     yield from _other_pythons(spec, [(host, facts) for host, facts in nodes if facts.uses_python])
@@ -96,7 +98,7 @@ def is_needed(name: str) -> bool:
 
 def _other_pythons(spec: JobSpec, nodes: Surveyed) -> Iterator[Objection]:
     chosen = [(host, facts) for host, facts in nodes if not host.python]
-    ours = () if spec.python or spec.has_setup or spec.image else spec.origin.pythons
+    ours = () if spec.python or spec.has_setup or spec.image or spec.deps else spec.origin.pythons
     # A node that lacks the launcher's environment has fallen back on another.
     endings = [tuple(path.lstrip("~") for path in python_paths(spec, one)) for one in ours]
     sources = {tuple((facts.python or "").endswith(one) for one in endings) for _, facts in chosen}

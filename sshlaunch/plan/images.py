@@ -24,7 +24,7 @@ def about_images(
 ) -> Iterator[Notice]:
     found = [(host, facts.container) for host, facts in nodes if facts.container]
     runtimes = [(host, f"runs in {spec.image}, with {one['runtime']}") for host, one in found]
-    yield from (Notice("info", line) for line in fold_by_text(runtimes))
+    yield from (Notice("verbose", line) for line in fold_by_text(runtimes))
     asks_for_gpus = re.search(r"--gpus|--nv|nvidia", " ".join(spec.runtime_arg))
     unused = [host for host, facts in nodes if facts.has_nvidia_smi]
     if unused and leases_none and not asks_for_gpus:

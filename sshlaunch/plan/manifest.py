@@ -51,8 +51,10 @@ class Manifest:
         self.spec = {**self.spec, "environment": {**names, **changed}}
         self.variables = self.variables and keep_more(self.variables, given, supplied.written)
 
-    def note_variables(self, spec: JobSpec) -> None:
-        """Add those that the job has got because a script on the nodes mentions them."""
+    def note_launch(self, spec: JobSpec) -> None:
+        """Add what the launch has settled: exact versions, and variables that the nodes mention."""
+        settled = {"deps_name": spec.deps_name, "import_paths": list(spec.import_paths)}
+        self.spec = {**self.spec, **settled}
         names = self.spec["environment"]
         if spec.environment.forwarded.keys() - set(names["forwarded"]):
             forwarded = list(spec.environment.forwarded)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sshlaunch.notice import Notice, count, fold_by_text
+from sshlaunch.notice import Level, Notice, count, fold_by_text
 from sshlaunch.plan.build import is_python
 from sshlaunch.plan.demand import Demand
 from sshlaunch.plan.inventory import Inventory
@@ -81,7 +81,7 @@ def way_out(spec: JobSpec, shortfall: Shortfall) -> str:
 
 
 def remarks(spec: JobSpec, nodes: Sequence[Placed]) -> Iterator[Notice]:
-    findings: dict[tuple[str, str | None], list[tuple[str, str]]] = {}
+    findings: dict[tuple[Level, str | None], list[tuple[str, str]]] = {}
     for node in nodes:
         for notice in [*_on_gpus(spec, node), *_on_limits(spec, node)]:
             findings.setdefault((notice.level, notice.hint), []).append((node.host, notice.text))
@@ -91,7 +91,7 @@ def remarks(spec: JobSpec, nodes: Sequence[Placed]) -> Iterator[Notice]:
             lines[MOST_HOSTS:] = [f"and {len(lines) - MOST_HOSTS} more like these"]
         for position, line in enumerate(lines, 1):
             last = hint if position == len(lines) else None
-            yield Notice("info" if level == "info" else "warning", line, last)
+            yield Notice(level, line, last)
     if not isinstance(spec.gpu, str) and spec.gpu.mps_shared and spec.gpu.j_exclusive:
         yield Notice("info", "no other job can join the MPS daemon of an exclusive job")
 
@@ -136,7 +136,7 @@ def _on_limits(spec: JobSpec, node: Placed) -> Iterator[Notice]:
     if not grant.gpus and (grant.cpus or grant.memory):
         yield Notice("info", "without GPUs, --cpus-per-gpu and --mem-per-gpu count for each rank")
     if grant.affinity:
-        yield Notice("info", f"pinned to CPUs {fold_numbers(grant.affinity)}")
+        yield Notice("verbose", f"pinned to CPUs {fold_numbers(grant.affinity)}")
     if demand.request and demand.request.aff and not all(gpu.near_cpus for gpu in grant.gpus):
         yield Notice("warning", "nvidia-smi does not say which CPUs are near its GPUs (aff=yes)")
     if 0 < inventory.memory_available < grant.memory:

@@ -12,7 +12,7 @@ from sshlaunch.notice import Notice, Say
 from sshlaunch.queue.holds import find_outputs, hold_folders
 from sshlaunch.queue.precheck import precheck
 from sshlaunch.spec.build import build_spec
-from sshlaunch.spec.model import Continued, Environment, JobSpec
+from sshlaunch.spec.model import Continued, JobSpec
 from sshlaunch.spec.options import sweep
 from sshlaunch.spec.options.environment import forward_too
 from sshlaunch.spec.options.jobfile import gather_options
@@ -45,15 +45,17 @@ def as_part(spec: JobSpec) -> Part:
 
 async def submit(parts: Sequence[Part], say: Say) -> tuple[list[Part], list[Notice]]:
     """Refuse the jobs if one is sure to fail. Else queue them, and return them with their ids."""
-    checked: dict[object, Environment] = {}
+    checked: dict[object, JobSpec] = {}
     ready = []
     for part in await settle(parts):
         first = first_job(part)
-        key = tuple(host.login for host in first.hosts), first.awaits_place
+        key = tuple(host.login for host in first.hosts), first.awaits_place, first.deps_name
         if key not in checked:
             checked[key] = await precheck(first, say)
-        mentioned = checked[key].forwarded.keys() & first.environment.unsent.keys()
-        ready.append(part._replace(spec=forward_too(part.spec, mentioned)))
+        found = checked[key]
+        mentioned = found.environment.forwarded.keys() & first.environment.unsent.keys()
+        spec = replace(part.spec, deps_name=found.deps_name, import_paths=found.import_paths)
+        ready.append(part._replace(spec=forward_too(spec, mentioned)))
     queued, notices = enqueue(ready)
     for spec, variants, jobs in queued:
         pairs = list(zip(jobs, variants, strict=True))

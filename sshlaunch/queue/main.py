@@ -23,7 +23,7 @@ from sshlaunch.wire.link import Done
 
 TICK_SECONDS = 1.0
 BRIEF_SECONDS = 0.5  # how long a command that has no new jobs waits for the hosts
-_PACKAGES = "wire files spec plan ssh output diagnose hosts coordinator jobs warm/client"
+_PACKAGES = "wire files spec plan ssh output diagnose hosts deps coordinator jobs warm/client"
 
 
 def main(first_link: socket.socket, name: str) -> None:

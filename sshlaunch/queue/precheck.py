@@ -20,7 +20,7 @@ from sshlaunch.hosts.session import allow_descriptors
 from sshlaunch.jobs.local import check_before_launch
 from sshlaunch.jobs.record import new_job_id
 from sshlaunch.notice import Notice, Say
-from sshlaunch.spec.model import Environment, JobSpec
+from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.ssh import caller
 from sshlaunch.wire.errors import LoginRefused, Refused
@@ -28,10 +28,10 @@ from sshlaunch.wire.errors import LoginRefused, Refused
 OWN_KEY = "give this machine a key of its own, or let an ssh-agent here hold one"
 
 
-async def precheck(spec: JobSpec, say: Say) -> Environment:
+async def precheck(spec: JobSpec, say: Say) -> JobSpec:
     """Do a dry run as if the hosts were empty. Raise an error if the job is sure to fail.
 
-    Return the job's variables, with those that only the nodes' scripts mention.
+    Return the job with its exact versions, and the variables that only the nodes' scripts mention.
     """
     check_before_launch(spec)
     allow_descriptors(len(spec.hosts))
@@ -43,7 +43,7 @@ async def precheck(spec: JobSpec, say: Say) -> Environment:
             await asyncio.gather(*(node.leave() for node in prepared.nodes))
     finally:
         await context.dialer.close()
-    if not (spec.has_setup or spec.after):  # the setup or an earlier job may install torch
+    if not (spec.has_setup or spec.deps or spec.after):  # these may install torch
         for member in prepared.members:
             refuse_without_torch(spec, member.facts, f"{member.host.host}: ")
     if context.dialer.has_asked_for_secret() and (hosts := await _locked_out(spec, os.environ)):
@@ -59,7 +59,7 @@ async def precheck(spec: JobSpec, say: Say) -> Environment:
             " then on no job starts, until you log in again and type a command of sshlaunch"
         )
         say(Notice("warning", text, OWN_KEY))
-    return context.spec.environment
+    return context.spec
 
 
 def as_checked(spec: JobSpec) -> JobSpec:

@@ -13,9 +13,9 @@ from sshlaunch.spec.checks import CHECKS, FOR_ONE_LAUNCH, enforce
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.hosts import selection
 from sshlaunch.spec.hosts.hostlist import parse_hosts, read_hostfile, without_defaults
-from sshlaunch.spec.injob import inherit, without_overruled
+from sshlaunch.spec.injob import inherit, with_deps_of, without_overruled
 from sshlaunch.spec.model import Host, JobSpec, Origin, SshOptions
-from sshlaunch.spec.options import container, slips, sweep
+from sshlaunch.spec.options import container, projectfile, slips, sweep
 from sshlaunch.spec.options.command import build_command, with_arguments
 from sshlaunch.spec.options.environment import (
     about_lacking,
@@ -37,6 +37,7 @@ from sshlaunch.spec.values import job_name
 from sshlaunch.wire.errors import InputError
 
 _MAX_LOCAL = 256
+_OF_THE_JOB = ("command", "module", "shell", "timeout", "stdin", "only")
 _HOST_SOURCES = [option for option in RUN_OPTIONS if option.names == "hosts"]
 _OWN_FIELDS = [option for option in SUBMIT_OPTIONS if option not in SSH_OPTIONS]
 _HOST_FLAGS = [flag for option in _HOST_SOURCES for flag in option.flags]
@@ -68,6 +69,10 @@ def build_spec(
     keys = {"command", *(option.key for option in table)}
     options, added = _without_added_words(options)
     given = {key: value for key, value in gather_options(options).items() if key in keys}
+    if is_unasked := isinstance(options.get("job"), projectfile.Unasked):
+        projectfile.refuse_unsafe_keys(given)
+        if "detach" not in keys:  # the project's command is the job's, and not that of `exec`
+            given = {k: one for k, one in given.items() if not (one.file and k in _OF_THE_JOB)}
     earlier = None
     if "in" in given:
         _refuse_two_host_sources(given)
@@ -99,6 +104,9 @@ def build_spec(
     ]
     typed += ["python"] if python and not given["command"].file else []
     hosts = _hosts(given, earlier.hosts if earlier else (), typed)
+    if is_unasked:
+        projectfile.refuse_secrets(environment, hosts, given)
+        fields["deps_may_build"] = not ("deps" in given and given["deps"].file)
     job_file = os.path.abspath(Given(options["job"]).path()) if options.get("job") else None
     environment = replace(environment, job_file=job_file, hostfile=_hostfile(given))
     if earlier:
@@ -122,6 +130,8 @@ def build_spec(
     )
     if earlier:
         spec = inherit(spec, earlier, _read_fields(given, SSH_OPTIONS))
+        if "deps" not in given and not (spec.image or python or "python" in given):
+            spec = with_deps_of(spec, earlier)
     if "image" in keys:  # push works on the node's own files
         spec = container.settle(spec, given, earlier)
     _refuse_conflicts(spec, given)
@@ -141,6 +151,8 @@ def change_options(spec: JobSpec, options: Mapping[str, object]) -> JobSpec:
     """Return a stored job with `options` applied, for `rerun`. Variables are not handled here."""
     given = gather_options(options)
     fields = {"quiet": False, "fresh": False, "forward": (), **_read_fields(given, _OWN_FIELDS)}
+    if spec.sync or given.keys() & {"deps", "deps_arg", "python"}:  # it takes the files as they are
+        fields["deps_name"] = None
     lasting = [check for check in spec.allow if check not in FOR_ONE_LAUNCH]
     fields["allow"] = tuple(dict.fromkeys([*lasting, *fields.get("allow", ())]))
     typed = [f"env.{name}" for name in spec.environment.named]
@@ -275,6 +287,13 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
             f"job {spec.in_job} ran without --sync, so it has no job folder",
             "send new files there with `sshlaunch push --in JOB FILE ./`",
         )
+    if spec.deps and spec.image:
+        raise given.get("deps", Given(None, "the job's --deps")).error(
+            "cannot be used with --image, which has its own Python",
+            "install the packages in the image, or leave out one of the two",
+        )
+    if spec.deps_arg and not spec.deps and "deps" not in given:
+        raise given["deps_arg"].error("needs --deps", "name the file with --deps FILE")
     request, ranks = spec.gpu, spec.nproc_per_node
     if not isinstance(request, str) and request.rank_each and ranks not in (None, request.num):
         raise given["gpu"].error(

@@ -17,6 +17,8 @@ def without_overruled(given: Options) -> Options:
     source = given["in"]
     placing = (
         "sync",
+        "deps",
+        "deps_arg",
         "fresh",
         "workdir",
         "rank_order",
@@ -85,6 +87,18 @@ def inherit(spec: JobSpec, earlier: JobSpec, ssh: Mapping[str, Any]) -> JobSpec:
         network=spec.network or earlier.network,
         master_addr=spec.master_addr or (earlier.master_addr if keeps_master else None),
         ssh=replace(earlier.ssh, **ssh),
+    )
+
+
+def with_deps_of(spec: JobSpec, earlier: JobSpec) -> JobSpec:
+    """The environment is the earlier job's, unless --sync brings new code."""
+    return replace(
+        spec,
+        deps=earlier.deps,
+        deps_arg=earlier.deps_arg,
+        deps_may_build=earlier.deps_may_build,
+        deps_name=None if spec.sync else earlier.deps_name,
+        import_paths=earlier.import_paths,
     )
 
 

@@ -191,6 +191,11 @@ class JobSpec:
     workdir: str | None = None
     python: str | None = None
     setup: str | None = None
+    deps: str | None = None  # an absolute path
+    deps_arg: tuple[str, ...] = ()
+    deps_may_build: bool = True  # the user has named the file, so its packages may run code here
+    deps_name: str | None = None  # the environment's, once its versions are settled
+    import_paths: tuple[str, ...] = ()  # the project's own packages, from the launch folder
     sync: bool = False
     sync_root: str | None = None
     fresh: bool = False
@@ -235,6 +240,7 @@ class JobSpec:
     idle_warning: float = 600.0  # 0 turns it off
     dry_run: bool = False
     quiet: bool = False
+    verbose: bool = False
     forward: tuple[tuple[int, int], ...] = ()  # the launcher's port, and the first node's
 
     warnings: tuple[InputWarning, ...] = ()

@@ -196,3 +196,7 @@ def shared_paths(given: Given) -> tuple[str, ...]:
         if not os.path.normpath(one.text()).strip("/~"):
             raise given.error(f"{one.text()} would share too much", "name a folder inside it")
     return paths
+
+
+def deps_file(given: Given) -> str | None:
+    return None if given.text() == "none" else existing_file(given)

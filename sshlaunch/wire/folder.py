@@ -177,3 +177,41 @@ class RemoveFolder(Request[Removed]):
     jobs: list[str] | None  # if set, only what these jobs alone have made goes
     is_shared_with_unnoted: bool  # another job has run there, which the node may not know of
     void_holds: list[str]
+
+
+ENVIRONMENT = "env-"  # how the name of each starts
+
+
+class Platform(TypedDict):
+    arch: str
+    glibc: int  # its minor version, or 0 for musl
+    pythons: list[str]  # versions such as 3.11
+    named: str | None  # the version of --python
+    built: list[str]  # the environments that are whole
+
+
+class LookAtPlatform(Request[Platform]):
+    root: str | None
+    python: str | None
+
+
+class BuildFacts(TypedDict):
+    tools: str  # the folder of what launchers have sent
+    files: list[str]  # what is in it
+    staging: str  # where this launcher is to put more
+    reached: list[str]
+
+
+class PrepareBuild(Request[BuildFacts]):
+    root: str | None
+    urls: list[str]  # to try
+
+
+class BuildEnvironment(Request[Done]):
+    root: str | None
+    name: str
+    version: str
+    python: str | None
+    pylock: str  # the packages that the node fetches itself
+    files: list[str]  # among the tools or in `staging`: uv, and then perhaps a Python and wheels
+    staging: str

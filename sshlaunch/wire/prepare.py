@@ -7,6 +7,8 @@ from .session import Clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Sequence
+
     from .folder import Looked  # noqa: F401
     from .status import Objection
 
@@ -100,6 +102,9 @@ class Survey(Request[SurveyFacts]):
     setup: str | None
     python: str | None
     pythons: list[str]
+    environment: str | None = None  # of --deps. It is built on `python`, if that is set
+    environments_root: str | None = None
+    import_paths: Sequence[str] = ()
     kind: str
     argv: list[str]
     torchrun: bool  # we start the command under torchrun

@@ -3,21 +3,22 @@
 import re
 import shutil
 import sys
-import sysconfig
 
 import pytest
 
 from tests.harness.gpus import equip
+from tests.harness.index import Index
 from tests.harness.launcher import PAGES, ROOT
 
 pytestmark = pytest.mark.slow
 
 HAVE_OWN_SUITES = ("frameworks.md", "containers.md")
-TRAIN_FOR_REAL = ("README.md", "walkthrough.md", "fsdp.md")
+ON_BARE_HOSTS = ("README.md", "walkthrough.md")
+TRAIN_FOR_REAL = (*ON_BARE_HOSTS, "fsdp.md")
 ALIASES = "Host gpu01 ash\n HostName node1\nHost gpu02 birch\n HostName node2\n"
 BLOCK = re.compile(r"^```(sh|console)\n(.*?)^```|^    (?:\$ )?(sshlaunch .*?)$", re.M | re.S)
 NOT_RUN = re.compile(
-    r"^(make|python3 -m venv|deepspeed|colossalai|mpirun|torchrun) |\[OPTIONS]|\[PATH|# needs a GPU"
+    r"^(make|python3 -m venv|deepspeed|colossalai|mpirun|torchrun) |\[OPTIONS]|\[PATH|# needs a"
 )
 
 
@@ -34,16 +35,14 @@ def furnish(lab, page):
     cluster.path("head", ".ssh/config").write_text(ALIASES)
     programs = dict.fromkeys(("pip", "conda", "mail", "tensorboard"), "true")
     programs["python3"] = f'exec {sys.executable} "$@"'
-    for host in ("head", *cluster.names):
+    for host in ["head"] if page.name in ON_BARE_HOSTS else ["head", *cluster.names]:
         for name, text in programs.items():
             (cluster.bin(host) / name).write_text(f"#!/bin/sh\n{text}\n")
             (cluster.bin(host) / name).chmod(0o755)
-        # The hosts have no network, so the walk-through's pip finds torch installed.
-        site = cluster.path(
-            host, "train-env/lib/python{}.{}/site-packages".format(*sys.version_info)
-        )
-        site.mkdir(parents=True)
-        (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    index = Index(cluster, is_private=page.name == "walkthrough.md")
+    if page.name in ON_BARE_HOSTS:
+        index.add_torch()
+    lab.env.update(index.env)
     if page.name not in TRAIN_FOR_REAL:
         equip(lab, 8, 8)
     shutil.copytree(ROOT / "examples", lab.folder / "examples")
@@ -71,5 +70,7 @@ def test_each_command_succeeds_without_a_warning(lab, page):
     typing.process.wait(500)
     assert typing.status == 0, typing
     assert "\nwarning:" not in typing.stderr, typing
+    if page.name == "walkthrough.md":
+        assert typing.lines.count("resuming from step 60") == 2, typing
     lab.call("wait", "--all")
     assert {job["state"] for job in lab.jobs().values()} <= {"succeeded"}

@@ -116,8 +116,8 @@ class Launcher:
         return self.start(*words, **options).finish(status)
 
     def begin(self, *words, **options):
-        """Start a job on all hosts."""
-        return self.start("run", *self.hosts, *words, **options)
+        """Start a job on all hosts, with all that the launch has to say."""
+        return self.start("run", "-v", *self.hosts, *words, **options)
 
     def run(self, *words, status=0, **options):
         return self.begin(*words, **options).finish(status)

@@ -37,13 +37,20 @@ def check(
 
     from sshlaunch.check.examination import examine
     from sshlaunch.check.findings.report import build_report
-    from sshlaunch.cli.render.screen import leave, until_signal
-    from sshlaunch.output.terminal import Outlet
+    from sshlaunch.cli.commands.defaults import with_defaults
+    from sshlaunch.cli.render.screen import leave, teller, until_signal
     from sshlaunch.spec.build import build_spec
 
     # Any node has sh, so the survey reports a missing Python or torch instead of refusing.
-    spec = build_spec({"command": ["/bin/sh"], **options})
-    seen = asyncio.run(until_signal(examine(spec, Outlet(2).tell)))
+    spec = build_spec(
+        {"command": ["/bin/sh"], **with_defaults(options)}, table=(*CHECK_OPTIONS, _TIMEOUT)
+    )
+    say = teller(quiet=False)
+    if spec.deps:
+        from sshlaunch.cli.commands.execute import with_environment
+
+        spec = with_environment(spec, say)
+    seen = asyncio.run(until_signal(examine(spec, say)))
     if isinstance(seen, int):
         leave(128 + seen)
     report = build_report(seen)

@@ -13,7 +13,7 @@ from typing import NoReturn, Protocol
 from sshlaunch.cli.render.screen import leave, until_signal
 from sshlaunch.jobs.catalogue import read_catalogue
 from sshlaunch.jobs.placed import as_placed, find_placed, jobs_since
-from sshlaunch.notice import Notice, Say
+from sshlaunch.notice import Notice, Say, is_shown
 from sshlaunch.output.terminal import LiveRows, Outlet, for_terminal
 from sshlaunch.remote.tally import Tally, describe_progress
 from sshlaunch.spec.build import build_spec
@@ -39,9 +39,9 @@ def push(options: Mapping[str, object], paths: Sequence[str]) -> NoReturn:
     async def begin(say: Say) -> AsyncIterator[tuple[str, Copy]]:
         of_hosts = {key: options[key] for key in options.keys() - {"overwrite"}}
         spec = build_spec({**of_hosts, "command": ["true"]}, find_placed, PUSH_OPTIONS)
-        yield "", Push(spec, paths[:-1], paths[-1], "overwrite" in options, say)
+        yield "", Push(spec, paths[:-1], paths[-1], bool(options.get("overwrite")), say)
 
-    _carry_out(begin, "quiet" in options)
+    _carry_out(begin, bool(options.get("quiet")))
 
 
 def pull(options: Mapping[str, object], words: Sequence[str]) -> NoReturn:
@@ -49,7 +49,7 @@ def pull(options: Mapping[str, object], words: Sequence[str]) -> NoReturn:
 
     if not words:
         raise InputError("pull needs a JOB", "`sshlaunch ps --all` lists the jobs")
-    to, overwrite = str(options.get("to", ".")), "overwrite" in options
+    to, overwrite = str(options.get("to", ".")), bool(options.get("overwrite"))
     of_hosts = {key: options[key] for key in options.keys() - {"to", "overwrite", "quiet"}}
 
     async def begin(say: Say) -> AsyncIterator[tuple[str, Copy]]:
@@ -66,7 +66,7 @@ def pull(options: Mapping[str, object], words: Sequence[str]) -> NoReturn:
             folder, others = to if is_one else f"{to}/{label}", jobs_since(manifest, catalogue)
             yield "" if is_one else label, Pull(placed, others, paths, folder, overwrite, say)
 
-    _carry_out(begin, "quiet" in options)
+    _carry_out(begin, bool(options.get("quiet")))
 
 
 def _carry_out(begin: Callable[[Say], AsyncIterator[tuple[str, Copy]]], quiet: bool) -> NoReturn:
@@ -77,7 +77,7 @@ def _carry_out(begin: Callable[[Say], AsyncIterator[tuple[str, Copy]]], quiet: b
 
     def say(notice: Notice) -> None:
         live.show([])
-        if not (quiet and notice.level == "info"):
+        if is_shown(notice, quiet=quiet, verbose=False):
             outlet.tell(notice)
 
     async def show_progress(tallies: Sequence[Tally]) -> None:

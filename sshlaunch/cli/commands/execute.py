@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import NoReturn
 
 from sshlaunch.cli.keyboard import Keyboard
-from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals, until_signal
+from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals, teller, until_signal
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.jobs.placed import find_placed
-from sshlaunch.notice import Notice
+from sshlaunch.notice import Notice, Say
 from sshlaunch.output.backlog import Backlog
 from sshlaunch.output.printer import View
-from sshlaunch.output.terminal import Outlet
 from sshlaunch.plan.folders import shared_roots
 from sshlaunch.remote.ending import summarise
 from sshlaunch.remote.execute import Exec
@@ -32,19 +31,27 @@ def execute(options: Mapping[str, object]) -> NoReturn:
     spec = build_spec(options, find_placed, EXEC_OPTIONS)
     if "orphan_timeout" not in options:
         spec = replace(spec, orphan_timeout=ORPHAN_SECONDS)
+    if spec.deps:
+        spec = with_environment(spec, teller(spec.quiet, spec.verbose))
     if spec.in_job and spec.continues and shared_roots(spec):
         _exchange_outputs(spec)
     leave(asyncio.run(_watch(note_unsent_input(spec))), may_lose_output="lost-output" in spec.allow)
+
+
+def with_environment(spec: JobSpec, say: Say) -> JobSpec:
+    from sshlaunch.deps.provide import provide_on_hosts
+
+    provided = asyncio.run(until_signal(provide_on_hosts(spec, say)))
+    if isinstance(provided, int):
+        leave(128 + provided)
+    return provided
 
 
 def _exchange_outputs(spec: JobSpec) -> None:
     """The command runs even if this fails, since it may be the one that makes room."""
     from sshlaunch.remote.outputs import exchange_in_job
 
-    def say(notice: Notice) -> None:
-        if not (spec.quiet and notice.level == "info"):
-            Outlet(2).tell(notice)
-
+    say = teller(spec.quiet, spec.verbose)
     try:
         if stopped := asyncio.run(until_signal(exchange_in_job(spec, say))):
             leave(128 + stopped)
@@ -58,7 +65,7 @@ async def _watch(spec: JobSpec) -> int:
     backlog.hold = command.context.hold_output
     backlog.on_room = lambda: loop.call_soon_threadsafe(backlog.review)
     view = View(lambda chunk: only is None or chunk.label in only, spec.timestamps, spec.quiet)
-    screen = Screen(replace(view, must_be_whole=True))
+    screen = Screen(replace(view, must_be_whole=True, verbose=spec.verbose))
     signals: list[int] = []
 
     def stop(number: int) -> None:

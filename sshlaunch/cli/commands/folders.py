@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,7 +27,7 @@ def folders(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """List the job folders on the hosts, with their sizes and jobs."""
+    """List the job folders and built environments on the hosts, with their sizes and jobs."""
     import asyncio
 
     from sshlaunch.cli.render.tables import print_table
@@ -55,9 +56,10 @@ def folders(
 
 
 def _as_json(folder: Folder) -> dict[str, object]:
+    is_environment = re.fullmatch(r"env-[0-9a-f]{16}", folder.name)
     return {
         "name": folder.name,
-        "kind": "job" if folder.name else "code",
+        "kind": "environment" if is_environment else "job" if folder.name else "code",
         "hosts": list(folder.paths),
         "paths": sorted({path for paths in folder.paths.values() for path in paths}),
         "size_bytes": folder.bytes,

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from sshlaunch.cli.commands.jobs import Jobs
 from sshlaunch.cli.options import with_options
 from sshlaunch.spec.options.table import EXEC_OPTIONS, PULL_OPTIONS, PUSH_OPTIONS
 
@@ -33,7 +32,7 @@ def push(
 @with_options(*PULL_OPTIONS)
 def pull(
     options: dict[str, object],
-    jobs: Jobs,
+    job: Annotated[str, typer.Argument(metavar="JOB...", help="Jobs, sweeps, or patterns.")],
     paths: Annotated[
         list[str] | None,
         typer.Argument(metavar="PATH", help="Copy only these, from the job's folder."),

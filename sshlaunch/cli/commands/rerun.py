@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from sshlaunch.cli.commands.submit import print_ids, queue_jobs, teller
-from sshlaunch.cli.render.screen import leave
+from sshlaunch.cli.commands.submit import print_ids, queue_jobs
+from sshlaunch.cli.render.screen import leave, teller
 from sshlaunch.coordinator.prepare.version import allow_any_version
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.catalogue import Catalogue
@@ -28,7 +28,7 @@ from sshlaunch.wire.errors import InputError
 
 def rerun(wanted: Sequence[str], given: Mapping[str, Any]) -> NoReturn:
     options = {key: value for key, value in given.items() if key not in ("failed", "command")}
-    added, say = given["command"], teller("quiet" in given)
+    added, say = given["command"], teller(bool(given.get("quiet")))
     if not wanted:
         raise InputError("no job was named", "`sshlaunch ps --all` lists the jobs")
     if added and not added[0].startswith("-"):
@@ -38,7 +38,7 @@ def rerun(wanted: Sequence[str], given: Mapping[str, Any]) -> NoReturn:
         )
     catalogue = Catalogue.of_this_machine()
     jobs = [catalogue.manifest(job) for job in catalogue.select(wanted)]
-    if "failed" in given:
+    if given.get("failed"):
         latest = (catalogue.jobs[job] for job in catalogue.latest_reruns(one.id for one in jobs))
         jobs = [one.manifest for one in latest if one.outcome and one.state != "succeeded"]
         if not jobs:
@@ -56,7 +56,7 @@ def rerun(wanted: Sequence[str], given: Mapping[str, Any]) -> NoReturn:
         alike = _grouped(members, lambda job: job.submission)
         queue_jobs([_Rerun(catalogue, one, options, say).part(added) for one in alike])
         for job in members:  # whoever reruns a job knows how it ended
-            if catalogue.jobs[job.id].outcome and "dry_run" not in options:
+            if catalogue.jobs[job.id].outcome and not options.get("dry_run"):
                 Record(job.id).note_collected()
     leave(0)
 

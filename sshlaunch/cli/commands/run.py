@@ -80,6 +80,7 @@ async def _stay(spec: JobSpec) -> int:
         wanted=lambda chunk: only is None or chunk.label in only,
         timestamps=spec.timestamps,
         quiet=spec.quiet,
+        verbose=spec.verbose,
         interactive=True,
         must_be_whole=True,
         is_consequence=is_communication_error,
@@ -100,7 +101,7 @@ async def _stay(spec: JobSpec) -> int:
 
 
 async def _detach(spec: JobSpec) -> int:
-    screen = Screen(View(wanted=lambda chunk: False, quiet=spec.quiet))
+    screen = Screen(View(wanted=lambda chunk: False, quiet=spec.quiet, verbose=spec.verbose))
     stopper = _Stopper(spec, screen)
     handle = await stopper.launch()
     if spec.wait and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # the job keeps its place
@@ -121,7 +122,7 @@ async def _detach(spec: JobSpec) -> int:
 async def _dry_run(spec: JobSpec) -> int:
     from sshlaunch.coordinator.prepare.steps import dry_run
 
-    printer = Printer(View(quiet=spec.quiet))
+    printer = Printer(View(quiet=spec.quiet, verbose=True))
     plan = await dry_run(spec, new_job_id(), printer.tell, standing=standing)
     printer.stdout.write([for_terminal(plan + "\n")])
     return 0

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import NoReturn, TypeVar
 
-from sshlaunch.cli.render.screen import leave, until_signal
+from sshlaunch.cli.render.screen import leave, teller, until_signal
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.jobs import queue_link
 from sshlaunch.jobs.record import new_job_id
@@ -28,7 +28,7 @@ def submit(options: Mapping[str, object]) -> NoReturn:
 def queue_jobs(parts: Sequence[Part]) -> None:
     """Check the jobs, queue them, and print their ids."""
     spec = parts[0].spec
-    say = teller(spec.quiet)
+    say = teller(spec.quiet, spec.verbose or spec.dry_run)
     if spec.dry_run:
         _dry_run(_finish(intake.settle(parts)), say)
         return
@@ -52,10 +52,6 @@ def queue_jobs(parts: Sequence[Part]) -> None:
     text = f"queued; see `sshlaunch ps`, or `sshlaunch wait {batch}`. Note that {queue_link.LIMIT}"
     say(Notice("info", text))
     print_ids(jobs)
-
-
-def teller(quiet: bool) -> Say:
-    return lambda notice: None if quiet and notice.level == "info" else Outlet(2).tell(notice)
 
 
 def print_ids(jobs: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import Any, NoReturn, TypeVar
 
 from sshlaunch.cli.keyboard import restore_terminal
-from sshlaunch.notice import Notice
+from sshlaunch.notice import Notice, Say, is_shown
 from sshlaunch.output.entries import Entry
 from sshlaunch.output.journal import JournalReader
 from sshlaunch.output.printer import Printer, View
@@ -41,6 +41,10 @@ def leave(status: int, *, may_lose_output: bool | None = None) -> NoReturn:
         status = 1
     restore_terminal()
     os._exit(status)
+
+
+def teller(quiet: bool, verbose: bool = False) -> Say:
+    return lambda one: Outlet(2).tell(one) if is_shown(one, quiet=quiet, verbose=verbose) else None
 
 
 def on_stop_signals(stop: Callable[[int], object]) -> None:

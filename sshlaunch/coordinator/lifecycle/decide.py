@@ -21,6 +21,7 @@ Three things keep coordinators from contradicting each other:
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -74,6 +75,7 @@ STOPPED = 143
 LONGEST_STEP = 1.0  # a longer time between two events means that we were suspended
 LONGEST_BACKOFF = 60.0
 RETRY_SECONDS, LONGEST_RETRY = 1.0, 15.0
+FOLDING_SECONDS = 1.0
 RESEND_SECONDS = 3.0
 REMARK_AFTER = 3.0  # a faster reconnect is not reported
 # How long to wait for a node that cannot be reached while the job is ending.
@@ -420,15 +422,25 @@ def _check_steering(state: State, now: float) -> Actions:
         yield Say(Notice("info", "another coordinator has taken over; this one only watches"))
 
 
+def _once_for_all(state: State, found: list[tuple[str, str]]) -> list[str]:
+    """Hold what one host says for a moment, since the others may be about to say the same."""
+    nodes, times = state.attempt.nodes, Counter(text for _, text in found)
+    is_over = not state.attempt.open_nodes
+
+    def is_due(text: str) -> bool:
+        waited = state.awake - state.attempt.first_heard.setdefault(text, state.awake)
+        return is_over or times[text] >= len(nodes) or waited >= FOLDING_SECONDS
+
+    return fold_by_text([one for one in found if is_due(one[1]) and _is_new(state, one)])
+
+
 def _remark(state: State) -> Actions:
     attempt = state.attempt
     reports = [node.report for node in attempt.nodes]
     notes = [(one.name, text) for one in reports for text in one.status.get("notes", [])]
-    for line in fold_by_text([note for note in notes if _is_new(state, note)]):
-        yield Say(Notice("info", line))
+    yield from (Say(Notice("info", line)) for line in _once_for_all(state, notes))
     warnings = [(one.name, text) for one in reports for text in one.status.get("warnings", [])]
-    for line in fold_by_text([warning for warning in warnings if _is_new(state, warning)]):
-        yield Say(Notice("warning", line))
+    yield from (Say(Notice("warning", line)) for line in _once_for_all(state, warnings))
     if attempt.cause:
         return
     if state.spec.hang_timeout:

@@ -55,6 +55,7 @@ class Attempt:
     proposal: Outcome | None = None  # the outcome that we propose for the whole job
     output: tuple[int, float] = (-1, 0.0)  # the output's size, and when it last changed
     said: set[object] = field(default_factory=set)
+    first_heard: dict[str, float] = field(default_factory=dict)  # what nodes have said, and when
     deadlock: tuple[str, float] = ("", 0.0)  # the one that has been found, and since when
     due: float | None = None  # when to launch, or to search again
     launch: int | None = None  # the number of the launch that is under way

@@ -246,6 +246,10 @@ class Coordinator:
     def _say(self, notice: Notice) -> None:
         self._recorder.emit(notice_entry(notice))
 
+    def _describe(self, plan: Plan) -> None:
+        for notice in describe.overview(plan):
+            self._say(notice)
+
     async def _prepare(self, order: model.Launch) -> None:
         """Prepare the nodes and wait for the start. If cancelled, they release everything."""
         launch, attempt = order.launch, order.attempt
@@ -284,16 +288,16 @@ class Coordinator:
     async def _record_first(self, prepared: Prepared) -> None:
         """Record the plan before the job runs, so that it is found if the launcher is killed."""
         plan, master = prepared.plan, prepared.plan.nodes[0]
-        self._manifest.note_variables(self._context.spec)
+        self._manifest.note_launch(self._context.spec)
         self._recorder.begin_attempt(plan)
-        self._say(Notice("info", describe.overview(plan)))
+        self._describe(plan)
         facts = prepared.members[0].facts
         python = f", with {facts.describe_python()}" * facts.uses_python
         self._say(Notice("info", f"rank 0 is on {master.host}, in {master.workdir}{python}"))
         spec = self._context.spec
         if spec.hang_timeout and spec.hook:
             self._say(
-                Notice("info", "--hang-timeout counts from the job's first collective or step")
+                Notice("verbose", "--hang-timeout counts from the job's first collective or step")
             )
         stored = self._awaited.start(self._recorder.flush())
         await asyncio.wait([stored], timeout=None if spec.detach else PATIENCE_FOR_RECORD)
@@ -305,7 +309,7 @@ class Coordinator:
         self._listed = self._listed or [node.listed for node in prepared.nodes]
         self._recorder.begin_attempt(prepared.plan)
         if prepared.plan.attempt:
-            self._say(Notice("info", describe.overview(prepared.plan)))
+            self._describe(prepared.plan)
         listed = listed_now(self._listed, prepared.plan.history)
         arguments = self._context.spec, prepared, self._manifest, listed
         later = [prepared.nodes[rank] for rank in late_ranks]

@@ -274,7 +274,7 @@ class Exchange:
         names = {name for own in changes.values() for name in own.coming}
         if names:
             text = f"shared {count(len(names), 'output')} ({format_size(self._progress.total)})"
-            self._say(Notice("info", f"{text} between the nodes"))
+            self._say(Notice("verbose", f"{text} between the nodes"))
         named = [(self._parties[number].name, own) for number, own in changes.items()]
         text = "what it had written under these names is now in set-aside/"
         aside = (

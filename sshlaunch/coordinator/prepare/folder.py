@@ -206,7 +206,7 @@ class FolderSearch:
             raise Refused(text, f"leave out {flag}, add --fresh, or {how_to_allow('left-outputs')}")
         elif spec.keeps_order and nodes[1:] and [node.listed for node in nodes] == ranks.hosts:
             text = "keeping the order of the last launch on these hosts, so that each rank finds"
-            self._say(Notice("info", f"{text} its files; --rank-order connect turns this off"))
+            self._say(Notice("verbose", f"{text} its files; --rank-order connect turns this off"))
 
     def writers(self, nodes: Sequence[Node]) -> list[int]:
         """Return the ranks of these nodes that have outputs already."""

@@ -130,7 +130,8 @@ async def dry_run(
     finally:
         await context.dialer.close()
     plan, spec = prepared.plan, context.spec
-    say(Notice("info", describe.overview(plan)))
+    for notice in describe.overview(plan):
+        say(notice)
     if spec.has_setup:
         say(Notice("info", "the setup was skipped, and may change the Python"))
     pairs = zip(plan.nodes, prepared.members, strict=True)
@@ -218,7 +219,7 @@ class _Preparation:
         spec, requests = self._spec, list[Request[Any]]()
         if self._search:
             requests += self._search.request_for(node.listed)
-        if not (spec.has_setup or spec.nnodes or self._sync or self._placement):
+        if not (spec.has_setup or spec.deps or spec.nnodes or self._sync or self._placement):
             requests.append(self._survey_request(node))
         return requests
 
@@ -226,7 +227,7 @@ class _Preparation:
         spec, pool, search = self._spec, self.pool, self._search
         wanted = spec.nnodes or len(pool.nodes)
         if not spec.dry_run and spec.has_setup:
-            self._say(Notice("info", "each node runs the setup first"))
+            self._say(Notice("verbose", "each node runs the setup first"))
         if search:
             await search.settle(pool, waiting)
             if wanted < len(pool.nodes):
@@ -368,10 +369,22 @@ class _Preparation:
         request.notes_setup = is_alone and bool(shared_roots(self._spec))
         return request
 
+    async def _with_environment(self, nodes: list[Node]) -> list[Node]:
+        from sshlaunch.deps.provide import provide
+
+        links, context = [(node.host, node.agent) for node in nodes], self._context
+        self._spec, failures = await provide(self._spec, context.dialer, links, self._say)
+        context.spec = self._spec
+        for number, error in failures.items():
+            self.pool.pass_over(nodes[number], error)
+        return [node for number, node in enumerate(nodes) if number not in failures]
+
     async def _survey(self, nodes: list[Node]) -> list[Node]:
         """Return the nodes that can run the job. The pool refuses the job if too few are left."""
         sync, search = self._sync, self._search
         nodes = [node for node in nodes if search is None or await search.fits(node)]
+        if self._spec.deps:
+            nodes = await self._with_environment(nodes)
         copies = await sync.send_to(nodes, search.choice) if sync and search else {}
 
         async def ask(node: Node) -> Facts:

@@ -45,7 +45,16 @@ def refuse_without_torch(spec: JobSpec, facts: Facts, lead: str = "") -> None:
         if spec.image:
             hint = f"use an image that has it, or {NO_TORCH_HINT}"
             raise Refused(f"{lead}in the image, {text}", hint)
-        raise Refused(lead + text, NO_TORCH_HINT)
+        raise Refused(lead + text, no_torch_hint(spec))
+
+
+def no_torch_hint(spec: JobSpec) -> str:
+    if spec.deps:
+        return f"add torch to {os.path.basename(spec.deps)}, or choose its extra with --deps-arg"
+    for name in ("uv.lock", "pylock.toml", "requirements.txt", "pyproject.toml"):
+        if os.path.isfile(os.path.join(spec.origin.folder, name)):
+            return f"add --deps {name}, which installs it on every node; or {NO_TORCH_HINT}"
+    return NO_TORCH_HINT
 
 
 def survey_request(
@@ -77,6 +86,9 @@ def survey_request(
         explicit={**spec.environment.explicit, **host.env},
         setup=None if spec.dry_run else host.setup or spec.setup,
         python=host.python or spec.python,
+        environment=None if spec.dry_run or not spec.deps else spec.deps_name,
+        environments_root=host.sync_root or spec.sync_root,
+        import_paths=list(spec.import_paths) if spec.deps else [],
         pythons=[path for one in pythons for path in folders.python_paths(spec, one)],
         kind=command.kind,
         argv=list(command.argv),
@@ -85,7 +97,8 @@ def survey_request(
         launcher_machine=_launcher_machine(spec),
         if_launcher_machine=dict(spec.environment.this_machine),
         skips_setup=spec.dry_run and bool(host.setup or spec.setup),
-        lenient=spec.dry_run and bool(spec.sync or spec.after or host.setup or spec.setup),
+        lenient=spec.dry_run
+        and bool(spec.sync or spec.deps or spec.after or host.setup or spec.setup),
         master_addr=spec.master_addr,
         addr=host.addr,
         loopback_only=spec.local,
@@ -106,18 +119,18 @@ def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
     """Yield notices about the survey. They show the names of variables, never the values."""
     environment = spec.environment
     if environment.forwarded:
-        yield Notice("info", f"forwarding {', '.join(sorted(environment.forwarded))}")
+        yield Notice("verbose", f"forwarding {', '.join(sorted(environment.forwarded))}")
     reasons: dict[str, list[str]] = {}
     launcher = _launcher_machine(spec)
     here = [member.host.host for member in members if member.facts.machine == launcher]
     if here and environment.this_machine:
         text = f"forwarding {', '.join(environment.this_machine)} to {fold_names(here)}"
-        yield Notice("info", f"{text}: the values fit only this machine")
+        yield Notice("verbose", f"{text}: the values fit only this machine")
     for name, reason in sorted(environment.withheld.items()):
         if not (here and name in environment.this_machine):
             reasons.setdefault(reason, []).append(name)
     for reason, names in reasons.items():
-        yield Notice("info", f"not forwarding {', '.join(names)}: {reason}")
+        yield Notice("verbose", f"not forwarding {', '.join(names)}: {reason}")
     where = "in its container; see --mount" if spec.image else "there"
     lacking = [
         (
@@ -127,14 +140,15 @@ def remarks(spec: JobSpec, members: Sequence[Member]) -> Iterator[Notice]:
         for member in members
         if member.facts.lacking
     ]
-    yield from (Notice("info", line) for line in fold_by_text(lacking))
+    yield from (Notice("verbose", line) for line in fold_by_text(lacking))
     for hazard, (effect, fix) in LOGIND.items():
         hosts = [member.host.host for member in members if hazard in member.facts.logind]
         if hosts:
             yield Notice("warning", f"{fold_names(hosts)}: {effect} ({hazard})", fix)
     hosts = [member.host.host for member in members if _lacks_torch(member.facts)]
-    if hosts and _needs_torch(spec):
-        yield Notice("warning", f"{fold_names(hosts)}: its Python has no torch", NO_TORCH_HINT)
+    if hosts and _needs_torch(spec) and not spec.deps:
+        text = f"{fold_names(hosts)}: its Python has no torch"
+        yield Notice("warning", text, no_torch_hint(spec))
 
 
 def taken_ports(spec: JobSpec, host: Host, facts: Facts) -> Iterator[Objection]:

@@ -37,9 +37,9 @@ def scan_remarks(tree: Tree) -> list[Notice]:
         return notices
     more = " or more" * (tree.ignored_files >= MOST_IGNORED)
     text = f"--sync ignored {count(tree.ignored_files, 'file')}{more}: {some_of(tree.ignored)}"
-    notices.append(Notice("info", text))
+    notices.append(Notice("verbose", text))
     if tree.secrets:
-        notices.append(Notice("info", f"of those, these hold secrets: {some_of(tree.secrets)}"))
+        notices.append(Notice("verbose", f"of those, these hold secrets: {some_of(tree.secrets)}"))
     return notices
 
 
@@ -126,7 +126,7 @@ class Sync:
     def report(self, nodes: Sequence[Node]) -> None:
         findings = ((node.name, text) for node in nodes for text in self._findings[node])
         for line in fold_by_text(findings):
-            self._say(Notice("info", line))
+            self._say(Notice("info" if line.count(" set aside: ") else "verbose", line))
 
     async def _send(self, node: Node, choice: Choice, spread: Spread) -> str:
         spec, snapshot, tree = self._spec, self._snapshot, self._snapshot.tree

@@ -12,16 +12,22 @@ from ...files.digests import hash_in
 from ...files.tree import is_log
 from ...wire.errors import Refused
 from ...wire.folder import (
+    ENVIRONMENT,
+    BuildEnvironment,
+    BuildFacts,
     CommitCode,
     LeaveFolder,
     ListFolders,
     LookAtFolder,
+    LookAtPlatform,
+    PrepareBuild,
     ReadCode,
     RemoveFolder,
     SetHold,
     TakeFolder,
 )
 from . import makers
+from .environments import Environments, look_at_platform
 from .history import History
 from .ledger import Ledger, ledger_path
 from .makers import UNNOTED
@@ -52,7 +58,22 @@ def routes(loop: Loop, use: FolderUse) -> list[Route]:
         SetHold.served_by(loop.threaded(set_hold)),
         ListFolders.served_by(loop.threaded(list_folders)),
         RemoveFolder.served_by(loop.threaded(remove)),
+        LookAtPlatform.served_by(loop.threaded(look_at_platform)),
+        PrepareBuild.served_by(loop.threaded(_prepare_build)),
+        BuildEnvironment.served_by(loop.threaded(_build)),
     ]
+
+
+def _prepare_build(request: PrepareBuild) -> BuildFacts:
+    from .building import prepare
+
+    return prepare(request)
+
+
+def _build(request: BuildEnvironment) -> Done:
+    from .building import build
+
+    return build(request)
 
 
 def look(request: LookAtFolder) -> Looked:
@@ -137,6 +158,11 @@ def list_folders(request: ListFolders) -> Usages:
                 usage["jobs"] = {k: one["name"] for k, one in history.jobs.items() if k not in gone}
                 usage["is_in_use"], usage["holds"] = _is_in_use(folder), history.waiting()
                 usages.append(usage)
+        environments = Environments(root)
+        for name in environments.names():
+            with contextlib.suppress(FileNotFoundError):
+                usage = _usage(name, f"{environments.path}/{name}", environments.path)
+                usages.append({**usage, "is_in_use": environments.is_in_use(name)})
         Store(root).tidy()
         with contextlib.suppress(FileNotFoundError):
             if os.listdir(Store(root).path):
@@ -175,6 +201,10 @@ def _usage(name: str, path: str, root: str) -> Usage:
 
 def remove(request: RemoveFolder) -> Removed:
     """Several hosts that share a home may all get here."""
+    above, name = os.path.split(request.path)
+    for environments in map(Environments, all_roots(None) if name.startswith(ENVIRONMENT) else ()):
+        if above == environments.path:
+            return _kept(None if environments.remove(name) else "a job is using it")
     folder = folder_around(request.path)
     if folder is None and os.path.isdir(f"{os.path.dirname(request.path)}/{OWN}"):
         folder = JobFolder(request.path)  # it has lost its record

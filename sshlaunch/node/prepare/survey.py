@@ -162,6 +162,8 @@ class Workspace:
         # With SHLVL=0, a `bash -c` under sshd would read .bashrc again and undo this environment.
         self.env.update(PWD=self.workdir, SHLVL="1")
         self.site_path = self.env.get("PATH", os.defpath)
+        if request.environment:
+            self._use_environment(request.environment, request)
         python, torch, dead_link = self._settle_python(request)
         if python and editable.VARIABLE in self.env and not request.has_hook:
             paths = [self.env.get("PYTHONPATH"), *editable.python_path(python, self.env)]
@@ -295,6 +297,16 @@ class Workspace:
             if not kept:
                 del usable[name]
         return usable, lacking
+
+    def _use_environment(self, name: str, request: Survey) -> None:
+        from ..folder.environments import Environments
+
+        request.python = Environments.of(request.environments_root).use(name, request.python)
+        top = self.root if self.use and self.use.record else self.start
+        own = (os.path.normpath(f"{top}/{one}") for one in request.import_paths)
+        if path := ":".join(filter(None, [self.env.get("PYTHONPATH"), *own])):
+            self.env["PYTHONPATH"] = path
+        self.env["VIRTUAL_ENV"] = os.path.dirname(os.path.dirname(request.python))
 
     def _settle_python(self, request: Survey) -> tuple[str | None, str | None, str | None]:
         """Return the Python, its torch's folder, and why a better Python could not be used."""

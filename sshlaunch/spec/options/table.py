@@ -31,6 +31,12 @@ class Option(NamedTuple):
     names: Literal["hosts", "command"] | None = None
     adds: bool = False  # the flag adds to a job file's value instead of replacing it
 
+    @property
+    def opposite(self) -> str:
+        """The flag that turns a switch off."""
+        name = self.flags[-1].removeprefix("--")
+        return f"--{name[3:]}" if name.startswith("no-") else f"--no-{name}"
+
 
 def _option(
     usage: str, help: str, read: Reader | None = None, *, also: str = "", **details: Any
@@ -149,7 +155,7 @@ _WHAT = _group(
         lambda given: not given.flag(),
         field="hook",
     ),
-    _option("-f/--job FILE", "Read options from a YAML file."),
+    _option("-f/--job FILE", "Read options from a YAML file, or none. Default: sshlaunch.yaml."),
 )
 _ENVIRONMENT = _group(
     "Environment",
@@ -167,6 +173,18 @@ _ENVIRONMENT = _group(
         "--setup TEXT",
         "Shell text to run first on each node, such as 'conda activate ml'.",
         Given.text,
+    ),
+    _option(
+        "--deps FILE",
+        "Build the job's Python environment on the nodes from uv.lock, pylock.toml, pyproject.toml"
+        " or a requirements file.",
+        values.deps_file,
+    ),
+    _option(
+        "--deps-arg ARG...",
+        "One more word for uv, such as --extra=train.",
+        lambda given: tuple(one.text() for one in given.items()),
+        adds=True,
     ),
     _option("--sync", "Copy the current folder to the nodes, and run in the copy."),
     _option(
@@ -327,6 +345,7 @@ _OUTPUT = _group(
     ),
     _option("--dry-run", "Print the plan and run nothing."),
     _option("-q/--quiet", "Of sshlaunch's own messages, print only warnings and errors."),
+    _option("-v/--verbose", "Also print each step of the launch, and the table of nodes."),
 )
 (FORWARD,) = _group(
     "Output",
@@ -367,15 +386,15 @@ def _of_run(keys: str, **other_help: str) -> tuple[Option, ...]:
 
 CHECK_OPTIONS = (
     *(*_WHERE, *_WIRING, *_ENVIRONMENT, *_CONTAINER, *SSH_OPTIONS),
-    *_of_run("gpu allow"),
+    *_of_run("job gpu allow"),
 )
 EXEC_OPTIONS = (
     *HOST_OPTIONS,
-    *_of_run("local in module shell job allow env env_file workdir python setup"),
+    *_of_run("local in module shell job allow env env_file workdir python setup deps deps_arg"),
     *_CONTAINER,
     *SSH_OPTIONS,
     *_of_run(
-        "grace warm timestamps quiet forward",
+        "grace warm timestamps quiet verbose forward",
         orphan_timeout="Give up on a host that is out of reach for this long. Default: 1m.",
         timeout="Stop the command after this long.",
         only="Show only these hosts' output, by number: 0,2-3.",

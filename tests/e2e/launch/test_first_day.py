@@ -15,7 +15,7 @@ def test_options_after_the_script_are_named_if_the_launch_is_refused(local):
 def test_a_misspelled_name_and_a_pattern_lead_to_the_job(local):
     local.run("--name", "first", "true")
     assert "did you mean first?" in local.call("logs", "frist", status=2).stderr
-    assert "name one of first" in local.call("pull", "fir*", status=2).stderr
+    assert "name one of first" in local.call("stacks", "fir*", status=2).stderr
 
 
 def test_python_names_the_folder_of_a_venv(local):
