@@ -120,6 +120,21 @@ class Catalogue:
         jobs = (job.manifest for job in self.jobs.values() if job.manifest.sweep == wanted)
         return [manifest.id for manifest in sorted(jobs, key=lambda manifest: manifest.created)]
 
+    def with_removed(self) -> Catalogue:
+        """Add the jobs of sweeps that their own --on-end has lately removed, with their results."""
+        removed = (
+            Catalogue.of_this_machine(records) if (records := Record.removed()) else Catalogue()
+        )
+        jobs = {job: one for job, one in removed.jobs.items() if one.manifest.sweep}
+        return replace(self, jobs={**jobs, **self.jobs}, recorded={*jobs, *self.recorded})
+
+    def mended(self, jobs: Iterable[str]) -> list[str]:
+        """Put in the place of each job that did not succeed its latest `rerun`."""
+        states = {job: self.jobs[job].outcome if job in self.jobs else None for job in jobs}
+        failed = [job for job, one in states.items() if one and one.state != "succeeded"]
+        later = {job: self.latest_reruns([job])[0] for job in failed}
+        return list(dict.fromkeys(later.get(job, job) for job in states))
+
     def latest_reruns(self, jobs: Iterable[str]) -> list[str]:
         """Put in each job's place its latest `rerun`, if it has one."""
         later: dict[str, str] = {}

@@ -30,7 +30,8 @@ def find_placed(wanted: str, *, may_be_queued: bool = False) -> JobSpec:
 
 
 def place_of(catalogue: Catalogue, manifest: Manifest, *, may_be_queued: bool = False) -> JobSpec:
-    spec = restore(manifest.spec, manifest.variables).spec
+    kept = manifest.variables  # without these, no value can be known to be the job's own
+    spec = restore(manifest.spec, kept).spec if kept else manifest.read_spec()
     if may_be_queued and catalogue.is_unstarted(manifest.id):
         hosts = tuple(replace(host, workdir=".") for host in spec.hosts)
         continues = replace(continued(manifest), logins=(), writers=(), hosts=())

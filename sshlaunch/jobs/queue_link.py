@@ -225,8 +225,9 @@ def _ask(
     try:
         with BlockingLink(first_link, patience) if first_link else daemon.connect() as link:
             return link.call(request)
-    except OtherVersion:
-        raise OtherVersion("another version of sshlaunch has this job in its queue") from None
+    except OtherVersion as error:
+        hint = f"after `kill {error.pid}`, this version resumes that queue"
+        raise OtherVersion("another version of sshlaunch has this job in its queue", hint) from None
     except OSError:
         hint = f"see {queue.path('daemon.log')}; if sshlaunch-queue is frozen, kill it"
         raise LaunchError("the queue's daemon does not answer", hint) from None

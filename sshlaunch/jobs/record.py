@@ -91,6 +91,10 @@ class Record:
             cls(os.path.dirname(one)) for one in glob.glob("*/job.json", root_dir=record_path())
         ]
 
+    @classmethod
+    def removed(cls) -> list[Record]:
+        return list(map(cls, glob.glob("*", root_dir=removed_path())))
+
     def has_result(self) -> bool:
         with contextlib.suppress(InputError):
             return self.load().outcome is not None

@@ -99,6 +99,8 @@ def give_values(jobs: Sequence[str], spec: JobSpec, supplied: Environment) -> No
     assert spec.queued
     queue = Queue(spec.queued.machine)
     with queue_link.our_turn(queue):
+        if queue.has_daemon():  # one that cannot be asked must not find its records changed
+            queue_link.scan(queue, {})
         for record in map(Record, jobs if supplied.explicit else ()):
             with _while_waiting(record) as stored:
                 if stored:

@@ -148,11 +148,11 @@ async def _launch(record: Record, stored: Stored, turn: Turn) -> Outcome | Retur
         return outcome
     error = _setback(stored.manifest, outcome, coordinator.refusal)
     if (plan := stored.manifest.plan) and (await in_thread(record.load)).manifest.plan:
-        await in_thread(lambda: _forget_launch(record, stored))
         if stored.manifest.started and error:
+            stored.manifest.spec = {**stored.manifest.spec, "moved_after": error.message}
+        await in_thread(lambda: _forget_launch(record, stored))
+        if stored.manifest.started:
             await _forget_on_nodes(spec, plan)
-            text = f"this job is queued again, after a fault of its host: {error.message}"
-            await _add_to_journal(record, await in_thread(record.load), [Notice("warning", text)])
     return Returned(error)
 
 

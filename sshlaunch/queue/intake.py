@@ -36,7 +36,10 @@ def parts_of(options: Mapping[str, object]) -> list[Part]:
         after = tuple(job if one == wanted else one for one in spec.after)
         return as_part(replace(spec, name=name, after=after, warnings=()))
 
-    return [part_in(*one) for one in catalogue.labels(catalogue.select([wanted])).items()]
+    return [
+        part_in(*one)
+        for one in catalogue.labels(catalogue.mended(catalogue.select([wanted]))).items()
+    ]
 
 
 def as_part(spec: JobSpec) -> Part:
@@ -97,13 +100,14 @@ def _with_earlier_jobs(spec: JobSpec, catalogue: Catalogue) -> JobSpec:
     """--after is stored as ids, since a name may come to mean another job."""
     after: dict[str, list[str]] = {}
     for wanted in spec.after:
-        chosen = [catalogue.manifest(job) for job in catalogue.select([wanted])]
+        chosen = [catalogue.manifest(job) for job in catalogue.mended(catalogue.select([wanted]))]
         sweep_id, ids = chosen[0].batch, [one.id for one in chosen]
         is_whole_sweep = ids == catalogue.sweep(sweep_id)
         after |= {sweep_id: ids} if is_whole_sweep else {job: [job] for job in ids}
     earlier = [job for jobs in after.values() for job in jobs]
-    for job in earlier:
-        if (outcome := catalogue.jobs[job].outcome) and outcome.state != "succeeded":
+    known = catalogue.with_removed()
+    for job in known.mended(known.select(spec.after)):
+        if (outcome := known.jobs[job].outcome) and outcome.state != "succeeded":
             raise InputError(
                 f"--after: job {job} did not succeed, so this one would never start",
                 f"`sshlaunch rerun {job}` first, or name another job with --after",

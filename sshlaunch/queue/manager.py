@@ -144,7 +144,7 @@ class Manager:
             one.is_admitted = True
 
     async def _remove_unused_code(self) -> None:
-        used = set(self._submissions)
+        used = {*self._submissions, *(one.sweep for one in self._submissions.values())}
 
         def remove() -> None:
             for kind in ("code", "versions"):

@@ -9,7 +9,6 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from sshlaunch.coordinator.prepare.version import CHANGED
 from sshlaunch.jobs.queue_link import about_lack, name_batch
 from sshlaunch.plan.manifest import Manifest
 from sshlaunch.queue.schedule import Batch, Start
@@ -18,7 +17,7 @@ from sshlaunch.spec.injob import on_hosts_of
 from sshlaunch.spec.kept import keys_in, matches, with_values
 from sshlaunch.spec.model import Continued, JobSpec
 from sshlaunch.wire.control import Orders, Trouble
-from sshlaunch.wire.errors import LaunchError, LoginRefused, NoRoom, Unreachable
+from sshlaunch.wire.errors import CHANGED, LaunchError, LoginRefused, NoRoom, Unreachable
 
 MOST_TRIES = 6  # for a launch that fails although its hosts seem healthy
 RETRY_SECONDS = 5.0

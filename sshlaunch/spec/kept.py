@@ -35,12 +35,19 @@ def values_of(spec: JobSpec) -> dict[str, str]:
 def keep(spec: JobSpec) -> Kept:
     environment, nothing = spec.environment, Kept(salt=os.urandom(16).hex(), values={}, hashes={})
     by_prefix = filter(is_for_libraries, (*environment.forwarded, *environment.this_machine))
-    return keep_more(nothing, values_of(spec), {*environment.written, *by_prefix})
+    values, is_in_job_file = values_of(spec), environment.job_file and not environment.hostfile
+    of_hosts = (key for key in values if " " in key and is_in_job_file)
+    written = (key for key in of_hosts if os.environ.get(name_of(key)) != values[key])
+    return keep_more(nothing, values, {*environment.written, *by_prefix, *written})
 
 
 def keep_more(kept: Kept, values: Mapping[str, str], storable: Collection[str]) -> Kept:
     salt = kept["salt"]
-    plain = {k: value for k, value in values.items() if k in storable and not is_secret(k, value)}
+    plain = {
+        k: value
+        for k, value in values.items()
+        if k in storable and not is_secret(name_of(k), value)
+    }
     hashes = {key: _hash(salt, key, value) for key, value in values.items() if key not in plain}
     return {
         "salt": salt,

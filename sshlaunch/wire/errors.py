@@ -91,6 +91,7 @@ def revive(described: Mapping[str, Any]) -> LaunchError:
     return _KINDS.get(fields.pop("kind"), LaunchError)(**fields)
 
 
+CHANGED = "code version"  # what an error is about if a sweep's code has changed
 ROOM_HINT = (
     "put job folders on another volume with --sync-root DIR, or make room: `sshlaunch folders`"
     " shows what takes it"

@@ -184,6 +184,8 @@ async def _choose(
     if not (wanted or everything):
         raise InputError("no job was named", "name one or more, or give --all")
     catalogue = await read_catalogue(options, *wanted)
+    if with_failures and not everything:
+        catalogue = await in_thread(catalogue.with_removed)
     jobs = catalogue.select(wanted)
     if everything:
         # Take all jobs of a sweep that is still in progress, including those that have failed.

@@ -114,13 +114,16 @@ def _reason(job: Stored) -> str | None:
     if job.outcome is None:
         return job.reason
     is_bad = job.outcome.state != "succeeded" and job.outcome.report
-    return job.outcome.report[-1].text if is_bad else None
+    moved = job.manifest.spec.get("moved_after")
+    return job.outcome.report[-1].text if is_bad else moved and f"it was moved after this: {moved}"
 
 
 def _cells(job: Stored) -> dict[str, str]:
     manifest, plan = job.manifest, job.manifest.plan
     end = job.ended if job.outcome else time.time()
-    is_plain_stop = job.outcome and job.outcome.report[-1].level == "info"
+    is_plain_stop = (
+        job.outcome and job.state != "succeeded" and job.outcome.report[-1].level == "info"
+    )
     return {
         "ID": manifest.id,
         "NAME": manifest.name or "",

@@ -25,6 +25,8 @@ from sshlaunch.spec.options.command import with_arguments
 from sshlaunch.spec.options.sweep import Variant
 from sshlaunch.wire.errors import InputError
 
+_FOR_WAITING_JOBS = {"env", "env_file", "quiet", "allow"}
+
 
 def rerun(wanted: Sequence[str], given: Mapping[str, Any]) -> NoReturn:
     options = {key: value for key, value in given.items() if key not in ("failed", "command")}
@@ -39,18 +41,22 @@ def rerun(wanted: Sequence[str], given: Mapping[str, Any]) -> NoReturn:
     catalogue = Catalogue.of_this_machine()
     jobs = [catalogue.manifest(job) for job in catalogue.select(wanted)]
     if given.get("failed"):
-        latest = (catalogue.jobs[job] for job in catalogue.latest_reruns(one.id for one in jobs))
+        known = catalogue.with_removed()
+        latest = (known.jobs[job] for job in known.latest_reruns(one.id for one in jobs))
         jobs = [one.manifest for one in latest if one.outcome and one.state != "succeeded"]
+        jobs = [one for one in jobs if one.id in catalogue.jobs]
         if not jobs:
             say(Notice("info", "none of those jobs has failed"))
     is_waiting = any(catalogue.jobs[one.id].state == "queued" for one in jobs)
     troubles = queue_link.describe()[1] if is_waiting else []
-    kinds = ("variables", "code") if "other-code" in options.get("allow", ()) else ("variables",)
-    held = {one["batch"] for one in troubles if one["kind"] in kinds}
+    lacking = {one["batch"] for one in troubles if one["kind"] == "variables"}
+    gives = options.keys() & {"env", "env_file"} or "other-code" in options.get("allow", ())
+    only_gives = gives and not added and options.keys() <= _FOR_WAITING_JOBS
     for number, members in enumerate(_grouped(jobs, lambda job: job.batch)):
         catalogue = Catalogue.of_this_machine() if number else catalogue  # --after follows these
         waiting = [one for one in members if catalogue.jobs[one.id].state == "queued"]
-        if waiting and waiting[0].batch in held:
+        if waiting and (only_gives or waiting[0].batch in lacking):
+            _refuse_a_part(waiting, catalogue)
             _let_go_on(waiting, {**options, **({"command": added} if added else {})}, say)
             continue
         alike = _grouped(members, lambda job: job.submission)
@@ -68,10 +74,20 @@ def _grouped(jobs: Sequence[Manifest], key: Callable[[Manifest], str]) -> list[l
     return list(groups.values())
 
 
+def _refuse_a_part(waiting: list[Manifest], catalogue: Catalogue) -> None:
+    named, submissions = {one.id for one in waiting}, {one.submission for one in waiting}
+    for job in (one.manifest for one in catalogue.jobs.values() if one.state == "queued"):
+        if job.submission in submissions and job.id not in named:
+            raise InputError(
+                f"the waiting jobs of sweep {job.batch} have their variables and code in common",
+                f"name the whole sweep: sshlaunch rerun {job.batch} ...",
+            )
+
+
 def _let_go_on(jobs: list[Manifest], options: Mapping[str, Any], say: Say) -> None:
     """Give jobs that are still queued their variables, or let them run the changed code."""
     batch = jobs[0].batch
-    if options.keys() - {"env", "env_file", "quiet", "allow"}:
+    if options.keys() - _FOR_WAITING_JOBS:
         raise InputError(
             f"{batch} is still queued, so it takes only its variables and --allow other-code",
             "to change other options, `sshlaunch stop` it first",
@@ -80,13 +96,13 @@ def _let_go_on(jobs: list[Manifest], options: Mapping[str, Any], say: Say) -> No
     for alike in _grouped(jobs, lambda job: job.submission):
         first = alike[0]
         spec = again.restore(first.spec, first.variables, supplied).spec
-        if "other-code" in options.get("allow", ()) and spec.queued:
-            allow_any_version(spec.queued)
+        if "other-code" in options.get("allow", ()):
+            allow_any_version(spec)
         give_values([one.id for one in alike], spec, supplied)
     troubles = [one for one in queue_link.describe()[1] if one["kind"] == "variables"]
     for lack in queue_link.as_warnings(troubles, [batch]):
         raise InputError(lack.text, lack.hint)
-    say(Notice("info", f"{batch} was still queued, and now goes on"))
+    say(Notice("info", f"{batch} was still queued, and goes on with what you have given"))
     print_ids([one.id for one in jobs])
 
 

@@ -24,7 +24,7 @@ class CodeCheck:
 
     def __init__(self, spec: JobSpec, *, is_first: bool = True, whole: bool = True) -> None:
         """With `whole`, what git tracks is compared too."""
-        self._spec = spec
+        self._spec, self._is_first = spec, is_first
         is_early = spec.dry_run and (spec.has_setup or spec.after)  # these may bring the code
         self._is_off = is_early or "other-code" in spec.allow
         self._is_wanted = not (spec.sync or spec.local or self._is_off)
@@ -51,8 +51,8 @@ class CodeCheck:
         """If nodes differ from the launcher, there is no need to say that they differ too."""
         if self._is_off:
             return []
-        if self._has_one_version and self._spec.queued:
-            require_same_version(self._spec.queued, self._spec.command.argv[0], nodes)
+        if self._has_one_version:
+            require_same_version(self._spec, nodes, is_first=self._is_first)
         ours = list(self._against_ours(nodes))
         return ours or list(other_code(self._spec, nodes, self._outputs(nodes)))
 

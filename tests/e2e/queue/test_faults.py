@@ -111,6 +111,7 @@ def test_a_bad_host_is_passed_over_and_the_others_keep_their_limits(lab, words, 
     assert started(lab) == ["s1"]
     end(lab, "s1", "s2", "s3", "s4")
     assert "4 succeeded" in waiting.finish(0).stderr
+    assert waiting.stdout.count("it was moved after this: node2") == 2 * (said == "exited")
     assert sorted((lab.folder / "started").read_text().split()) == ["s1", "s2", "s3", "s4"]
     until_all_is_over(lab)
 

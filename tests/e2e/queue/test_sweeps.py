@@ -112,7 +112,7 @@ def test_an_edit_holds_the_later_jobs_of_a_sweep(lab, way_on):
     (lab.folder / "job.sh").unlink()
     lab.write("job.sh", "echo new")
     end(lab, "a", "b")
-    waiting = me.start("wait", sweep).until("job.sh on node1 has changed since the sweep began")
+    waiting = me.start("wait", sweep).until("job.sh on node1 is not what the sweep began with")
     assert f"sshlaunch rerun {sweep} --allow other-code" in me.call("ps").stdout
     if way_on == "undo":
         lab.write("job.sh", old)
@@ -121,3 +121,37 @@ def test_an_edit_holds_the_later_jobs_of_a_sweep(lab, way_on):
     waiting.finish(0)
     assert me.call("logs", sweep).lines == ["old", "old" if way_on == "undo" else "new"]
     until_all_is_over(lab)
+
+
+@pytest.mark.slow
+def test_giving_to_a_waiting_sweep_queues_no_copy_and_reaches_all_of_it(lab):
+    me, text = User(lab), "echo {n} $LR >> started"
+    me.gated("first", "-w", "node1")
+    words = ["-w", "node1", "--after", "first", "--name", "s{n}", "--sweep", "n=1,2", "-x", "LR=1"]
+    sweep = sweep_id(me.call("submit", *words, "-c", text))
+    assert "name the whole sweep" in me.call("rerun", "s2", "-x", "LR=5", status=2).stderr
+    me.call("rerun", sweep, "-x", "LR=5", "--allow", "other-code")
+    end(lab, "first")
+    me.call("wait", "--all")
+    assert (lab.folder / "started").read_text() == "first\n1 5\n2 5\n"
+
+
+@pytest.mark.slow
+def test_a_failed_job_that_has_removed_itself_still_counts(lab):
+    me, on_end = User(lab), "[ $SSHLAUNCH_STATE = succeeded ] || sshlaunch rm $SSHLAUNCH_JOB_ID"
+    words = ["-w", "node1", "--on-end", on_end, "--sweep", "n=3,0", "-c", "exit {n}"]
+    sweep = sweep_id(me.call("submit", *words))
+    until_all_is_over(lab)
+    assert len(me.jobs()) == 1
+    me.call("wait", sweep, status=3)
+    me.call("submit", "-w", "node1", "--after", sweep, "true", status=2)
+
+
+@pytest.mark.slow
+def test_a_sweep_may_write_its_results_and_an_edit_fails_a_restart_at_once(lab):
+    lab.write("results.yaml", "")
+    lab.write("job.sh", "echo $1 >> $3; [ $1 != 3 ] || { echo >> job.sh; exit 1; }\n")
+    words = ["-w", "node1", "--max-restarts", 1, "--sweep", "n=1,2,3", "job.sh", "{n}"]
+    sweep = sweep_id(lab.call("submit", *words, "--out", "results.yaml"))
+    assert "job.sh on node1 is not what" in lab.call("wait", sweep, status=125).stdout
+    assert (lab.folder / "results.yaml").read_text() == "1\n2\n3\n"
