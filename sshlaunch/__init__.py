@@ -6,6 +6,8 @@
         print(line.host, line.text)
     result = await job.wait()
 
+    losses = sshlaunch.call(train, config, hostfile="hosts", sync=True)
+
 The names are imported on first use, so that `sshlaunch.fsdp` and `--help` stay light.
 """
 
@@ -17,12 +19,16 @@ if TYPE_CHECKING:
         JobSpec,
         LaunchError,
         Line,
+        RankError,
         Result,
+        call,
         find,
         find_blocking,
         launch,
         launch_blocking,
         make_spec,
+        submit,
+        submit_blocking,
     )
 
 __all__ = [
@@ -31,13 +37,21 @@ __all__ = [
     "JobSpec",
     "LaunchError",
     "Line",
+    "RankError",
     "Result",
+    "call",
     "find",
     "find_blocking",
     "launch",
     "launch_blocking",
     "make_spec",
+    "submit",
+    "submit_blocking",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> object:

@@ -1,29 +1,35 @@
-"""The public API: launch a spec, get a job, stream its lines, wait, stop."""
+"""The public API: launch or submit a spec, follow the job, or call a function on every rank."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import os
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.jobs import background
-from sshlaunch.jobs.catalogue import find_job
+from sshlaunch.jobs.catalogue import Catalogue, find_job
 from sshlaunch.jobs.handle import Handle
 from sshlaunch.jobs.launching import launch_job
-from sshlaunch.jobs.placed import find_placed
+from sshlaunch.jobs.placed import as_placed, find_placed, jobs_since
+from sshlaunch.jobs.record import Record, Stored
 from sshlaunch.output.entries import Chunk, Entry
 from sshlaunch.output.lines import Multiplexer
 from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.model import JobSpec
-from sshlaunch.wire.errors import InputError, LaunchError
+from sshlaunch.spec.ranges import fold_names
+from sshlaunch.tasks import in_thread
+from sshlaunch.wire.errors import InputError, LaunchError, RankError
 from sshlaunch.wire.frames import STDOUT
 
-__all__ = ["JobSpec", "LaunchError"]
+__all__ = ["JobSpec", "LaunchError", "RankError"]
 
 T = TypeVar("T")
+Path = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -48,18 +54,54 @@ class Result:
 
 def make_spec(**options: object) -> JobSpec:
     """Takes the keys of a job file. Raises LaunchError for a mistake in them."""
-    return build_spec(options, find_placed)
+    with _showing_hint():
+        return build_spec(options, lambda job: find_placed(job, may_be_queued=True))
 
 
-class Job:
-    """A job that has started. Get one from `launch` or `find`."""
+def call(function: Callable[..., T], /, *args: object, **options: object) -> list[T]:
+    """Run `function(*args)` on every rank, and return the values in rank order.
 
+    The options are those of `make_spec`. If a rank fails, this raises RankError.
+    """
+    from sshlaunch.function import calling
+
+    with _showing_hint():
+        return calling.call(function, args, options)
+
+
+class _Job:
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
     @property
     def id(self) -> str:
         return self._handle.id
+
+    def __repr__(self) -> str:
+        """Show the job's record, and ask no node."""
+        words = [type(self).__name__, self.id]
+        with contextlib.suppress(LaunchError):  # the job may have been removed
+            stored = self._handle.in_this_process().read_record()
+            name, hosts = stored.manifest.name, _hosts(stored)
+            words += [f"({name})" if name else "", stored.state, fold_names(hosts) and "on"]
+            words.append(fold_names(hosts))
+        return f"<{' '.join(filter(None, words))}>"
+
+
+class Job(_Job):
+    """Get one from `launch`, `submit` or `find`."""
+
+    async def state(self) -> str:
+        """The state that `sshlaunch ps` shows, such as "queued" or "running"."""
+        return (await _await(self._handle.in_this_process().describe())).state
+
+    async def hosts(self) -> list[str]:
+        """The job's hosts in rank order, or none before it has started."""
+        return _hosts(await _await(self._handle.in_this_process().describe()))
+
+    async def pull(self, *paths: Path, to: Path = ".", overwrite: bool = False) -> None:
+        """Copy the job's outputs here. Raises LaunchError where `sshlaunch pull` would fail."""
+        await _await(_pull(self._handle.in_this_process(), paths, to, overwrite))
 
     async def lines(self) -> AsyncIterator[Line]:
         """All of the job's output from its start, until it ends."""
@@ -77,15 +119,17 @@ class Job:
         return _result(await _await(self._handle.in_this_process().stop()))
 
 
-class BlockingJob:
-    """A Job for code with no event loop. Get one from `launch_blocking` or `find_blocking`."""
+class BlockingJob(_Job):
+    """A Job for code with no event loop. Get one from `launch_blocking` and the like."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def state(self) -> str:
+        return _block(self._handle.in_this_process().describe()).state
 
-    @property
-    def id(self) -> str:
-        return self._handle.id
+    def hosts(self) -> list[str]:
+        return _hosts(_block(self._handle.in_this_process().describe()))
+
+    def pull(self, *paths: Path, to: Path = ".", overwrite: bool = False) -> None:
+        _block(_pull(self._handle.in_this_process(), paths, to, overwrite))
 
     def lines(self) -> Iterator[Line]:
         batches = _batches(self._handle.in_this_process())
@@ -111,6 +155,15 @@ def launch_blocking(spec: JobSpec) -> BlockingJob:
     return BlockingJob(_block(_launch(spec)))
 
 
+async def submit(spec: JobSpec) -> list[Job]:
+    """Put the job, or each job of its sweep, into the queue. They outlive this program."""
+    return [Job(handle) for handle in await _await(_submit(spec))]
+
+
+def submit_blocking(spec: JobSpec) -> list[BlockingJob]:
+    return [BlockingJob(handle) for handle in _block(_submit(spec))]
+
+
 async def find(job: str, **options: object) -> Job:
     """The job with this id, id prefix or name. With `hostfile` or `hosts`, the nodes are asked."""
     return Job(await _await(find_job(job, options)))
@@ -121,8 +174,7 @@ def find_blocking(job: str, **options: object) -> BlockingJob:
 
 
 async def _launch(spec: JobSpec) -> Handle:
-    if spec.dry_run or spec.stdin is not None:
-        raise InputError("dry_run and stdin are for the command line only")
+    _refuse_terminal_options(spec)
     handle = await launch_job(spec)
     if not spec.detach:
         background.own(handle)
@@ -137,6 +189,42 @@ async def _launch(spec: JobSpec) -> Handle:
         error.exit_code = outcome.exit_code
         raise error
     return handle
+
+
+async def _submit(spec: JobSpec) -> list[Handle]:
+    from sshlaunch.queue import intake
+
+    _refuse_terminal_options(spec)
+    # Queueing waits for the disk and the daemon, which must not stall this program's other jobs.
+    work = intake.submit([intake.as_part(spec)], lambda notice: None)
+    (part,), _ = await in_thread(lambda: asyncio.run(work))
+    return [Handle(Record(job)) for job in part.jobs]
+
+
+def _refuse_terminal_options(spec: JobSpec) -> None:
+    if spec.dry_run or spec.stdin is not None:
+        raise InputError("dry_run and stdin are for the command line only")
+
+
+def _hosts(stored: Stored) -> list[str]:
+    plan = stored.manifest.plan
+    return [node.host for node in plan.nodes] if plan and plan.attempt >= 0 else []
+
+
+async def _pull(handle: Handle, paths: Sequence[Path], to: Path, overwrite: bool) -> None:
+    from sshlaunch.remote.pull import Pull
+
+    manifest = (await handle.load()).manifest
+    placed = as_placed(manifest, handle.read_spec(manifest))
+    others = jobs_since(manifest, await in_thread(Catalogue.of_this_machine))
+    names = [os.fspath(path) for path in paths]
+    code, report = await Pull(placed, others, names, os.fspath(to), overwrite, lambda _: None).run()
+    if code:
+        problems = [one for one in report if one.level != "info"]
+        hints = dict.fromkeys(one.hint for one in problems if one.hint)
+        error = LaunchError("\n".join(one.text for one in problems), "\n".join(hints) or None)
+        error.exit_code = code
+        raise error
 
 
 async def _collect(handle: Handle) -> Outcome:
@@ -158,15 +246,28 @@ async def _next(batches: AsyncIterator[list[Line]]) -> list[Line] | None:
 
 
 async def _await(work: Coroutine[Any, Any, T]) -> T:
-    return await asyncio.wrap_future(background.submit(work))
+    with _showing_hint():
+        return await asyncio.wrap_future(background.submit(work))
 
 
 def _block(work: Coroutine[Any, Any, T]) -> T:
     future = background.submit(work)
     try:
-        return future.result()
+        with _showing_hint():
+            return future.result()
     finally:
         future.cancel()
+
+
+@contextlib.contextmanager
+def _showing_hint() -> Iterator[None]:
+    """An error that nobody catches must show the way out too."""
+    try:
+        yield
+    except LaunchError as error:
+        if error.hint and error.hint not in str(error):
+            error.args = (f"{error}\nhint: {error.hint}",)
+        raise
 
 
 def _result(outcome: Outcome) -> Result:

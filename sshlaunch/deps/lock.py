@@ -62,7 +62,7 @@ async def with_lock(spec: JobSpec, platforms: Sequence[Platform]) -> JobSpec:
     if file.name == "pyproject.toml" and file.with_name("uv.lock").exists():
         file = file.with_name("uv.lock")
     files = await in_thread(lambda: dict(_inputs(file)))
-    python = _choose_python(file, files, platforms)
+    python = spec.function.python if spec.function else _choose_python(file, files, platforms)
     settings = sorted(one for one in caller().env.items() if re.match("UV_|PIP_.*INDEX", one[0]))
     systems = sorted({(one["arch"], one["glibc"]) for one in platforms})
     key = _hash(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from sshlaunch.diagnose.advice import advise, start_ranks
 from sshlaunch.diagnose.culprit import Evidence, Suspect, all_were_waiting
-from sshlaunch.diagnose.model import NodeState, Outcome
+from sshlaunch.diagnose.model import Culprit, NodeState, Outcome
 from sshlaunch.diagnose.stacks import describe_location, read_traceback
 from sshlaunch.diagnose.symptoms import hint_for, is_hardware_fault, lacks_rank
 from sshlaunch.diagnose.withheld import hint_for_withheld
@@ -61,7 +61,9 @@ def blame(
     evidence = "\n".join([*lines, ending])
     report.append(Notice("error", f"{who} {ending}", _hint(plan, culprit, evidence, spec)))
     faulty = culprit.node.plan.rank if is_hardware_fault(evidence) else None
-    return Outcome("failed", status, report, restartable=True, faulty=faulty)
+    trace = culprit.error["traceback"] if culprit.error else ""
+    blamed = None if culprit.rank is None else Culprit(culprit.rank, host, trace)
+    return Outcome("failed", status, report, restartable=True, faulty=faulty, culprit=blamed)
 
 
 def _hint(plan: Plan, culprit: Suspect, words: str, spec: JobSpec | None) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from sshlaunch.notice import Notice
 from sshlaunch.plan.model import NodePlan
@@ -32,6 +32,12 @@ class NodeState:
         return self.status.get("phase") == "finished" or self.status.get("is_lingering", False)
 
 
+class Culprit(NamedTuple):
+    rank: int
+    host: str
+    traceback: str
+
+
 @dataclass(frozen=True)
 class Outcome:
     state: JobState
@@ -43,6 +49,7 @@ class Outcome:
     gpu_usage: list[dict[str, Any]] = field(default_factory=list)
     survivors: int = 0  # processes that could not be killed
     stacks: str = ""  # the stacks of all ranks, after a hang
+    culprit: Culprit | None = None  # if the failure has been traced to a rank
 
     def to_json(self) -> Result:
         return {
@@ -54,6 +61,7 @@ class Outcome:
             "survivors": self.survivors,
             "stacks": self.stacks,
             "faulty": self.faulty,
+            "culprit": self.culprit,
         }
 
     @classmethod
@@ -68,4 +76,5 @@ class Outcome:
             survivors=data.get("survivors", 0),
             stacks=data.get("stacks", ""),
             faulty=data.get("faulty"),
+            culprit=Culprit(*culprit) if (culprit := data.get("culprit")) else None,
         )

@@ -68,6 +68,8 @@ def judge(
     plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None, spec: JobSpec | None = None
 ) -> Outcome:
     """`own_cause` is the coordinator's reason to stop, which may have reached no node."""
+    if spec and spec.end_with_master and has_outlived_master(nodes):
+        nodes = [replace(node, status={**node.status, "stop": None}) for node in nodes]
     outcome = _find_cause(plan, nodes, own_cause, spec)
     unreached = [node for node in nodes if node.unreachable and _unfinished(node) and not node.gone]
     notes = [
@@ -98,6 +100,20 @@ def judge(
         survivors=sum(len(node.status.get("survivors", [])) for node in nodes),
         report=[*describe_usage(usage), *notes, *outcome.report],
         unreached=[node.plan.host for node in unreached],
+    )
+
+
+def has_outlived_master(nodes: Sequence[NodeState]) -> bool:
+    """Whether workers have failed only after node 0 had succeeded, as its clients may."""
+    master, stops = nodes[0], [(one, stop) for one in nodes if (stop := one.status.get("stop"))]
+    if "ended" not in master.status or master.status["code"] or not master.clock:
+        return False
+    failures = [(node, stop) for node, stop in stops if stop["reason"] != "peer"]
+    return bool(failures) and all(
+        stop["reason"] == "failure"
+        and node.clock
+        and stop["at"] + node.clock > master.status["ended"] + master.clock
+        for node, stop in failures
     )
 
 

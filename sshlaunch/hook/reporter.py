@@ -237,6 +237,8 @@ def _read_stack(request: ReadStack) -> Whereabouts:
     found: Whereabouts = {"frames": _main_stack()}
     if request.purpose == "ending" and (error := errors.in_flight(_main_thread)):
         found["error"] = {**errors.describe(error), "in_flight": True}
+        if function_runner := sys.modules.get("sshlaunch_rank"):
+            quietly(function_runner.store_error, error)
     if request.purpose != "stack":
         quietly(_look_for_waits, found, request.purpose == "ending")
     return found

@@ -104,6 +104,12 @@ def is_grouped() -> bool:
     return bool(_c10d() and _c10d().is_initialized())
 
 
+def is_in_ray() -> bool:
+    """Ray's driver decides how its actors work together, and they may well train apart."""
+    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    return bool(getattr(worker, "connected", False))
+
+
 def world_size() -> int:
     return int(_c10d().get_world_size())
 
@@ -129,9 +135,8 @@ def _report() -> None:
     global _is_settled, _has_exchanged, _told
     rank, size = (_c10d().get_rank(), world_size()) if is_grouped() else (0, 1)
     rpc = sys.modules.get("torch.distributed.rpc.api")
-    if any(name in sys.modules for name in OTHER_CHANNELS) or (
-        rpc and rpc._is_current_rpc_agent_set()
-    ):
+    has_channel = any(name in sys.modules for name in OTHER_CHANNELS) or is_in_ray()
+    if has_channel or (rpc and rpc._is_current_rpc_agent_set()):
         _is_settled = True
         reporter.tell(SteppedElsewhere())
         return

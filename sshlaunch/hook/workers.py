@@ -53,7 +53,7 @@ def watch_loader(run_worker: Any) -> Any:
 
 
 def watch_rendezvous(meet: Any) -> Any:
-    return surround(meet, _joining)
+    return surround(meet, _joining, unless=training.is_in_ray)
 
 
 def watch_meeting(meet: Any) -> Any:
@@ -82,7 +82,7 @@ def _changed(group: Any) -> None:
     quietly(progress.begin_anew, group is None)
     if group is None:
         reporter.tell(Leaving())
-    else:
+    elif not training.is_in_ray():
         reporter.tell(JoinedGroup(rank=group.rank(), size=group.size()))
 
 

@@ -44,10 +44,17 @@ class Detached(Launched):
 class Foreground(Launched):
     """Its coordinator is a task of the running loop."""
 
-    def __init__(self, record: Record, coordinator: LocalCoordinator, feed: Feed | None) -> None:
-        super().__init__(record)
+    def __init__(
+        self, writer: RecordWriter, coordinator: LocalCoordinator, feed: Feed | None
+    ) -> None:
+        super().__init__(writer.record)
         self.feed = feed
+        self.returned = coordinator.results.pickled
+        self._stored = writer.stored
         self._coordinator = coordinator
+
+    def read_record(self) -> Stored:
+        return self._stored  # the one on the disk may be behind
 
     async def until_underway(self) -> bool:
         return await self._coordinator.until_underway()
@@ -87,11 +94,10 @@ async def launch_job(spec: JobSpec, *, with_feed: bool = False, is_trial: bool =
             raise cannot_store(error or BlockingIOError())
         return Detached(record, lock, spec)
     feed = Feed(record.journal) if with_feed else None
-    coordinator = LocalCoordinator(
-        spec, "launcher", RecordWriter(record, stored, feed), lock, ports
-    )
+    writer = RecordWriter(record, stored, feed)
+    coordinator = LocalCoordinator(spec, "launcher", writer, lock, ports)
     coordinator.is_trial, coordinator.is_unrecorded = is_trial, error is not None
-    return Foreground(record, coordinator, feed)
+    return Foreground(writer, coordinator, feed)
 
 
 def _create(record: Record, stored: Stored, spec: JobSpec) -> tuple[int | None, OSError | None]:

@@ -33,8 +33,11 @@ class StoredJob:
         self._known = known
 
     async def load(self) -> Stored:
+        return await in_thread(self.read_record)
+
+    def read_record(self) -> Stored:
         try:
-            return await in_thread(self.record.load)
+            return self.record.load()
         except Damaged:
             if self._known is None:
                 raise

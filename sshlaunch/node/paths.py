@@ -43,6 +43,7 @@ class AttemptFolder:
         self.scratch = self.path + "/scratch"
         self.spool = self.scratch + "/spool"
         self.hook = self.scratch + "/hook"
+        self.function = self.scratch + "/function"  # of `sshlaunch.call`, with its results
         self.container = self.scratch + "/container.json"  # says how to remove the job's container
 
     @property

@@ -38,8 +38,13 @@ class View:
 
 
 class Printer:
-    def __init__(self, view: View, on_closed: Callable[[], None] = lambda: None) -> None:
-        self.stdout, self.stderr = Outlet(1, on_closed), Outlet(2, on_closed)
+    def __init__(
+        self,
+        view: View,
+        on_closed: Callable[[], None] = lambda: None,
+        outlets: tuple[Outlet, Outlet] | None = None,
+    ) -> None:
+        self.stdout, self.stderr = outlets or (Outlet(1, on_closed), Outlet(2, on_closed))
         self.debugger: Chunk | None = None  # a chunk from the debugger that has the terminal
         self.prompting = False  # that debugger waits for a line
         self.prompt: bytes | None = None  # if not None, the keyboard reader shows the prompt
@@ -86,10 +91,11 @@ class Printer:
                 self._erase()
                 self.stderr.tell(notice)
 
-    def tell_report(self, report: Sequence[Notice]) -> None:
+    def tell_report(self, report: Sequence[Notice], only: Sequence[Notice] | None = None) -> None:
+        """With `only`, the caller shows the rest of the report in its own way."""
         with self._lock:
             self._end_attempt([notice.text for notice in report])
-        for notice in report:
+        for notice in report if only is None else only:
             self.tell(notice)
 
     def user_pressed_enter(self) -> None:

@@ -12,6 +12,12 @@ from sshlaunch.plan.network import Route
 from sshlaunch.spec.model import Command, Host, JobSpec
 from sshlaunch.wire.errors import Refused
 
+# A rank of `sshlaunch.call` runs this. The archive has `function/rank.py` as sshlaunch_rank.
+_RUN_FUNCTION = (
+    "import os, sys; sys.path.insert(0, os.environ['_SSHLAUNCH_FUNCTION'] + '/function.zip');"
+    " __import__('sshlaunch_rank').main(sys.path[0])"
+)
+
 
 class Member(NamedTuple):
     """A node that the job will run on."""
@@ -30,15 +36,17 @@ class Placement(NamedTuple):
 
 
 def is_python(command: Command) -> bool:
-    return command.kind in ("script", "module")
+    return command.kind in ("script", "module", "function")
 
 
 def build_plan(
     spec: JobSpec, job_id: str, attempt: int, members: Sequence[Member], route: Route, port: int
 ) -> Plan:
     refuse_deepspeed(spec.command, len(members), members[0].share.gpus)
-    own_gpus = is_python(spec.command) and any(member.share.rank_env for member in members)
-    plan = Plan(job_id, attempt, route.master_addr, port, spec.per_rank or own_gpus, nodes=[])
+    own_gpus = any(member.share.rank_env for member in members)
+    # Node 0's torchrun would wait for the others before it ends.
+    per_rank = spec.per_rank or (is_python(spec.command) and (own_gpus or spec.end_with_master))
+    plan = Plan(job_id, attempt, route.master_addr, port, per_rank, nodes=[])
     first_rank = 0
     for rank, (host, folder, facts, share) in enumerate(members):
         wiring = _wiring(plan, len(members), rank, share.nproc)
@@ -138,12 +146,14 @@ def _expand(command: Command, facts: Facts, torchrun_wiring: dict[str, str] | No
         return [*facts.launcher, "-c", first, "sshlaunch", *arguments]
     python = facts.python or "python3"
     module = ["-m"] if command.kind == "module" else []
+    if command.kind == "function":
+        first, arguments = "-c", [_RUN_FUNCTION]
     direct = [python, "-u", *command.python_flags, *module, first, *arguments]
     if torchrun_wiring is None:
         return direct
     flags = _as_flags(torchrun_wiring)
     # torchrun has no place for Python's flags, and swallows a `--` right after the script.
-    if command.python_flags or arguments[:1] == ["--"]:
+    if command.python_flags or arguments[:1] == ["--"] or command.kind == "function":
         flags, words = [*flags, "--no_python"], direct
     else:
         flags, words = [*flags, *module], [first, *arguments]

@@ -32,6 +32,7 @@ def variables_for(spec: JobSpec, plan: Plan, node: NodePlan, member: Member) -> 
     env = {
         "SSHLAUNCH_JOB_ID": plan.job_id,
         "SSHLAUNCH_NODES": ",".join(one.address for one in plan.nodes),
+        "SSHLAUNCH_NODE_ADDR": node.address,
         "SSHLAUNCH_RESTART_COUNT": str(plan.attempt),
         # The hook adds these to torchrun's own counts.
         "_SSHLAUNCH_RESTARTS": f"{plan.attempt} {spec.max_restarts}",

@@ -183,7 +183,8 @@ class Exec:
         mentioned = {name: spec.environment.unsent[name] for name in facts.mentioned}
         position = {"node_rank": str(node.rank), "nnodes": str(len(self._nodes))}
         defaults = {"PYTHONUNBUFFERED": "1", **position, **mentioned}
-        unset = ["SSHLAUNCH_NODES", *(name for name in STALE if name not in asked_for)]
+        stale = [name for name in STALE if name not in asked_for]
+        unset = ["SSHLAUNCH_NODES", "SSHLAUNCH_NODE_ADDR", *stale]
         variables = NodeVariables(defaults, {}, unset, {})
         return order_to_run(spec, node.rank, plan.nodes[0].argv, variables, spec.stdin == node.rank)
 

@@ -82,6 +82,8 @@ def for_rerun(
     stored: Mapping[str, Any], kept: Kept | None, options: Mapping[str, object]
 ) -> Restored:
     """`options` override the job's. Of this shell, it gets only new NCCL_* and the like."""
+    if stored["command"]["kind"] == "function":
+        raise InputError("the job ran a function, which is not stored", "call it again in Python")
     if {"hosts", "hostfile", "local"} & options.keys():
         stored = {**stored, "hosts": [{**host, "env": []} for host in stored["hosts"]]}
     restored = restore(stored, kept, read_supplied(options))

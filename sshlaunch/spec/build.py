@@ -181,6 +181,11 @@ def refuse_queue_options(spec: JobSpec) -> None:
     """Refuse --sweep and --after outside the queue. They may have come from a job file."""
     if spec.sweep or spec.after:
         raise needs_the_queue("`sweep`" if spec.sweep else "`after`")
+    if spec.awaits_place:
+        raise InputError(
+            f"--in: job {spec.in_job} has not started, so it has no hosts and no folder",
+            "`sshlaunch ps --all` shows its state",
+        )
 
 
 def build_hosts(options: Mapping[str, object]) -> tuple[Host, ...]:

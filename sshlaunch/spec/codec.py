@@ -60,7 +60,7 @@ def spec_from_json(data: Mapping[str, Any]) -> JobSpec:
 
 def _encode_fields(model: Any, values: bool) -> dict[str, Any]:
     encoded: dict[str, Any] = {}
-    for field in fields(model):
+    for field in (one for one in fields(model) if one.name != "function"):
         value = getattr(model, field.name)
         hidden = field.name in _VARIABLES and not values
         encoded[field.name] = list(value) if hidden else _encode(value, values)

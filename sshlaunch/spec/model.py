@@ -73,11 +73,21 @@ class Command:
     bash      the .sh file and its arguments
     text      the shell text of -c, then its $1, $2, ...
     program   any other program and its arguments
+    function  the name of the function that `sshlaunch.call` was given
     """
 
-    kind: Literal["script", "module", "bash", "text", "program"]
+    kind: Literal["script", "module", "bash", "text", "program", "function"]
     argv: tuple[str, ...]
     python_flags: tuple[str, ...] = ()  # as in `python -O train.py`
+
+
+@dataclass(frozen=True)
+class Function:
+    """What `sshlaunch.call` sends. It is never stored, since the arguments may hold secrets."""
+
+    archive: bytes = field(repr=False)
+    python: str  # the only version that can run it, such as 3.11
+    files: tuple[str, ...]  # of the user's modules that it names, from the job's workdir
 
 
 @dataclass(frozen=True)
@@ -169,6 +179,7 @@ class JobSpec:
     command: Command
     hosts: tuple[Host, ...]  # after --include and --exclude, spares included
     origin: Origin
+    function: Function | None = None
     local: bool = False  # the hosts are embedded servers, named local0, local1, ...
     in_job: str | None = None  # the id of the job whose hosts and folder these are
     awaits_place: bool = False  # `in_job` has not started, so these are only its possible hosts
@@ -184,6 +195,7 @@ class JobSpec:
 
     per_rank: bool = False
     independent: bool = False
+    end_with_master: bool = False
     hook: bool = True
     allow: tuple[str, ...] = ()  # names from `spec.checks`
 

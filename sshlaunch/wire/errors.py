@@ -75,6 +75,14 @@ class LoginRefused(Unreachable):
     """Our key or the host's key was rejected. A retry would only earn a penalty from sshd."""
 
 
+class RankError(LaunchError):
+    """A rank of `sshlaunch.call` has failed. `__cause__` is its exception, if that has arrived."""
+
+    rank: int
+    host: str
+    traceback: str  # empty if the rank has raised nothing, as when it was killed
+
+
 def describe(error: Exception) -> dict[str, Any]:
     """Return an error as JSON. One that is not ours counts as a refusal."""
     if isinstance(error, OSError) and error.filename:

@@ -20,6 +20,7 @@ class PeerLink(TypedDict):
     node: int
     nnodes: int
     timeout: float
+    ends_with_master: bool
 
 
 class OpenHub(Request[Port]):
@@ -59,6 +60,7 @@ class Start(Request[Done]):
     hook: bool = False
     warm: Warm | None = None
     hang_timeout: float | None = None
+    ends_with_master: bool = False
     run: Run | None = None
     watches_writes: bool = False  # the node reports when the job first writes in its folder
     detached: bool = False
@@ -66,6 +68,22 @@ class Start(Request[Done]):
     neighbours: Sequence[tuple[int, str, int]] = ()  # a node's rank, address, and a port to try
     restart_data: str | None = None  # what a new coordinator needs. It is kept only in memory
     manifest: str | None = None  # in hex, for the job's record on the node
+
+
+class AddToFunction(Request[Done]):
+    """The next block of the archive of `sshlaunch.call`."""
+
+    data: bytes
+
+
+class Block(TypedDict):
+    data: bytes
+
+
+class ReadResult(Request[Block]):
+    name: str
+    offset: int
+    size: int
 
 
 class NoteWriters(Request[Done]):

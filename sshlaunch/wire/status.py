@@ -167,6 +167,7 @@ class Result(_Result, total=False):
     survivors: int
     stacks: str
     faulty: int | None
+    culprit: tuple[int, str, str] | None
 
 
 class Status(TypedDict, total=False):
@@ -191,6 +192,7 @@ class Status(TypedDict, total=False):
     tail: str
     alarm: str
     ignored: dict[str, str]  # a word in its errors -> the file that --sync left out
+    ended: float  # when the command had succeeded, if no stop came first
     is_lingering: bool  # the command succeeded, and other nodes may need its leftover processes
     leftovers: list[Leftover]  # the leftover processes that we stopped
     survivors: list[Survivor]  # processes that could not be killed

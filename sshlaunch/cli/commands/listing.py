@@ -23,7 +23,7 @@ from sshlaunch.ssh.reasons import printable
 
 LONGEST_LINE = 200
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_FLAGS = {"module": ["-m"], "text": ["-c"]}
+_FLAGS = {"module": ["-m"], "text": ["-c"], "function": ["sshlaunch.call"]}
 
 
 def list_jobs(

@@ -7,17 +7,17 @@ import signal
 from collections.abc import Mapping
 from typing import NoReturn
 
-from sshlaunch.api import make_spec
 from sshlaunch.cli.keyboard import Keyboard
 from sshlaunch.cli.render.screen import Screen, leave, on_stop_signals
 from sshlaunch.cli.unsent_input import note_unsent_input
 from sshlaunch.diagnose.symptoms import is_communication_error
 from sshlaunch.jobs.launching import Launched, launch_job
+from sshlaunch.jobs.placed import find_placed
 from sshlaunch.jobs.record import new_job_id, standing
 from sshlaunch.notice import Notice
 from sshlaunch.output.printer import Printer, View
 from sshlaunch.output.terminal import for_terminal
-from sshlaunch.spec.build import refuse_queue_options
+from sshlaunch.spec.build import build_spec, refuse_queue_options
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.units import format_duration
 from sshlaunch.tasks import TaskOwner
@@ -26,7 +26,7 @@ RECORD_SECONDS = 2.0  # how long a signal waits for the job's record, since a di
 
 
 def run_job(options: Mapping[str, object]) -> NoReturn:
-    spec = make_spec(**options)
+    spec = build_spec(options, find_placed)
     refuse_queue_options(spec)
     spec = note_unsent_input(spec)
     mode = _dry_run if spec.dry_run else _detach if spec.detach else _stay

@@ -58,7 +58,13 @@ from sshlaunch.coordinator.lifecycle.model import (
 from sshlaunch.diagnose.hang import warn_of_stall
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.diagnose.rendezvous import Finding, find_deadlock
-from sshlaunch.diagnose.verdict import TIMED_OUT, judge, published, stopped_by_user
+from sshlaunch.diagnose.verdict import (
+    TIMED_OUT,
+    has_outlived_master,
+    judge,
+    published,
+    stopped_by_user,
+)
 from sshlaunch.diagnose.world import find_split
 from sshlaunch.hosts.node import NodeReport, Order, combine
 from sshlaunch.notice import Notice, fold_by_text
@@ -372,7 +378,8 @@ def _find_cause(state: State) -> Actions:
         stop = node.report.status.get("stop")
         if stop or (node.given_up and not node.is_finished):
             attempt.cause = {"reason": "peer"}
-            if stop and stop["reason"] == "failure" and attempt.open_nodes:
+            is_late = state.spec.end_with_master and has_outlived_master(state.node_states)
+            if stop and stop["reason"] == "failure" and attempt.open_nodes and not is_late:
                 yield Say(
                     Notice("info", f"a process failed on {node.report.name}; stopping the job")
                 )
@@ -401,13 +408,17 @@ def _once_it_lasts(state: State, finding: Finding | None) -> Notice | None:
 
 
 def _end_leftovers(state: State) -> Actions:
-    """Stop leftover daemons once every node's command has ended. Until then they may be in use."""
+    """Stop leftover daemons once every node's command has ended. Until then they may be in use.
+
+    With --end-with-master, first stop the other nodes' commands when node 0's has ended.
+    """
     nodes = state.attempt.nodes
-    busy = [rank for rank, node in enumerate(nodes) if not node.is_finished]
-    if not state.attempt.cause and all(nodes[r].report.status.get("is_lingering") for r in busy):
-        order = StopJob(cause={"reason": "done"}, cancel=False, hurry=False)
-        for rank in busy:
-            yield from _tell(state, rank, order)
+    due = [rank for rank, node in enumerate(nodes) if not node.is_finished]
+    if not all(nodes[rank].report.status.get("is_lingering") for rank in due):
+        is_over = state.spec.end_with_master and "ended" in nodes[0].report.status
+        due = [rank for rank in due if rank and is_over]
+    for rank in () if state.attempt.cause else due:
+        yield from _tell(state, rank, StopJob(cause={"reason": "done"}, cancel=False, hurry=False))
 
 
 def _check_steering(state: State, now: float) -> Actions:

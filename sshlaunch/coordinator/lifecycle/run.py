@@ -9,7 +9,7 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from sshlaunch.coordinator.lifecycle import model
+from sshlaunch.coordinator.lifecycle import function, model
 from sshlaunch.coordinator.lifecycle.decide import begin, decide
 from sshlaunch.coordinator.lifecycle.elsewhere import with_file_hint
 from sshlaunch.coordinator.prepare import start
@@ -83,6 +83,7 @@ class Coordinator:
         self.underway = asyncio.Event()  # the job runs on every node, or has been taken over
         self.refusal: LaunchError | None = None  # why the last launch failed
         self.is_trial = False  # the job is part of a check, and must not affect later launches
+        self.results = function.Results(context.spec.orphan_timeout, self._has_new_stop)
         self._context = context
         self._recorder = recorder
         self._manifest = manifest = recorder.manifest
@@ -119,6 +120,8 @@ class Coordinator:
         """Raises Unreachable, with no outcome, if a detached job got out of reach."""
         try:
             outcome = await with_file_hint(self._context.spec, await self._loop(), self._nodes)
+            if self._context.spec.function and self._nodes:
+                outcome = await self.results.fetch(self._state.plan, self._nodes, outcome)
             self._recorder.finish(outcome)
             await self._attempt_tasks.close()
             self._dismiss_former()
@@ -210,6 +213,9 @@ class Coordinator:
             if wants_project_folder(spec) or not spec.sync:
                 self._recorder.note_order(spec, plan.history.job_folder, order)
 
+    def _has_new_stop(self) -> bool:
+        return any(isinstance(event, model.StopRequested) for event in self._events)
+
     def _post(self, event: model.Event) -> None:
         self._events.append(event)
         self._context.changed.set()
@@ -275,6 +281,8 @@ class Coordinator:
                 if context.spec.max_restarts and len(context.spec.hosts) > len(prepared.nodes):
                     history = replace(prepared.plan.history, folders=prepared.folders)
                     prepared.plan = replace(prepared.plan, history=history)
+                if context.spec.function:
+                    await function.send(context.spec.function.archive, prepared.nodes)
                 await start.open_hub(context.spec, prepared)
                 if attempt == 0:
                     await self._record_first(prepared)

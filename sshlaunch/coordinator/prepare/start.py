@@ -46,6 +46,7 @@ async def open_hub(spec: JobSpec, prepared: Prepared) -> None:
         "node": 0,
         "nnodes": len(nodes),
         "timeout": spec.orphan_timeout,
+        "ends_with_master": spec.end_with_master,
     }
     (opened,) = await on_all(nodes[:1], lambda node: node.agent.call(OpenHub(link=link)))
     prepared.link = {**link, "port": opened["port"]}
@@ -61,9 +62,10 @@ def start(
     for node in nodes:
         planned, member = plan.nodes[node.rank], prepared.members[node.rank]
         variables = variables_for(spec, plan, planned, member)
+        variables.env["SSHLAUNCH_JOB_SECRET"] = prepared.secret
         order = order_to_run(spec, node.rank, planned.argv, variables, reader == node.rank)
         order.attempt, order.nnodes, order.manifest = plan.attempt, len(plan.nodes), packed
-        order.per_rank = plan.per_rank
+        order.per_rank, order.ends_with_master = plan.per_rank, spec.end_with_master
         order.torchrun = is_python(spec.command) and not plan.per_rank
         order.hook, order.warm = spec.hook, _warm(spec, node.warm_server, member.facts)
         order.timeout, order.hang_timeout = manifest.time_left(), spec.hang_timeout

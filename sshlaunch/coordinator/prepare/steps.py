@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from sshlaunch.coordinator.prepare.code import CodeCheck
@@ -55,6 +56,7 @@ class Prepared:
     nodes: list[Node]  # in rank order
     members: list[Member]
     folders: list[int]  # as in `History.folders`. Empty if only one host is listed
+    secret: str = field(default_factory=lambda: os.urandom(32).hex(), repr=False)  # for the job
     link: PeerLink | None = None
     unique: list[int] | None = None  # after an exchange: the ranks with outputs that others lack
 

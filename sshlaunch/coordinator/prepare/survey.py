@@ -34,6 +34,13 @@ def refuse_unfit_python(spec: JobSpec, facts: Facts) -> None:
             hint = "use an image that has one; if it is not on the image's PATH, give --python"
             raise Refused(f"found no Python in the image {spec.image}", hint)
         raise Refused("found no Python for the job", "name one with --python")
+    if spec.function and facts.python_version not in ("", ours := spec.function.python):
+        raise Refused(
+            f"{facts.python} is Python {facts.python_version}, so it cannot run a function of this"
+            f" program's Python {ours}",
+            f"name a Python {ours} of the nodes with python=PATH, let deps=FILE build one there,"
+            f" or run this program in Python {facts.python_version}",
+        )
     if not spec.dry_run:
         refuse_without_torch(spec, facts)
 
@@ -91,7 +98,7 @@ def survey_request(
         import_paths=list(spec.import_paths) if spec.deps else [],
         pythons=[path for one in pythons for path in folders.python_paths(spec, one)],
         kind=command.kind,
-        argv=list(command.argv),
+        argv=[*command.argv, *(spec.function.files if spec.function else ())],
         torchrun=_needs_torch(spec),
         unsent=list(spec.environment.unsent),
         launcher_machine=_launcher_machine(spec),

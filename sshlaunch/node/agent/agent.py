@@ -68,8 +68,7 @@ class Agent:
         workdir.remove_if_empty()
         if attempt.workspace.use:
             attempt.workspace.use.close()
-        if not attempt.has_record:
-            disk.remove_tree(attempt.folder.path)
+        disk.remove_tree(attempt.folder.function if attempt.has_record else attempt.folder.path)
 
     def _accept(self, connection: socket.socket) -> None:
         """Serve a process of this machine: a session, or the hook in one of the job's."""
@@ -170,7 +169,7 @@ class Agent:
                 self._work.stop(cause)
             return
         is_busy = self._is_publishing or (attempt.peers and not attempt.peers.settled())
-        if not (is_busy or is_needed(self._status, sight, attempt.has_record, attempt.is_safe)):
+        if not (is_busy or is_needed(self._status, sight, attempt.outlasts_agent, attempt.is_safe)):
             self._loop.stop()
 
 

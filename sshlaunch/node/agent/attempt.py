@@ -84,9 +84,14 @@ class Attempt:
             self.folder.write_status(self.status)
         return report
 
+    @property
+    def outlasts_agent(self) -> bool:
+        """A command of `exec` leaves no record, and a function's results go with the agent."""
+        return self.has_record and not os.path.isdir(self.folder.function)
+
     def is_safe(self) -> bool:
         """Whether the launcher has the result, or a later agent could give it."""
-        return self.upkeep.is_stored() if self.has_record else self.upkeep.released
+        return self.upkeep.is_stored() if self.outlasts_agent else self.upkeep.released
 
     def lose(self, detail: str) -> None:
         self.work.stop({"reason": "lost", "detail": detail})

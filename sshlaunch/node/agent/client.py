@@ -7,6 +7,7 @@ import time
 from ...wire import frames
 from ...wire.errors import Refused, Unreachable
 from ...wire.job import (
+    AddToFunction,
     Conclude,
     Drained,
     FindFiles,
@@ -14,6 +15,7 @@ from ...wire.job import (
     Input,
     NoteWriters,
     OpenHub,
+    ReadResult,
     ReadStacks,
     Release,
     Start,
@@ -23,6 +25,7 @@ from ...wire.job import (
 )
 from ...wire.link import Dispatcher
 from ...wire.session import Bye, Join, Mark, Ping
+from ..job import function
 from .lifetime import BROKE_BEFORE_START
 
 TYPE_CHECKING = False
@@ -59,8 +62,16 @@ class Client:
         self._offset: int | None = None  # None while there is no output to send
         self._is_held = False  # the coordinator wants no output for now
         channel.more = self._output
-        before_start = OpenHub.answered_by(attempt.open_hub), Start.heard_by(self._start)
-        after_end = Conclude.heard_by(attempt.conclude), Release.heard_by(self._release)
+        before_start = (
+            AddToFunction.served_by(loop.threaded(lambda it: function.add(attempt.folder, it))),
+            OpenHub.answered_by(attempt.open_hub),
+            Start.heard_by(self._start),
+        )
+        after_end = (
+            ReadResult.answered_by(lambda it: function.read_result(attempt.folder, it)),
+            Conclude.heard_by(attempt.conclude),
+            Release.heard_by(self._release),
+        )
         channel.dispatcher = Dispatcher(
             Join.served_by(self._join),
             Ping.answered_by(self._ping),

@@ -5,7 +5,8 @@ silence for the whole orphan timeout counts as a loss. The link carries one word
 
     run    I am alive           stop   the job must stop      lost   stop, because a node is gone
     done   I succeeded          bye    the hub has heard the spoke's last word
-    idle   my command has ended, but its leftover processes run. From the hub: true on all nodes
+    idle   my command has ended, but its leftover processes run. From the hub: true on all nodes,
+           or with --end-with-master on the hub
     wrote  the job has written in this node's folder. The hub passes it on
     rest   all my ranks have ended, or have left their group. From the hub: true on all other nodes
 
@@ -188,6 +189,7 @@ class Hub(Peers):
         is_over = has_ended and self._awaited.keys() <= self._idle
         if is_over:
             self._stop({"reason": "done"})
+        is_over = is_over or (has_ended and self.settings["ends_with_master"])
         working = self._working()
         for wire in self._wires:
             if wire.node is not None and not wire.closed:

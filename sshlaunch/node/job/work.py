@@ -62,6 +62,7 @@ class Work:
         self._allowed: list[str] = []
         self._has_unsent_input = False
         self._leftovers: Leftovers | None = None  # once the command has succeeded
+        self._ends_with_master = False
         self._is_last = False  # no other node's command can still need our leftover processes
         if self.status["phase"] in ("running", "stopping"):
             stop = self.status["stop"] or {"reason": "lost", "detail": "it was restarted"}
@@ -98,6 +99,8 @@ class Work:
     def _set_lingering(self, is_lingering: bool) -> None:
         if self.status.get("is_lingering", False) != is_lingering:
             self.status["is_lingering"] = is_lingering
+            if is_lingering:
+                self.status.setdefault("ended", time.monotonic())
             self._changed()
 
     def belong_to(self, workspace: Workspace) -> None:
@@ -127,6 +130,7 @@ class Work:
         self._grace, self._neighbours = order.grace, list(order.neighbours)
         self._allowed, self._has_unsent_input = order.allow, order.has_unsent_input
         self._is_last = order.nnodes == 1
+        self._ends_with_master = order.ends_with_master and order.node > 0
         self.spool.attempt, self.spool.node = order.attempt, order.node
         self.spool.cap = order.spool_cap or self.spool.cap
         self.capture.label_by_rank = order.per_rank
@@ -142,6 +146,8 @@ class Work:
             container.watch(self._loop, lambda *exit: self._note_exits([exit]), self._lose)
             if self.applies("unsaved-files"):
                 container.watch_files()
+        if os.path.isdir(self._folder.function):
+            env["_SSHLAUNCH_FUNCTION"] = self._folder.function
         for name in order.unset:
             env.pop(name, None)
         if order.hook:
@@ -169,11 +175,13 @@ class Work:
     def stop(self, cause: Stop, hurry: bool = False) -> None:
         if cause["reason"] == "done":
             self._is_last = True
-            if self._leftovers:
+            if self._ends_with_master and self._stopper is None and "ended" not in self.status:
+                self._wind_up(cause)
+            elif self._leftovers:
                 self._leftovers.is_last = True
         elif self._stopper is None and self.status["phase"] != "finished":
             self.status["stop"] = cause
-            self._wind_up()
+            self._wind_up(cause)
         if hurry and self._stopper:
             self._stopper.hurry()
 
@@ -248,7 +256,8 @@ class Work:
             yield EXIT_CODE_SECONDS / 10 if self._container() else 0
             self._reap()
         if self._stopper is None:
-            self._wind_up()
+            self.status.setdefault("ended", time.monotonic())
+            self._wind_up(None)
 
     def _fail(self) -> None:
         if self._stopper is None:
@@ -259,12 +268,12 @@ class Work:
                 self.status["error"] = error
         self.stop({"reason": "failure", "at": time.monotonic()})
 
-    def _wind_up(self) -> None:
+    def _wind_up(self, cause: Stop | None) -> None:
         if self._leftovers:
             self._leftovers.is_stopped = True
-        if processes.has_forks() and self.status["stop"]:
+        if processes.has_forks() and cause:
             processes.claim_strays(self._folder.socket)
-        self._stopper = Stopper(self.ranks, self._roots, self.status["stop"])
+        self._stopper = Stopper(self.ranks, self._roots, cause)
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         if self.status["stop"]:
             self.status["phase"] = "stopping"

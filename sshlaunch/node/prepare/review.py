@@ -74,6 +74,10 @@ def read_scripts(kind: str, argv: list[str], workdir: str) -> Scripts:
     elif kind == "script":
         scripts.add_file(argv[0], language="python")
         scripts.commands.append((COMMAND, ["python", *argv]))
+    elif kind == "function":  # its name, and then the files of the modules that it uses
+        for name in argv[1:]:
+            scripts.add_file(name, language="python")
+        scripts.commands.append((COMMAND, ["python"]))
     elif kind == "module":
         scripts.add_command(COMMAND, ["python", "-m", *argv])
     else:

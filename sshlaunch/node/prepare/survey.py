@@ -185,8 +185,9 @@ class Workspace:
             fix = "install that Python there, name the one to use with --python"
             objections.append(("other-python", f"{dead_link}, so the job would use {python}", fix))
         checksums = _checksums(request.code, list(used), start)
-        if kind in ("script", "bash") and not request.lenient:
-            entry = os.path.normpath(os.path.join(self.workdir, argv[0]))
+        entries = {"script": argv[:1], "bash": argv[:1], "function": argv[1:]}.get(kind, [])
+        for word in () if request.lenient else entries:
+            entry = os.path.normpath(os.path.join(self.workdir, word))
             name = os.path.relpath(entry, start)
             checksums[entry if name.startswith("../") else name] = project.checksum(entry)
         vendor, devices = torch and accelerators.vendor_of(torch), 0

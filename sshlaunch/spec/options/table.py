@@ -276,6 +276,7 @@ _LIFE = _group(
         integer(0, 1_000_000),
         also="--max_restarts",
     ),
+    _option("--end-with-master", "When node 0's command ends, stop the other nodes."),
     _option("--wait", "Wait in the queue until enough GPUs are free."),
     _option(
         "--on-end TEXT", "Shell text to run on this machine when the job has ended.", Given.text

@@ -12,13 +12,13 @@ import sys
 import time
 from typing import Any, NoReturn
 
-from sshlaunch.api import make_spec
 from sshlaunch.cli import run_command
 from sshlaunch.cli.runwords import HelpWanted, read_run_words
 from sshlaunch.diagnose.symptoms import is_communication_error, is_timeout
 from sshlaunch.hosts import bootstrap
 from sshlaunch.paths import PACKAGE, code_stamp, daemon_socket
 from sshlaunch.service import TICK_SECONDS
+from sshlaunch.spec.build import build_spec
 from sshlaunch.spec.given import Given
 from sshlaunch.spec.hosts.entry import parse_line
 from sshlaunch.ssh import caller
@@ -112,7 +112,7 @@ def _import_ahead() -> None:
 def _compile_patterns() -> None:
     """Compile the regular expressions in advance. They are a fifth of a launch's work."""
     with contextlib.suppress(LaunchError):
-        make_spec(hosts="node[1-2]:1", command=["train.py"], env="A=b")
+        build_spec({"hosts": "node[1-2]:1", "command": ["train.py"], "env": "A=b"})
     list(parse_line(Given("node1 slots=1"), inline=False))
     is_communication_error("")
     is_timeout("")

@@ -1,6 +1,6 @@
 """One virtual environment per framework, since their pins on transformers disagree.
 
-`python -m tests.frameworks.venvs [NAME...]` makes them ahead of the tests, which otherwise make
+`python -m tests.e2e.frameworks.venvs [NAME...]` makes them ahead of the tests, which otherwise make
 them on first use.
 """
 
@@ -22,6 +22,7 @@ PACKAGES = {
     ],
     "megatron": ["megatron-core==0.16.1"],
     "llamafactory": ["llamafactory==0.9.5"],
+    "ray": ["ray==2.61.0", "numpy"],
     "swift": ["ms-swift==4.6.0"],
 }
 # Text training needs none of these, and the first two do not load beside a CPU build of torch.
