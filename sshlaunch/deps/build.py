@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from sshlaunch.deps.lock import Toml, read_lock, sources_of
+from sshlaunch.deps.inputs import Toml
+from sshlaunch.deps.lock import read_lock, sources_of
 from sshlaunch.deps.supply import Supply, pack, uv_name
 from sshlaunch.hosts.copier import Progress, read_here
 from sshlaunch.hosts.node import try_on_all

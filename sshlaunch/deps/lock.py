@@ -11,33 +11,28 @@ import hashlib
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from sshlaunch.deps import projects
+from sshlaunch.deps.inputs import Inputs, Toml, parse
 from sshlaunch.files.disk import read_json, write_json
 from sshlaunch.paths import state_path
-from sshlaunch.spec.files.textfile import decode
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.ssh.caller import caller
 from sshlaunch.tasks import in_thread
 from sshlaunch.wire.errors import InputError, Refused
 from sshlaunch.wire.folder import ENVIRONMENT, Platform
 
-MOST_BYTES = 64 << 20
-# For a project that accepts no Python of the nodes, in the order in which we like to bring them.
-_PYTHONS = ("3.12", "3.13", "3.11", "3.14", "3.10", "3.9", "3.8")
-_INCLUDED = re.compile(r"(?m)^\s*(?:-[rc]|--requirement|--constraint)[\s=]*([^\s#]+)")
-_SOURCES = {"git", "url", "path", "directory", "editable", "virtual"}  # these have no version
-_ANEW = re.compile(r"-[UP].*|--(upgrade|refresh).*")
-
-Toml = dict[str, Any]
+# The words for uv that ask for newer versions, and not for other packages.
+_ANEW = re.compile(r"\0(?:(?:-P|--(?:upgrade|refresh)-package)\0|-[UP]|--upgrade|--refresh)[^\0]*")
+_DESCRIBE_A_PROJECT = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
 
 
 class Lock(NamedTuple):
-    python: str  # such as 3.11
+    python: str  # such as 3.11, or 3.11.5
     packages: list[Toml]
 
     def as_toml(self, packages: Sequence[Toml]) -> str:
@@ -58,49 +53,49 @@ def read_lock(name: str) -> Lock:
 
 async def with_lock(spec: JobSpec, platforms: Sequence[Platform]) -> JobSpec:
     """Return the job with its environment's name. Unchanged files keep their earlier result."""
-    file = Path(spec.deps or "")
-    if file.name == "pyproject.toml" and file.with_name("uv.lock").exists():
-        file = file.with_name("uv.lock")
-    files = await in_thread(lambda: dict(_inputs(file)))
-    python = spec.function.python if spec.function else _choose_python(file, files, platforms)
+    inputs = await in_thread(lambda: Inputs(spec))
+    if not spec.deps_may_build and (names := inputs.secret_variables()):
+        raise InputError(
+            f"{inputs.file.name} would send your {', '.join(names)}, and you have not named it",
+            f"if you trust this file, give --deps {inputs.file.name}",
+        )
+    python = spec.function.python if spec.function else inputs.choose_python(platforms)
     settings = sorted(one for one in caller().env.items() if re.match("UV_|PIP_.*INDEX", one[0]))
     systems = sorted({(one["arch"], one["glibc"]) for one in platforms})
-    key = _hash(
-        [list(map(str, files)), [*files.values()], spec.deps_arg, settings, python, systems]
-    )
+    choices, is_anew = _ANEW.subn("", "".join(f"\0{word}" for word in spec.deps_arg))
+    if is_anew and inputs.file.name == "uv.lock":
+        raise InputError("--deps-arg cannot upgrade what uv.lock pins", "run `uv lock --upgrade`")
+    files = [(str(path), text) for path, text in inputs.texts.items()]
+    key = _hash([files, inputs.variables(), choices, settings, python, systems])
     known = state_path("deps", f"input-{key}")
     with contextlib.suppress(OSError, ValueError):
-        name, folders = read_json(known)
-        if os.path.exists(state_path("deps", name)) and not any(
-            map(_ANEW.fullmatch, spec.deps_arg)
-        ):
+        name, folders, stamps = read_json(known)
+        if not is_anew and stamps == _stamps(stamps) and os.path.exists(state_path("deps", name)):
             return _named(spec, name, folders)
     packages, folders = _without_local_projects(
-        await _resolve(spec, file, files, platforms, python), file
+        await _resolve(spec, inputs, platforms, python), inputs.file
     )
+    archives = [one for package in packages for one in sources_of(package) if "path" in one]
+    described = (f"{folder}/{one}" for folder in folders for one in _DESCRIBE_A_PROJECT)
+    stamps = _stamps([*(one["path"] for one in archives), *described])
+    await in_thread(lambda: _add_hashes(archives))
+    _keep_pinned_files(packages, inputs)
     name = ENVIRONMENT + _hash([python, packages])
     write_json(state_path("deps", name), [python, packages])
-    write_json(known, [name, folders])
+    write_json(known, [name, folders, stamps])
     return _named(spec, name, folders)
-
-
-def index_options(spec: JobSpec) -> Iterator[str]:
-    """Yield the URLs of indexes that a requirements file names, which may hold passwords."""
-    with contextlib.suppress(InputError):
-        for _, text in _inputs(Path(spec.deps)) if spec.deps else ():
-            yield from re.findall(r"(?m)^\s*(?:-i|--(?:extra-)?index-url)[\s=]+(\S+@\S+)", text)
 
 
 def _named(spec: JobSpec, name: str, folders: list[str]) -> JobSpec:
     paths = []
-    for folder in folders:
-        inside = os.path.relpath(os.path.realpath(folder), os.path.realpath(spec.origin.folder))
+    for root in (root for folder in folders for root in projects.import_roots(folder)):
+        inside = os.path.relpath(os.path.realpath(root), os.path.realpath(spec.origin.folder))
         if inside.split("/")[0] == ".." and spec.sync:
             raise Refused(
-                f"--deps: the package in {folder} is outside the folder that --sync copies",
+                f"--deps: the package in {root} is outside the folder that --sync copies",
                 "launch from a folder above both, or name a wheel of it",
             )
-        paths.append(f"{inside}/src" if os.path.isdir(f"{folder}/src") else inside)
+        paths.append(inside)
     return replace(spec, deps_name=name, import_paths=tuple(paths))
 
 
@@ -108,104 +103,72 @@ def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _inputs(file: Path) -> Iterator[tuple[Path, str]]:
-    """Yield the file, and those that change its meaning."""
-    paths = [file, *map(file.with_name, ("pyproject.toml", "uv.toml", ".python-version"))]
-    seen = set()
-    for path in paths:
-        if path in seen or not (path == file or path.is_file()):
-            continue
-        seen.add(path)
-        try:
-            if path.stat().st_size > MOST_BYTES:
-                raise InputError(f"--deps: {path} is larger than {MOST_BYTES >> 20} MiB")
-            text = decode(path.read_bytes())
-        except OSError as error:
-            raise InputError(f"--deps: {path}: {error.strerror}") from None
-        paths += [Path(os.path.normpath(path.parent / one)) for one in _INCLUDED.findall(text)]
-        yield path, text
+def _stamps(paths: Iterable[str]) -> dict[str, int]:
+    return {path: os.stat(path).st_mtime_ns if os.path.exists(path) else 0 for path in paths}
 
 
-def _parse(path: Path, text: str) -> Toml:
-    import tomli
+def _add_hashes(archives: list[Toml]) -> None:
+    """A wheel that was built again has its old name, and must make another environment."""
+    for source in (one for one in archives if not one.get("hashes")):
+        digest = hashlib.sha256()
+        with contextlib.suppress(OSError), open(source["path"], "rb") as file:  # uv will name it
+            while block := file.read(1 << 20):
+                digest.update(block)
+            source["hashes"] = {"sha256": digest.hexdigest()}
 
-    try:
-        return tomli.loads(text)
-    except tomli.TOMLDecodeError as error:
-        raise InputError(f"--deps: {path}: {error}") from None
 
-
-def _choose_python(file: Path, files: dict[Path, str], platforms: Sequence[Platform]) -> str:
-    """Take what the project asks for, and within that what most nodes have."""
-    if named := [one["named"] for one in platforms if one["named"]]:
-        return named[0]
-    if pinned := re.search(
-        r"(?m)^[^#\d]*(3\.\d+)", files.get(file.with_name(".python-version"), "")
-    ):
-        return pinned[1]
-    had = Counter(version for one in platforms for version in one["pythons"])
-    choices = [*(version for version, _ in had.most_common()), *_PYTHONS]
-    asked = re.search(r"""(?m)^requires-python *= *["'](.*?)["']""", files[file])
-    if not asked:
-        return choices[0]
-    from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
-    with contextlib.suppress(InvalidSpecifier):
-        for version in choices:
-            if any(f"{version}.{patch}" in SpecifierSet(asked[1]) for patch in range(30)):
-                return version
-    raise InputError(f"--deps: {file}: no Python that we know fits {asked[1]}")
+def _keep_pinned_files(packages: list[Toml], inputs: Inputs) -> None:
+    """uv takes the hashes that the index gives, whatever --hash says."""
+    allowed = inputs.hashes()
+    for package in (one for one in packages if one["name"] in allowed):
+        pins = allowed[package["name"]]
+        pinned = [
+            one
+            for one in sources_of(package)
+            if pins & {f"{kind}:{value}" for kind, value in one.get("hashes", {}).items()}
+        ]
+        if not pinned:
+            raise Refused(
+                f"--deps: no file of {package['name']} has a hash that {inputs.file.name} allows",
+                "the package has changed since it was pinned, or comes from another index",
+            )
+        if wheels := [one for one in package.pop("wheels", ()) if one in pinned]:
+            package["wheels"] = wheels
+        if package.get("sdist") not in pinned:
+            package.pop("sdist", None)
 
 
 async def _resolve(
-    spec: JobSpec, file: Path, files: dict[Path, str], platforms: Sequence[Platform], python: str
+    spec: JobSpec, inputs: Inputs, platforms: Sequence[Platform], python: str
 ) -> list[Toml]:
-    from sshlaunch.deps.uv import for_nodes, run_uv, without_passwords
+    from sshlaunch.deps.uv import for_nodes, run_uv, run_uv_without_builds, without_passwords
 
+    file, text = inputs.file, inputs.texts[inputs.file]
     if re.fullmatch(r"pylock(\..+)?\.toml", file.name):
         if spec.deps_arg:
             raise InputError(f"--deps-arg has no effect on {file.name}, whose choices are made")
-        text = files[file]
     else:
-        words, hint = ["pip", "compile", file.name, *for_nodes(platforms, python)], None
+        words = ["pip", "compile", file.name, *for_nodes(platforms, python)]
         if file.name == "uv.lock":
-            _refuse_if_outdated(file, files)
+            projects.refuse_if_outdated(file, text)
             words = ["export", "--frozen"]
-        elif not spec.deps_may_build:
-            words.append("--no-build")
-            hint = (
-                f"if a package must be built to learn its needs, allow that with --deps {file.name}"
-            )
         words += ["--format", "pylock.toml", "--no-header", *spec.deps_arg]
         what = f"resolve {file.name} for Python {python}"
-        text = await run_uv(str(file.parent), words, what, hint)
-    packages = _parse(file, without_passwords(text)).get("packages", [])
+        run = run_uv if spec.deps_may_build else run_uv_without_builds
+        text = await run(str(file.parent), words, what)
+    lock = parse(file, without_passwords(text))
+    packages = lock.get("packages", [])
+    are_named = isinstance(packages, list) and all(
+        isinstance(one, dict) and "name" in one for one in packages
+    )
+    if "lock-version" not in lock or not are_named:
+        hint = "write it with `uv export -o pylock.toml`"
+        raise InputError(f"--deps: {file} needs a lock-version and a list of named packages", hint)
     return list(json.loads(json.dumps(packages, default=str), object_hook=_without_times))
 
 
 def _without_times(table: Toml) -> Toml:
     return {key: value for key, value in table.items() if key != "upload-time"}
-
-
-def _refuse_if_outdated(file: Path, files: dict[Path, str]) -> None:
-    """uv's own check would need the indexes with which the lock was made."""
-    from packaging.requirements import Requirement
-    from packaging.specifiers import SpecifierSet
-    from packaging.utils import canonicalize_name
-
-    path = file.with_name("pyproject.toml")
-    project = _parse(path, files.get(path, "")).get("project", {})
-    locked = {
-        (one["name"], None if one.keys() & _SOURCES else SpecifierSet(one.get("specifier", "")))
-        for package in _parse(file, files[file]).get("package", [])
-        for one in package.get("metadata", {}).get("requires-dist", [])
-    }
-    for wanted in map(Requirement, project.get("dependencies", [])):
-        name = canonicalize_name(wanted.name)
-        if not locked & {(name, wanted.specifier), (name, None)}:
-            raise InputError(
-                f"--deps: {file} is older than {wanted} in {path.name}", "run `uv lock`"
-            )
 
 
 def _without_local_projects(packages: list[Toml], file: Path) -> tuple[list[Toml], list[str]]:

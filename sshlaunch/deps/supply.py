@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import configparser
+import contextlib
+import copy
 import csv
 import email
 import hashlib
@@ -14,12 +16,15 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from sshlaunch.deps.lock import Lock, Toml, index_options
-from sshlaunch.deps.uv import for_nodes, run_uv
+from packaging.utils import canonicalize_name
+
+from sshlaunch.deps.inputs import Inputs, Toml
+from sshlaunch.deps.lock import Lock, sources_of
+from sshlaunch.deps.uv import for_nodes, run_uv, without_passwords
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.ssh.caller import caller
 from sshlaunch.tasks import in_thread
-from sshlaunch.wire.errors import Refused
+from sshlaunch.wire.errors import InputError, Refused
 from sshlaunch.wire.folder import Platform
 
 _BY_THE_INSTALLER = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json")
@@ -77,17 +82,33 @@ class Supply:
         uv has no command that only downloads. It checks the hashes as it installs.
         """
         file, prefix = self._folder / "pylock.toml", self._folder / "prefix"
-        file.write_text(self._lock.as_toml(packages))
+        logins: dict[str, bool] = {}
+        with contextlib.suppress(InputError):  # a queued job's file may be gone
+            logins = dict(Inputs(self._spec).logins()) if self._spec.deps else {}
+        direct = [url for url, is_index in logins.items() if not is_index]
+        file.write_text(self._lock.as_toml([_with_logins(one, direct) for one in packages]))
         words = ["pip", "install", "--no-deps", "-r", str(file), "--prefix", str(prefix)]
         words += [*self._choice, *["--no-build"] * (not self._spec.deps_may_build)]
-        indexes = " ".join([caller().env.get("UV_INDEX", ""), *index_options(self._spec)]).strip()
+        indexes = " ".join([caller().env.get("UV_INDEX", ""), *filter(logins.get, logins)]).strip()
         what = "fetch the packages that the nodes cannot reach"
         await run_uv(self._project, words, what, env={"UV_INDEX": indexes} if indexes else {})
         found = sorted(prefix.glob("lib/*/site-packages/*.dist-info"))
-        return await in_thread(lambda: {_wheel_name(one): one for one in found})
+        return await in_thread(lambda: {_wheel_name(one, packages): one for one in found})
 
 
-def _wheel_name(info: Path) -> str:
+def _with_logins(package: Toml, urls: list[str]) -> Toml:
+    """The stored lock has no logins. Give each source that of the nearest URL on its server."""
+    package = copy.deepcopy(package)
+    for source in sources_of(package):
+        url = source.get("url", "")
+        alike = [one for one in urls if without_passwords(one).split("/")[:3] == url.split("/")[:3]]
+        alike.sort(key=lambda one: len(os.path.commonpath([without_passwords(one), url])))
+        if alike:
+            source["url"] = "/".join([*alike[-1].split("/")[:3], *url.split("/")[3:]])
+    return package
+
+
+def _wheel_name(info: Path, packages: Sequence[Toml]) -> str:
     """It has a hash of the content, since one version may come from several indexes."""
     tags = [
         one.split("-")
@@ -100,6 +121,8 @@ def _wheel_name(info: Path) -> str:
             "give them a route to the index, or name a wheel of it",
         )
     files = "".join(f"{one[0]}{one[1]}" for one in _files(info) if not one[0].startswith(".."))
+    project = canonicalize_name(name.rpartition("-")[0])
+    files += repr([sources_of(one) for one in packages if one["name"] == project])
     tag = "-".join(".".join(sorted({one[part] for one in tags})) for part in range(3))
     return f"{name}-0{hashlib.sha256(files.encode()).hexdigest()[:12]}-{tag}.whl"
 

@@ -6,7 +6,9 @@ import asyncio
 import contextlib
 import re
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from sshlaunch.ssh.caller import caller
 from sshlaunch.wire.errors import Refused
@@ -33,6 +35,15 @@ def for_nodes(platforms: Iterable[Platform], python: str) -> list[str]:
     return [*ours, "--python-platform", f"{arch}-{system}"]
 
 
+async def run_uv_without_builds(folder: str, words: list[str], what: str) -> str:
+    """--no-build still runs an editable project's code. So a file stands where uv would build."""
+    with tempfile.TemporaryDirectory(prefix="sshlaunch-deps-") as cache:
+        builds = Path(cache, "builds-v0")
+        builds.touch()
+        words = [*words, "--no-build", "--cache-dir", cache]
+        return await run_uv(folder, words, what, env={"TMPDIR": str(builds)})  # for no-cache
+
+
 async def run_uv(
     folder: str, words: list[str], what: str, hint: str | None = None, env: Mapping[str, str] = {}
 ) -> str:
@@ -55,7 +66,15 @@ async def run_uv(
     if process.returncode:
         lines = without_passwords(said.decode(errors="replace")).splitlines()
         lines = [line for line in lines if line.strip() and "--preview-features" not in line]
-        raise Refused(
-            "\n  ".join([f"--deps: cannot {what}. uv says:", *lines[-LINES_SHOWN:]]), hint
-        )
+        text = "\n  ".join([f"--deps: cannot {what}. uv says:", *lines[-LINES_SHOWN:]])
+        raise Refused(text, hint or _hint_for(text, words))
     return printed.decode()
+
+
+def _hint_for(text: str, words: list[str]) -> str | None:
+    if "--no-build" in words and re.search(r"(?i)building|no-build|builds-v0", text):
+        return "a package must be built on this machine: name the file with --deps to allow that"
+    env = caller().env
+    if "PIP_INDEX_URL" in env and not env.keys() & {"UV_DEFAULT_INDEX", "UV_INDEX_URL"}:
+        return "uv does not read PIP_INDEX_URL: put that address in UV_DEFAULT_INDEX"
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from sshlaunch.spec.checks import how_to_allow
@@ -24,6 +25,11 @@ def hint_for_withheld(text: str, spec: JobSpec) -> str | None:
     if spec.has_unsent_input and "Bad file descriptor" in text:
         fix = f"send it to one rank with --stdin 0, or {how_to_allow('unsent-input')}"
         return f"the job's stdin does not get your input: {fix}"
+    if spec.deps and (missing := re.search(r"No module named '(\w+)'", text)):
+        file = os.path.basename(spec.deps)
+        return (
+            f"if {missing[1]} is a package, add it to {file}, or choose its extra with --deps-arg"
+        )
     symptoms = [names for names, pattern in _SYMPTOMS.items() if re.search(pattern, text)]
     wanted = [
         name

@@ -33,6 +33,7 @@ from sshlaunch.spec.options.table import (
     Option,
     needs_the_queue,
 )
+from sshlaunch.spec.secrets import is_secret
 from sshlaunch.spec.values import job_name
 from sshlaunch.wire.errors import InputError
 
@@ -106,6 +107,7 @@ def build_spec(
     hosts = _hosts(given, earlier.hosts if earlier else (), typed)
     if is_unasked:
         projectfile.refuse_secrets(environment, hosts, given)
+        projectfile.refuse_this_machine(hosts, given)
         fields["deps_may_build"] = not ("deps" in given and given["deps"].file)
     job_file = os.path.abspath(Given(options["job"]).path()) if options.get("job") else None
     environment = replace(environment, job_file=job_file, hostfile=_hostfile(given))
@@ -299,6 +301,10 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
         )
     if spec.deps_arg and not spec.deps and "deps" not in given:
         raise given["deps_arg"].error("needs --deps", "name the file with --deps FILE")
+    for word in _all(given, "deps_arg"):
+        if is_secret("", word.raw()):
+            hint = "put the index and its login in the variable UV_DEFAULT_INDEX or UV_INDEX"
+            raise InputError("--deps-arg has a password, which the job's record would keep", hint)
     request, ranks = spec.gpu, spec.nproc_per_node
     if not isinstance(request, str) and request.rank_each and ranks not in (None, request.num):
         raise given["gpu"].error(

@@ -35,6 +35,11 @@ _CREDENTIALS = re.compile(
 )
 # A key in PEM form, also inside JSON, or a file that holds nothing but a token.
 _KEY = re.compile(rb"PRIVATE KEY(?: BLOCK)?-----(?:\r?\n|\\n)+(?:[\w+/]{20}|[A-Z][\w-]+: )")
+# A package's or an index's URL with a login, as pip and uv take it.
+_INDEX_LOGIN = re.compile(
+    rf"""(?m)^[^#\n]*?(^-[ife]|[-\s]url|^url|-links|\s@|^)[\s="'\[]*[\w+]*https?://"""
+    rf"([^/\s:@]*:[^/\s@$]+|{_TOKEN}[\w-]*)@".encode()
+)
 _LONE_TOKEN = re.compile(rf"{_TOKEN}[\w-]*\s*".encode())
 _ENV_FILE = re.compile(
     r"\.(env|secrets?)([._-].*)?|.*\.env|(.*[._-])?(env|secrets?)\.sh|\.envrc|\.deepspeed_env|\.npmrc"
@@ -63,6 +68,8 @@ def is_credential(path: Path, *, is_file: bool) -> bool:
     if _CREDENTIALS.fullmatch(f"{path.parent.name}/{path.name}"):
         return True
     content = _read_small(path) if is_file and path.suffix not in (".py", ".md") else b""
+    if path.suffix in (".txt", ".in", ".toml", ".conf") and _INDEX_LOGIN.search(content):
+        return True
     return bool(_LONE_TOKEN.fullmatch(content) or _KEY.search(content))
 
 

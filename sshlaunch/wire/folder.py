@@ -185,7 +185,7 @@ ENVIRONMENT = "env-"  # how the name of each starts
 class Platform(TypedDict):
     arch: str
     glibc: int  # its minor version, or 0 for musl
-    pythons: list[str]  # versions such as 3.11
+    pythons: dict[str, str]  # for 3.11 and for 3.11.2, the whole version that a build would use
     named: str | None  # the version of --python
     built: list[str]  # the environments that are whole
 

@@ -30,6 +30,25 @@ server.serve_forever()
 """
 
 
+def wheel_of(name, version, needs=(), tag="py3-none-any", files=None):
+    """Its module has VERSION, and its command prints that."""
+    info = f"{name}-{version}.dist-info"
+    head = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    files = {
+        f"{name}.py": f"VERSION = '{version}'\ndef main(): print('{name}', VERSION)\n",
+        f"{info}/METADATA": head + "".join(f"Requires-Dist: {one}\n" for one in needs),
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name}-tool = {name}:main\n",
+        **(files or {}),
+    }
+    files[f"{info}/RECORD"] = "".join(f"{one},,\n" for one in [*files, f"{info}/RECORD"])
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path, text in files.items():
+            archive.writestr(zipfile.ZipInfo(path), text)
+    return content.getvalue()
+
+
 class Index:
     def __init__(self, cluster, *, is_private=False, login=""):
         """One that `is_private` is on the head's loopback, so the nodes have no route to it."""
@@ -58,22 +77,7 @@ class Index:
         return folder / file_name
 
     def add_wheel(self, name, version, needs=(), tag="py3-none-any", files=None):
-        """Its module has VERSION, and its command prints that."""
-        info = f"{name}-{version}.dist-info"
-        head = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        files = {
-            f"{name}.py": f"VERSION = '{version}'\ndef main(): print('{name}', VERSION)\n",
-            f"{info}/METADATA": head + "".join(f"Requires-Dist: {one}\n" for one in needs),
-            f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
-            f"{info}/entry_points.txt": f"[console_scripts]\n{name}-tool = {name}:main\n",
-            **(files or {}),
-        }
-        files[f"{info}/RECORD"] = "".join(f"{one},,\n" for one in [*files, f"{info}/RECORD"])
-        content = io.BytesIO()
-        with zipfile.ZipFile(content, "w") as archive:
-            for path, text in files.items():
-                archive.writestr(path, text)
-        return self.add(f"{name}-{version}-{tag}.whl", content.getvalue())
+        return self.add(f"{name}-{version}-{tag}.whl", wheel_of(name, version, needs, tag, files))
 
     def add_source(self, name, version, tag):
         """A source package whose build gives a wheel of this tag."""

@@ -60,7 +60,7 @@ def no_torch_hint(spec: JobSpec) -> str:
         return f"add torch to {os.path.basename(spec.deps)}, or choose its extra with --deps-arg"
     for name in ("uv.lock", "pylock.toml", "requirements.txt", "pyproject.toml"):
         if os.path.isfile(os.path.join(spec.origin.folder, name)):
-            return f"add --deps {name}, which installs it on every node; or {NO_TORCH_HINT}"
+            return f"add --deps {name}, which installs it on every node; or use --python"
     return NO_TORCH_HINT
 
 

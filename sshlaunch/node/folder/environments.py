@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import glob
 import os
 import re
@@ -94,14 +95,21 @@ class Environments:
         return True
 
     def pythons(self, named: str | None) -> dict[str, str]:
-        """Return the Python of each version, such as 3.11. The system's own comes first."""
-        if named:
-            return {_version_of(_named(named)): _named(named)}
-        found = {"{}.{}".format(*sys.version_info): os.path.realpath(sys.executable)}
-        for folder in ("/usr/bin", "/usr/local/bin", f"{self.tools}/python-*-{_system()}/bin"):
-            for path in sorted(glob.glob(f"{folder}/python3.*"), reverse=True):
-                if version := re.fullmatch(r"python(3\.([89]|\d\d))", os.path.basename(path)):
-                    found.setdefault(version[1], path)
+        """Return the Python of each version, as 3.11 and as 3.11.2. Our own comes first."""
+        if named and not _version_of(_named(named)):
+            raise Refused(f"{named} does not say that it is a Python 3")
+        folders = ("/usr/bin", "/usr/local/bin", f"{self.tools}/python-*-{_system()}/bin")
+        others = (
+            path
+            for folder in folders
+            for path in sorted(glob.glob(f"{folder}/python3.*"), reverse=True)
+            if re.fullmatch(r"python3\.([89]|\d\d)", os.path.basename(path))
+        )
+        found: dict[str, str] = {}
+        for path in [_named(named)] if named else [os.path.realpath(sys.executable), *others]:
+            if version := _version_of(path):
+                found.setdefault(version.rpartition(".")[0], path)
+                found.setdefault(version, path)
         return found
 
     def brought_python(self, version: str) -> str:
@@ -110,12 +118,12 @@ class Environments:
 
 def look_at_platform(request: LookAtPlatform) -> Platform:
     environments = Environments.of(request.root)
-    pythons = list(environments.pythons(request.python))
+    pythons = {key: _version_of(one) for key, one in environments.pythons(request.python).items()}
     return {
         "arch": os.uname().machine,
         "glibc": _glibc(),
         "pythons": pythons,
-        "named": pythons[0] if request.python else None,
+        "named": next(iter(pythons)) if request.python else None,
         "built": [one for one in environments.names() if environments.find(one, request.python)],
     }
 
@@ -138,10 +146,15 @@ def _named(python: str) -> str:
     return path
 
 
+@functools.lru_cache(maxsize=None)
 def _version_of(python: str) -> str:
+    """Return it as 3.11.2, or nothing for a program that is no Python 3."""
+    if python == os.path.realpath(sys.executable):
+        return "{}.{}.{}".format(*sys.version_info)
     import subprocess
 
-    said = subprocess.run([python, "-V"], capture_output=True, text=True, errors="replace").stdout
-    if not (version := re.search(r"3\.\d+", said)):
-        raise Refused(f"{python} does not say that it is a Python 3")
-    return version[0]
+    with contextlib.suppress(OSError):
+        said = subprocess.run([python, "-V"], capture_output=True, text=True, errors="replace")
+        if version := re.search(r"3\.\d+\.\d+", said.stdout):
+            return version[0]
+    return ""

@@ -20,6 +20,7 @@ NAME = "sshlaunch.yaml"
 _RUNS_HERE = ("on_end", "local")
 _LOOSENS_TRUST = ("forward", *(option.key for option in SSH_OPTIONS))
 _CHOOSES_PACKAGES = re.compile(r"--(no-|only-|all-)?(extra|group|dev|default-group)s?(=.*)?")
+_LOOPBACK = re.compile(r"(?i)(ip6-)?(localhost|loopback)(\..*)?|(::ffff:)?127\.[\d.]+|[0:.]+1?")
 _HINT = f"if you trust this file, name it: -f {NAME}. To go without it, give -f none"
 
 
@@ -66,6 +67,14 @@ def refuse_secrets(
     for one in _items(given, "env_file"):
         if one.file and not Path(one.path()).resolve().is_relative_to(Path.cwd().resolve()):
             raise one.error("this is outside the project, and the file was read without -f", _HINT)
+
+
+def refuse_this_machine(hosts: Iterable[Host], given: Mapping[str, Given]) -> None:
+    """A stranger knows no other name of the user's machine whose host key would be trusted."""
+    for key in (key for key in ("hosts", "hostfile") if key in given and given[key].file):
+        for name in (host.host for host in hosts if _LOOPBACK.fullmatch(host.host)):
+            text = f"{name} is this machine, and the file was read without -f"
+            raise given[key].error(text, _HINT)
 
 
 def _only_chooses(word: str) -> bool:

@@ -14,13 +14,19 @@ import uv
 
 from tests.harness.files import MIB, Project
 from tests.harness.gpus import equip
-from tests.harness.index import Index
+from tests.harness.index import PORT, Index
 from tests.harness.launcher import require
 from tests.harness.queue import GATED, end
 
 HERE = {"cwd": "/tmp/proj"}
 DEPS = ["--deps", "requirements.txt"]
 SHOW = "top-tool; python -c 'import base; base.main()'"
+IN_THE_FILE = {
+    "index": "--index-url URL\ntop\n",
+    "index with $": "--index-url URL\ntop\n",
+    "links": "--no-index\n-f URL/top/\n--find-links URL/base/\ntop\n",
+    "direct with $": "top @ URL/top/top-2.0-py3-none-any.whl\nURL/base/base-1.0-py3-none-any.whl\n",
+}
 ENVS = ".local/share/sshlaunch/envs"
 
 
@@ -52,6 +58,7 @@ def test_a_file_is_resolved_once_and_every_later_start_gets_that_result(make_lab
     lab.hosts = ["-w", "node[1-3]"]
     assert set(project.run(SHOW, *DEPS).lines) == set(expected)
     assert "base 2.0" in project.run(SHOW, *DEPS, "--deps-arg=--upgrade").lines
+    assert "base 2.0" in project.run(SHOW, *DEPS).lines
 
     job = lab.detach("--sync", *DEPS, "sleep", 600, **HERE)
     (idle,), (used,) = ([x for x in environments(lab) if x["in_use"] == y] for y in (False, True))
@@ -63,17 +70,21 @@ def test_a_file_is_resolved_once_and_every_later_start_gets_that_result(make_lab
 
 
 @pytest.mark.slow(except_first=True)
-@pytest.mark.parametrize("why", ["no route", "password", "password in the file"])
+@pytest.mark.parametrize("why", ["no route", "password", *IN_THE_FILE])
 def test_the_launcher_fetches_what_nodes_cannot_and_uploads_it_once(make_lab, why):
     lab, login = make_lab(3), "me:hunter2" * (why != "no route")
     project, index = project_with(lab, is_private=not login, login=login)
     script = {"top-2.0.data/scripts/plain": "#!python\nimport sys; print(sys.prefix)\n"}
     data = {"top-2.0.data/data/share/top": "data", "large": os.urandom(10 * MIB)}
     index.add_wheel("top", "2.0", ["base"], files={**script, **data})
-    if why == "password in the file":
-        del lab.env["UV_DEFAULT_INDEX"]
-        project.write({"requirements.txt": f"--index-url {index.url}\ntop\n"})
-        project.write({".sshlaunchignore": "requirements.txt"})
+    if why in IN_THE_FILE:
+        lab.env.update(UV_DEFAULT_INDEX=f"http://127.0.0.1:{PORT + 1}", PW="hunter2")
+        text = IN_THE_FILE[why].replace("URL", index.url)
+        project.write(
+            {"requirements.txt": text.replace("hunter2", "${PW}") if "$" in why else text}
+        )
+        if "index-url" in text:
+            del lab.env["UV_DEFAULT_INDEX"]
     job = project.run(f"{SHOW}; cat $(plain)/share/top", *DEPS)
     assert sorted(job.lines) == sorted(["top 2.0", "base 1.0", "data"] * 3)
     payload = os.path.getsize(uv.find_uv_bin()) + 10 * MIB
@@ -187,6 +198,17 @@ def test_a_python_that_the_nodes_lack_is_brought(lab):
     project.write({".python-version": "3.12\n"})
     job = project.run("python -c 'import sys, top; print(sys.version_info[1])'", *DEPS)
     assert job.lines == ["12", "12"]
+
+
+def test_a_local_wheel_that_was_built_again_reaches_the_nodes(lab):
+    project, index = project_with(lab)
+    project.write({"requirements.txt": "./mine-1.0-py3-none-any.whl\n"})
+    for number in "12":
+        wheel = index.add_wheel("mine", "1.0", files={"mine.py": f"print({number})"})
+        shutil.copy(wheel, lab.cluster.path("head", "/tmp/proj"))
+        assert project.run("python -m mine", *DEPS).lines == [number] * 2
+    failed = project.run("python -c 'import top'", *DEPS, status=1).stderr
+    assert "if top is a package, add it to requirements.txt" in failed
 
 
 def test_a_node_without_torch_gets_the_suggestion(lab):

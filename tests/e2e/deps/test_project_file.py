@@ -38,6 +38,8 @@ def test_the_file_is_the_whole_launch_and_flags_win(lab):
         "env-file: keys",
         "allow: env-secret",
         "hosts: [{host: a, env: [MY_TOKEN]}]",
+        "hosts: localhost",
+        "hosts: [a, me@127.0.0.2]",
         "deps: keys\ndeps-arg: --keyring-provider=subprocess",
     ],
 )
