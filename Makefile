@@ -25,7 +25,8 @@ test-slow: .venv/ready
 	$(BIN)/python -m pytest -m slow --ignore tests/e2e/frameworks --ignore tests/e2e/gpu_real
 
 test-warm: .venv/ready
-	SSHLAUNCH_WARM=1 $(BIN)/python -m pytest -n 2 tests/e2e/launch tests/e2e/folders tests/e2e/debugging tests/e2e/world tests/e2e/hook
+	SSHLAUNCH_WARM=1 $(BIN)/python -m pytest -n 2 tests/e2e/launch tests/e2e/folders tests/e2e/debugging \
+		tests/e2e/world tests/e2e/hook tests/e2e/function
 
 test-frameworks: .venv/ready
 	$(BIN)/python -m pytest tests/e2e/frameworks

@@ -21,7 +21,7 @@ from benchmarks import (
 from tests.harness.cluster import unavailable_reason
 
 ALL = [speed.start_64, speed.start_2, speed.output, speed.all_reduce, latency.far_away]
-ALL += [warm.relaunch, warm.first_launch, warm.warm_start, warm.warm_idle]
+ALL += [warm.relaunch, warm.first_launch, warm.warm_start, warm.warm_idle, warm.call]
 ALL += [footprint.scale, footprint.backlog, footprint.idle, footprint.tail, footprint.hook]
 ALL += [healing.watching, healing.restart]
 ALL += [transfer.copy_large, transfer.copy_small, transfer.copy_memory]

@@ -1,12 +1,13 @@
 """Launches with --warm, against the peers, and what a warm node costs while it waits."""
 
+import json
 import sys
 import time
 
 from benchmarks.footprint import IDLE_SECONDS, cpu_seconds, megabytes
 from benchmarks.peers import VENV
 from benchmarks.speed import CLOSE_RACE, MPIRUN, TUNED_MPIRUN, names_all, tuned_pdsh
-from benchmarks.timing import compare, compare_to_fastest, race, verdict
+from benchmarks.timing import compare, compare_to_fastest, race, show, verdict
 from tests.harness.cluster import Cluster
 from tests.harness.cluster.processes import wait_until
 
@@ -30,6 +31,40 @@ dist.destroy_process_group()
 PYTHON = VENV / "bin/python"  # every contender's workers run in the same Python
 COLD = f"sshlaunch run -H hostfile --python {PYTHON}"
 WARM = f"{COLD} --warm"
+# One program calls both, as a notebook would. The first call of each is not counted.
+CALLER = """
+import json, random, sys, time, sshlaunch, torchrunx
+
+def step():
+    import torch, torch.distributed as dist
+    layer = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    torch.nn.parallel.DistributedDataParallel(layer)(torch.ones(4, 8)).sum().backward()
+    optimizer.step()
+    return layer.weight.detach()
+
+def with_torchrunx():
+    variables = {"GLOO_SOCKET_IFNAME": "eth0"}
+    launcher = torchrunx.Launcher(["node1", "node2"], 1, backend="gloo", extra_env_vars=variables)
+    results = launcher.run(step)
+    return [results.rank(0), results.rank(1)]
+
+callers = {
+    "warm call": lambda: sshlaunch.call(step, hostfile="hostfile", warm=True),
+    "cold call": lambda: sshlaunch.call(step, hostfile="hostfile"),
+    "torchrunx": with_torchrunx,
+}
+times = {name: [] for name in callers}
+for _ in range(1 + int(sys.argv[1])):
+    for name in random.sample(list(callers), len(callers)):
+        began = time.perf_counter()
+        first, second = callers[name]()
+        times[name].append(time.perf_counter() - began)
+        assert first.equal(second)
+print(json.dumps({name: took[1:] for name, took in times.items()}))
+"""
 PDSH = "pdsh -R ssh -w node1,node2 hostname"
 
 
@@ -63,6 +98,17 @@ def relaunch(rounds: int) -> None:
     compare("warm to mpirun", took["warm"], took["mpirun"], 0.15)
     compare("job.sh to mpirun", took["warm, job.sh"], took["mpirun"], 0.15)
     compare_to_fastest("warm", took, ["mpirun", "mpirun, ControlMaster"])
+
+
+def call(rounds: int) -> None:
+    """a function that makes that step, called again on 2 nodes"""
+    with with_scripts() as cluster:
+        (cluster.shared / "caller.py").write_text(CALLER)
+        done = cluster.run("head", [PYTHON, "caller.py", str(rounds)], timeout=1800, check=True)
+    took = json.loads(done.stdout.splitlines()[-1])
+    show(took)
+    compare("warm to torchrunx", took["warm call"], took["torchrunx"], 0.1)
+    compare("cold to torchrunx", took["cold call"], took["torchrunx"])
 
 
 def first_launch(rounds: int) -> None:

@@ -10,6 +10,7 @@ set -euo pipefail
 
 export RAY_ADDRESS=$MASTER_ADDR:$MASTER_PORT RAY_USAGE_STATS_ENABLED=0
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$SSHLAUNCH_JOB_SECRET # or anyone could run code as you
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0 # no node is left to take over a stopped one's work
 folder=/tmp/ray-$SSHLAUNCH_JOB_ID-$SSHLAUNCH_RESTART_COUNT # the head gives this path to all nodes
 mkdir -p -m 700 "$folder"
 [ -O "$folder" ] || { echo "$folder belongs to another user" >&2; exit 1; }

@@ -11,4 +11,4 @@ Each of the other modules declares the requests of one feature.
 """
 
 # Raise this whenever a request or a reply changes. Processes of different versions never talk.
-VERSION = 3
+VERSION = 4
