@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -29,10 +30,16 @@ def is_shown(notice: Notice, *, quiet: bool, verbose: bool) -> bool:
 
 def fold_by_text(findings: Iterable[tuple[str, str]]) -> list[str]:
     """From (host, text) pairs, one line per distinct text: `gpu[01-04]: text`."""
-    hosts: dict[str, list[str]] = {}
+    groups: dict[tuple[str, str], list[tuple[str, str]]] = {}
     for host, text in findings:
-        hosts.setdefault(text, []).append(host)
-    return [f"{fold_names(dict.fromkeys(names))}: {text}" for text, names in hosts.items()]
+        parts = re.fullmatch(r"(.*connection refused at )(\S+)(.*)", text)
+        before, address, after = parts.groups() if parts else (text, "", "")
+        groups.setdefault((before, after), []).append((host, address))
+    lines = []
+    for (before, after), group in groups.items():
+        hosts, addresses = (fold_names(dict.fromkeys(one)) for one in zip(*group, strict=True))
+        lines.append(f"{hosts}: {before}{addresses}{after}")
+    return lines
 
 
 def first_lines(lines: list[str]) -> list[str]:

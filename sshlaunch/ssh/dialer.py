@@ -21,7 +21,7 @@ from sshlaunch.ssh.reasons import MayNeedOpenssh, NeedsOpenssh
 from sshlaunch.ssh.resolver import Resolver
 from sshlaunch.ssh.settings import Settings, Target, account
 from sshlaunch.ssh.terminal import Terminal
-from sshlaunch.wire.errors import LoginRefused
+from sshlaunch.wire.errors import LoginRefused, Unreachable
 
 if TYPE_CHECKING:
     from sshlaunch.ssh.asyncssh.login import AsyncsshLogins
@@ -75,8 +75,16 @@ class _SshDialer(BaseDialer):
         addresses = await self._look_up(settings)
         if plain and addresses and sockets.is_ours(addresses[0]):
             return run_here(pipe, command)
+        try:
+            await self._log_in(pipe, settings, addresses, command)
+        except Unreachable as error:
+            address = addresses[-1][1][0] if addresses else settings.hostname
+            raise reasons.with_address(error, address, settings.port) from error.__cause__
 
-        need = "--transport openssh"
+    async def _log_in(
+        self, pipe: CommandPipe, settings: Settings, addresses: list[sockets.Address], command: str
+    ) -> None:
+        options, need = self._options, "--transport openssh"
         if options.transport != "openssh":
             try:
                 route = await self._route(pipe, settings)

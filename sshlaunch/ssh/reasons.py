@@ -1,6 +1,6 @@
 """Why a host could not be reached, in the same words for every transport.
 
-No message holds the host's name or address, so that equal ones can be folded.
+No message holds the host's name, so that equal ones can be folded.
 """
 
 from __future__ import annotations
@@ -15,10 +15,7 @@ from sshlaunch.wire.errors import LoginRefused, Unreachable
 TRY_SSH = "see whether `ssh HOST` works from here"
 _IS_IT_UP = "check that the host is up, and that no firewall or VPN is in the way"
 _BY_ERRNO = {
-    errno.ECONNREFUSED: (
-        "check that sshd runs there; `ssh -v HOST` shows which address and port your ssh config"
-        " gives, and --ssh-port sets another port"
-    ),
+    errno.ECONNREFUSED: "check that sshd runs there; --ssh-port sets another port",
     errno.EHOSTUNREACH: _IS_IT_UP,
     errno.ENETUNREACH: _IS_IT_UP,
     errno.ETIMEDOUT: _IS_IT_UP,
@@ -71,6 +68,13 @@ def timed_out_after_banner(seconds: float, banner: str) -> Unreachable:
 
 def unknown_name() -> Unreachable:
     return Unreachable("unknown host name", "check the spelling, or add it to your ssh config")
+
+
+def with_address(error: Unreachable, address: str, port: int) -> Unreachable:
+    """An alias or a stale entry of the ssh config may have led somewhere else."""
+    if error.message != "connection refused":
+        return error
+    return Unreachable(f"connection refused at {address} port {port}", error.hint)
 
 
 def hung_up() -> Unreachable:

@@ -106,7 +106,9 @@ async def stop(options: Mapping[str, object], wanted: Sequence[str], everything:
             hurrying.start(handle.stop(hurry=True), LaunchError)
 
     async def stop_one(handle: Handle) -> int:
-        name = handle.id if jobs[1:] else None
+        own = known[handle.id].manifest.name if handle.id in known else None
+        is_by_id = own not in wanted and any(map(handle.id.startswith, wanted))
+        name = own if own and not is_by_id else handle.id
         try:
             await _stop(handle, name)
         except LaunchError as error:
@@ -120,17 +122,17 @@ async def stop(options: Mapping[str, object], wanted: Sequence[str], everything:
     return max(statuses, default=0)
 
 
-async def _stop(handle: Handle, name: str | None) -> None:
+async def _stop(handle: Handle, name: str) -> None:
     try:
         ended = (await handle.load()).outcome
     except Damaged as damage:
         ended = None
         if handle.left_nothing:
-            gone = Notice("info", f"job {handle.id} is not running")
+            gone = Notice("info", f"job {name} is not running")
             _tell([Notice("warning", damage.message), gone])
             return
     if ended and not (ended.unreached or ended.survivors):
-        text = f"job {handle.id} had already ended: {ended.state}"
+        text = f"job {name} had already ended: {ended.state}"
         _tell([*handle.warnings, Notice("info", text)])
         return
     outcome = await handle.stop()
@@ -206,7 +208,7 @@ async def _open(catalogue: Catalogue, job: str) -> Handle:
 
 
 def _tell(notices: Sequence[Notice], job: str | None = None) -> None:
-    """Print notices. Pass `job` to name it when several jobs share the screen."""
+    """Print notices. Pass `job` to name it in each."""
     for notice in notices:
         is_named = job and notice.level != "detail"
         Outlet(2).tell(notice._replace(text=f"job {job}: {notice.text}") if is_named else notice)

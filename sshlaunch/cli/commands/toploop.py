@@ -25,6 +25,7 @@ from sshlaunch.jobs.top.overview import Overview, Snapshot
 from sshlaunch.notice import Notice
 from sshlaunch.output.terminal import Outlet, for_terminal
 from sshlaunch.spec.build import build_hosts, build_ssh, build_viewer_spec
+from sshlaunch.wire.errors import Unreachable
 
 REDRAW_SECONDS = 1.0
 FIRST_SCREEN_SECONDS = 2.0
@@ -47,8 +48,10 @@ def run_top(options: Mapping[str, object], as_json: bool) -> NoReturn:
             await overview.open(FIRST_SCREEN_SECONDS if is_live else None)
             if is_live:
                 return await _show_live(overview, console)
-            _show_once(overview.snapshot(), as_json)
-            return 0
+            snapshot = overview.snapshot()
+            _show_once(snapshot, as_json)
+            is_lost = as_json and any(one.problem for one in snapshot.hosts)
+            return Unreachable.exit_code if is_lost else 0
         finally:
             await overview.close()
 

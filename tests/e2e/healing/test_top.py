@@ -94,7 +94,7 @@ def test_hosts_that_are_lost_or_have_a_broken_driver_do_not_end_it(make_lab):
     lab = make_lab(3)
     equip(lab, 1, 1)[1].set(driver="mismatch")
     lab.cluster.cut("node3")
-    shown = lab.call("top", "--json", *lab.hosts, "--connect-timeout", 2)
+    shown = lab.call("top", "--json", *lab.hosts, "--connect-timeout", 2, status=255)
     assert [gpu["host"] for gpu in json.loads(shown.stdout)["gpus"]] == ["node1"]
     assert "node3: lost: " in shown.stderr and "node2: nvidia-smi failed" in shown.stderr
     lab.assert_nothing_left()

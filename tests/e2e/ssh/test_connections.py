@@ -30,7 +30,7 @@ def test_each_failure_has_its_reason(cluster, mode):
     }
     hosts = [*reasons, {"host": "node1", "port": 23}, "broken"]
     *results, broken = play(cluster, "dial", hosts=hosts, mode=mode, connect_timeout=2)
-    assert outcomes(results) == [*reasons.values(), "connection refused"]
+    assert outcomes(results) == [*reasons.values(), "connection refused at 10.77.0.11 port 23"]
     assert results[0]["kind"] == results[-1]["kind"] == "Unreachable"
     assert broken["error"].endswith("no such tunnel")
 
@@ -104,7 +104,8 @@ def test_this_machine_needs_no_ssh_unless_the_login_differs(cluster):
     here = ["localhost", "head", "10.77.0.1", "127.0.0.1", "me", {"host": "head", "user": "root"}]
     elsewhere = ["vm", {"host": "head", "port": 2222}, {"host": "localhost", "user": "kim"}]
     expected = ["root@head"] * len(here) + ["connection refused"] * len(elsewhere)
-    assert outcomes(play(cluster, "dial", hosts=here + elsewhere)) == expected
+    results = outcomes(play(cluster, "dial", hosts=here + elsewhere))
+    assert [one.partition(" at ")[0] for one in results] == expected
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,8 @@ def test_failures_behind_a_bastion_say_whose_they_are(cluster, mode):
     configure(cluster, "Host * !node1\n ProxyJump node1")
     hosts = ["nowhere", {"host": "node2", "port": 23}, "node2"]
     results = play(cluster, "dial", hosts=hosts, mode=mode)
-    assert outcomes(results) == ["unknown host name", "connection refused", "root@node2"]
+    refused = "connection refused at node2 port 23"
+    assert outcomes(results) == ["unknown host name", refused, "root@node2"]
 
     cluster.configure_sshd("node1", "AllowTcpForwarding no")
     results = play(cluster, "dial", hosts=["node2"], mode=mode)
