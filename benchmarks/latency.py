@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.speed import fan_outs, tuned_pdsh
-from benchmarks.timing import compare, compare_to_fastest, race
+from benchmarks.speed import OPENSSH, compare_transports, fan_outs, tuned_pdsh
+from benchmarks.timing import compare, race
 from tests.harness.cluster import Cluster
 
 ROUND_TRIP, FIRST_PORT = 0.2, 2201
@@ -26,10 +26,11 @@ def move_head_away(cluster: Cluster, round_trip: float) -> None:
 
 def far_away(rounds: int) -> None:
     """hostname on 2 nodes, over round trips of 200 ms"""
-    scripts = {name: fan_outs(2, "hostname")[name] for name in ("sshlaunch", "pdsh")}
+    scripts = {name: fan_outs(2, "hostname")[name] for name in ("sshlaunch", OPENSSH, "pdsh")}
     scripts |= {**tuned_pdsh(scripts["pdsh"]), "one plain ssh": "ssh node1 hostname"}
     with Cluster(2) as cluster:
         move_head_away(cluster, ROUND_TRIP)
         took = race(cluster, scripts, lambda output: "node1\n" in output, rounds)
     compare("ratio to one plain ssh", took["sshlaunch"], took["one plain ssh"], 1.6)
-    compare_to_fastest("sshlaunch", took, took.keys() - {"sshlaunch"})
+    compare("openssh to one plain ssh", took[OPENSSH], took["one plain ssh"])
+    compare_transports(took)

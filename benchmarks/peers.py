@@ -21,3 +21,6 @@ def install() -> None:
             env={**os.environ, "DS_BUILD_OPS": "0"},
             check=True,
         )
+        # One program calls both torchrunx and sshlaunch.
+        editable = ["--editable", VENV.parent, "--config-settings", "editable_mode=compat"]
+        subprocess.run([*pip, *editable], check=True)

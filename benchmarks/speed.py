@@ -13,6 +13,7 @@ KEEP_OPEN = "-oControlMaster=auto -oControlPersist=1h -oControlPath=/tmp/master-
 TUNED_MPIRUN = f"{MPIRUN} --mca plm_rsh_args '{KEEP_OPEN}' --mca plm_rsh_no_tree_spawn 1"
 LINE, LINES = "x" * 80, 500_000
 PER_RANK = "sshlaunch --per-rank"
+OPENSSH = "sshlaunch --transport openssh"
 CLOSE_RACE = 8  # times the rounds, where a target is nearer than single rounds are to each other
 
 ALL_REDUCE = """
@@ -47,6 +48,7 @@ def fan_outs(nodes: int, command: str) -> dict[str, str]:
     hosts = f"-w 'node[1-{nodes}]' -f {nodes}"
     return {
         "sshlaunch": f"sshlaunch run -H hostfile {command}",
+        OPENSSH: f"sshlaunch run -H hostfile --transport openssh {command}",
         "mpirun": f"{MPIRUN} {command}",
         "pdsh": f"pdsh -R ssh {hosts} {command}",
         "clush": f"clush {hosts} {command}",
@@ -64,6 +66,11 @@ def names_all(cluster: Cluster):
     return lambda output: all(f"{name}\n" in output for name in cluster.names)
 
 
+def compare_transports(took: dict[str, list[float]]) -> None:
+    for name in ("sshlaunch", OPENSSH):
+        compare_to_fastest(name, took, took.keys() - {"sshlaunch", OPENSSH})
+
+
 def start_64(rounds: int) -> None:
     """hostname on 64 nodes"""
     scripts = fan_outs(64, "hostname")
@@ -73,7 +80,8 @@ def start_64(rounds: int) -> None:
     fastest = min((took[name] for name in ("pdsh", "clush")), key=median)
     compare("ratio to the faster of pdsh and clush", took["sshlaunch"], fastest, 0.75)
     compare("ratio to pdsh, curve25519", took["sshlaunch"], took["pdsh, curve25519"])
-    compare_to_fastest("sshlaunch", took, took.keys() - {"sshlaunch"})
+    compare("openssh to the faster of pdsh and clush", took[OPENSSH], fastest)
+    compare_transports(took)
 
 
 def start_2(rounds: int) -> None:
@@ -83,7 +91,8 @@ def start_2(rounds: int) -> None:
     with Cluster(2) as cluster:
         took = race(cluster, scripts, names_all(cluster), CLOSE_RACE * rounds)
     compare("ratio to mpirun", took["sshlaunch"], took["mpirun"], 1.5)
-    compare_to_fastest("sshlaunch", took, took.keys() - {"sshlaunch"})
+    compare("openssh to mpirun", took[OPENSSH], took["mpirun"])
+    compare_transports(took)
 
 
 def output(rounds: int) -> None:
@@ -97,7 +106,9 @@ def output(rounds: int) -> None:
         took = race(cluster, scripts, lambda output: output.startswith(f"{4 * LINES}\n"), rounds)
     compare("ratio to mpirun", took["sshlaunch"], took["mpirun"], 0.9)
     compare("ratio to pdsh", took["sshlaunch"], took["pdsh"])
-    compare_to_fastest("sshlaunch", took, took.keys() - {"sshlaunch", "ssh, no prefixes"})
+    compare("openssh to mpirun", took[OPENSSH], took["mpirun"])
+    del took["ssh, no prefixes"]
+    compare_transports(took)
 
 
 def all_reduce(rounds: int) -> None:

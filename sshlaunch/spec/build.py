@@ -301,10 +301,9 @@ def _refuse_conflicts(spec: JobSpec, given: Options) -> None:
         )
     if spec.deps_arg and not spec.deps and "deps" not in given:
         raise given["deps_arg"].error("needs --deps", "name the file with --deps FILE")
-    for word in _all(given, "deps_arg"):
-        if is_secret("", word.raw()):
-            hint = "put the index and its login in the variable UV_DEFAULT_INDEX or UV_INDEX"
-            raise InputError("--deps-arg has a password, which the job's record would keep", hint)
+    if any(is_secret("", word) for word in spec.deps_arg):
+        hint = "put the index and its login in the variable UV_DEFAULT_INDEX or UV_INDEX"
+        raise InputError("--deps-arg has a password, which the job's record would keep", hint)
     request, ranks = spec.gpu, spec.nproc_per_node
     if not isinstance(request, str) and request.rank_each and ranks not in (None, request.num):
         raise given["gpu"].error(

@@ -22,10 +22,12 @@ def test_links(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
 def test_the_api_examples(local):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
+    page = (ROOT / "docs/python.md").read_text()
+    examples = re.findall(r"```python\n(import .*?)```", page, re.S)
     printed = [local.call("-c", text, program=[sys.executable]).stdout for text in examples]
-    assert [text.splitlines()[-1] for text in printed] == ["0", "stopped"]
+    assert [text.splitlines()[-1] for text in printed] == ["[0.0, 0.5]", "0"]

@@ -12,14 +12,12 @@ from tests.harness.launcher import PAGES, ROOT
 
 pytestmark = pytest.mark.slow
 
-HAVE_OWN_SUITES = ("frameworks.md", "containers.md")
-ON_BARE_HOSTS = ("README.md", "walkthrough.md")
-TRAIN_FOR_REAL = (*ON_BARE_HOSTS, "fsdp.md")
+HAVE_OWN_SUITES = ("frameworks.md",)
+ON_BARE_HOSTS = ("README.md", "start.md")
+TRAIN_FOR_REAL = (*ON_BARE_HOSTS, "python.md")
 ALIASES = "Host gpu01 ash\n HostName node1\nHost gpu02 birch\n HostName node2\n"
 BLOCK = re.compile(r"^```(sh|console)\n(.*?)^```|^    (?:\$ )?(sshlaunch .*?)$", re.M | re.S)
-NOT_RUN = re.compile(
-    r"^(make|python3 -m venv|deepspeed|colossalai|mpirun|torchrun) |\[OPTIONS]|\[PATH|# needs a"
-)
+NOT_RUN = re.compile(r"^(make|python3 -m venv) |\[OPTIONS]|\[PATH|# needs a")
 
 
 def commands_of(page):
@@ -33,13 +31,13 @@ def commands_of(page):
 def furnish(lab, page):
     cluster = lab.cluster
     cluster.path("head", ".ssh/config").write_text(ALIASES)
-    programs = dict.fromkeys(("pip", "conda", "mail", "tensorboard"), "true")
+    programs = dict.fromkeys(("pip", "conda"), "true")
     programs["python3"] = f'exec {sys.executable} "$@"'
     for host in ["head"] if page.name in ON_BARE_HOSTS else ["head", *cluster.names]:
         for name, text in programs.items():
             (cluster.bin(host) / name).write_text(f"#!/bin/sh\n{text}\n")
             (cluster.bin(host) / name).chmod(0o755)
-    index = Index(cluster, is_private=page.name == "walkthrough.md")
+    index = Index(cluster, is_private=page.name == "start.md")
     if page.name in ON_BARE_HOSTS:
         index.add_torch()
     lab.env.update(index.env)
@@ -70,7 +68,7 @@ def test_each_command_succeeds_without_a_warning(lab, page):
     typing.process.wait(500)
     assert typing.status == 0, typing
     assert "\nwarning:" not in typing.stderr, typing
-    if page.name == "walkthrough.md":
+    if page.name == "start.md":
         assert typing.lines.count("resuming from step 60") == 2, typing
     lab.call("wait", "--all")
     assert {job["state"] for job in lab.jobs().values()} <= {"succeeded"}

@@ -87,7 +87,7 @@ def test_other_files_are_refused():
     assert "not a job file" in refusal(job, "ash slots=8\n")
 
 
-@pytest.mark.parametrize("page", ["job-files.md", "hosts.md"])
+@pytest.mark.parametrize("page", ["options.md", "hosts.md"])
 def test_the_yaml_in_the_docs_is_valid(page, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "x")
     examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)

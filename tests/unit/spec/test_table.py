@@ -17,7 +17,7 @@ def test_each_field_of_the_model_has_one_option():
 
     from_several = {"command", "hosts", "origin", "local", "environment", "ssh", "warnings"}
     from_several |= {"keeps_order", "in_job", "awaits_place", "queued", "has_unsent_input"}
-    from_several |= {"continues", "deps_may_build", "deps_name", "import_paths"}
+    from_several |= {"continues", "deps_may_build", "deps_name", "import_paths", "function"}
     assert filled_by(SSH_OPTIONS) == sorted(field.name for field in fields(SshOptions))
     assert filled_by(set(SUBMIT_OPTIONS) - set(SSH_OPTIONS)) == sorted(
         {field.name for field in fields(JobSpec)} - from_several
