@@ -68,7 +68,8 @@ def judge(
     plan: Plan, nodes: Sequence[NodeState], own_cause: Stop | None, spec: JobSpec | None = None
 ) -> Outcome:
     """`own_cause` is the coordinator's reason to stop, which may have reached no node."""
-    if spec and spec.end_with_master and has_outlived_master(nodes):
+    late = _failed_after_master(nodes) if spec and spec.end_with_master else []
+    if late:
         nodes = [replace(node, status={**node.status, "stop": None}) for node in nodes]
     outcome = _find_cause(plan, nodes, own_cause, spec)
     unreached = [node for node in nodes if node.unreachable and _unfinished(node) and not node.gone]
@@ -83,6 +84,9 @@ def judge(
         for survivor in node.status.get("survivors", []):
             what = f"process {survivor['pid']} ({survivor['name']}, state {survivor['state']})"
             notes.append(Notice("warning", f"{node.plan.host}: {what} could not be killed"))
+    if late:
+        text = f"{fold_names(late)} failed only after node 0 had ended, which does not count"
+        notes.append(Notice("info", text))
     notes += _leftovers(nodes)
     errors = [Notice("error", one.text, one.hint) for one in _objections(nodes)]
     if outcome.state == "succeeded":
@@ -103,18 +107,19 @@ def judge(
     )
 
 
-def has_outlived_master(nodes: Sequence[NodeState]) -> bool:
-    """Whether workers have failed only after node 0 had succeeded, as its clients may."""
+def _failed_after_master(nodes: Sequence[NodeState]) -> list[str]:
+    """Name the workers that failed, if all did so after node 0 succeeded, as its clients may."""
     master, stops = nodes[0], [(one, stop) for one in nodes if (stop := one.status.get("stop"))]
     if "ended" not in master.status or master.status["code"] or not master.clock:
-        return False
+        return []
     failures = [(node, stop) for node, stop in stops if stop["reason"] != "peer"]
-    return bool(failures) and all(
+    are_late = all(
         stop["reason"] == "failure"
         and node.clock
         and stop["at"] + node.clock > master.status["ended"] + master.clock
         for node, stop in failures
     )
+    return [node.plan.host for node, _ in failures] if are_late else []
 
 
 def _leftovers(nodes: Sequence[NodeState]) -> Iterator[Notice]:

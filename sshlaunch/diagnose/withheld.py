@@ -25,7 +25,11 @@ def hint_for_withheld(text: str, spec: JobSpec) -> str | None:
     if spec.has_unsent_input and "Bad file descriptor" in text:
         fix = f"send it to one rank with --stdin 0, or {how_to_allow('unsent-input')}"
         return f"the job's stdin does not get your input: {fix}"
-    if spec.deps and (missing := re.search(r"No module named '(\w+)'", text)):
+    missing = re.search(r"No module named '(\w+)'", text)
+    own_files = spec.function.files if spec.function and not spec.sync else ()
+    if missing and any(missing[1] in name.removesuffix(".py").split("/") for name in own_files):
+        return f"{missing[1]} is a module of your project: send it with sync=True"
+    if missing and spec.deps:
         file = os.path.basename(spec.deps)
         return (
             f"if {missing[1]} is a package, add it to {file}, or choose its extra with --deps-arg"

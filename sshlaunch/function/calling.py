@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import io
 import pickle
 import signal
@@ -54,6 +55,9 @@ def call(
 ) -> list[Any]:
     if not callable(function):
         raise InputError("call needs a function", "write call(train, config), not train(config)")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        hint = "call a plain function that runs it, as with asyncio.run() or list()"
+        raise InputError("call cannot run an async function or a generator", hint)
     spec, sent = with_function(_build_spec(options), function, arguments)
     job, outcome = _run(spec)
     if outcome.exit_code:
@@ -71,7 +75,13 @@ def call(
 def _build_spec(options: Mapping[str, object]) -> JobSpec:
     if key := next((one for one in _COMMANDS if options.get(one)), None):
         raise InputError(f"call runs a function, so it takes no {key}")
-    spec = build_spec({**options, "command": ["function.py"]}, find_placed)
+    try:
+        spec = build_spec({**options, "command": ["function.py"]}, find_placed)
+    except InputError as error:
+        if "unknown option" not in error.message:
+            raise
+        hint = f"{error.hint}. To give the function a keyword, use functools.partial"
+        raise InputError(error.message, hint) from None
     if spec.detach or spec.dry_run or spec.stdin is not None or spec.end_with_master:
         raise InputError(
             "call waits for every rank's result, so it takes no detach, dry_run, stdin or"

@@ -11,14 +11,14 @@ import sys
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PosixPath, PurePosixPath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from sshlaunch.function import rank
-from sshlaunch.plan.folders import relative
+from sshlaunch.plan.folders import has_job_folder, relative
 from sshlaunch.spec.model import Command, Function, JobSpec
 from sshlaunch.spec.options.environment import forward_too
 from sshlaunch.wire.errors import InputError
@@ -27,11 +27,21 @@ from sshlaunch.wire.errors import InputError
 class _Pickler(rank.Pickler):
     """Notes what the function refers to."""
 
-    def __init__(self, file: rank.Buffer) -> None:
+    def __init__(self, file: rank.Buffer, tops: dict[str, str]) -> None:
         super().__init__(file)
+        self._tops = tops
         self.sent: list[Any] = []  # classes and functions
         self.words: set[str] = set()  # these may be the names of modules or variables
         self.sources: dict[str, list[str]] = {}  # a notebook's cells are in no file
+
+    def persistent_id(self, value: object) -> tuple[type, str, str] | None:
+        """A path into the project, such as `__file__`, means that place in the job's folder."""
+        if type(value) in (str, PosixPath, PurePosixPath):
+            path = str(value)
+            for here, there in self._tops.items():
+                if path.startswith(here) and path[len(here) : len(here) + 1] in ("", "/"):
+                    return type(value), there, path[len(here) :]
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -58,9 +68,9 @@ def with_function(
 ) -> tuple[JobSpec, list[object]]:
     """Return the job, and the objects to which its results refer by position."""
     buffer = rank.Buffer()
-    pickler = _Pickler(buffer)
+    pickler = _Pickler(buffer, _project_on_nodes(spec))
     try:
-        pickler.dump((function, tuple(arguments)))
+        pickler.dump((function, tuple(arguments), sys.argv))
         sent, main = list(pickler.sent), vars(sys.modules["__main__"])
         of_main = {one.__name__: one for one in sent if one is main.get(one.__name__, False)}
         pickler.dump((sent, of_main))
@@ -77,6 +87,15 @@ def with_function(
     command = Command("function", (getattr(function, "__name__", type(function).__name__),))
     spec = replace(spec, command=command, function=Function(archive, python, files))
     return forward_too(spec, pickler.words & spec.environment.unsent.keys()), sent
+
+
+def _project_on_nodes(spec: JobSpec) -> dict[str, str]:
+    """Map the launch folder's paths to its path from the job's workdir, if the job runs in it."""
+    is_elsewhere = spec.workdir or any(host.workdir for host in spec.hosts)
+    if is_elsewhere and not has_job_folder(spec):
+        return {}
+    there = os.path.relpath(".", spec.workdir) if spec.sync and spec.workdir else "."
+    return dict.fromkeys((spec.origin.folder, os.path.realpath(spec.origin.folder)), there)
 
 
 def _import_paths(spec: JobSpec) -> tuple[dict[str, str], list[str]]:
@@ -112,6 +131,7 @@ def _archive(files: dict[str, bytes]) -> bytes:
     for path in Path(cloudpickle.__file__).parent.glob("*.py"):
         files[f"cloudpickle/{path.name}"] = path.read_bytes()
     files["sshlaunch_rank.py"] = Path(rank.__file__).read_bytes()
+    files["__main__.py"] = b"__import__('sshlaunch_rank').load(globals())"
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in files.items():

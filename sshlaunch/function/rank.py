@@ -20,6 +20,8 @@ import cloudpickle
 MOST_BYTES = 1 << 30  # of the function with its arguments, and of each rank's result
 TOO_LARGE = "it is over the limit of 1 GiB"
 
+_WORKDIR = "_SSHLAUNCH_WORKDIR"  # a child may load the function after a change of folder
+
 _sent: list[object] = []  # the classes and functions that have come from the launcher
 
 
@@ -39,7 +41,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             copy = value.detach().to("cpu", copy=True)
             return copy.requires_grad_(value.is_leaf and value.requires_grad).__reduce_ex__(4)
         if isinstance(value, BaseException) and _has_own_signature(type(value)):
-            return vars(copyreg)["__newobj__"], (type(value), *value.args), vars(value)
+            names = ("args", "errno", "strerror", "filename", "filename2")  # not in its `vars`
+            state = {name: one for name in names if (one := getattr(value, name, None))}
+            return vars(copyreg)["__newobj__"], (type(value), *value.args), {**state, **vars(value)}
         return super().reducer_override(value)
 
 
@@ -53,7 +57,15 @@ def _travels_as_it_is(tensor: Any) -> bool:
 
 def _has_own_signature(kind: type[BaseException]) -> bool:
     """Pickle would call such a class with the exception's `args`, which it does not take."""
-    return isinstance(kind.__init__, FunctionType) and kind.__reduce__ is BaseException.__reduce__
+    return isinstance(kind.__init__, FunctionType) and not isinstance(kind.__reduce__, FunctionType)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Turns the caller's paths into the project into this node's."""
+
+    def persistent_load(self, pid: tuple[type, str, str]) -> object:
+        kind, top, rest = pid
+        return kind(os.path.normpath(os.path.join(os.environ[_WORKDIR], top)) + rest)
 
 
 class _ResultPickler(Pickler):
@@ -76,9 +88,11 @@ def main(archive: str) -> None:
     sys.path[:] = [*map(os.path.abspath, inside), *sys.path]
     sys.path += [folder for folder in outside if folder not in sys.path]
     linecache.cache.update({file: (0, None, lines, file) for file, lines in sources.items()})
-    own_pid = os.getpid()
+    own_pid, os.environ[_WORKDIR] = os.getpid(), os.getcwd()
+    # A spawned child of multiprocessing runs this file, to get the caller's definitions.
+    sys.modules["__main__"].__file__ = archive
     try:
-        function, arguments = _load(loader.get_data(f"{archive}/function"))
+        function, arguments, sys.argv = load(vars(sys.modules["__main__"]))
         value = function(*arguments)
         if os.getpid() == own_pid:
             _store("value", _pickle_result(value))
@@ -100,12 +114,14 @@ def store_error(error: BaseException) -> None:
     _store("error", pickle.dumps((text, pickled)))
 
 
-def _load(pickled: bytes) -> tuple[Any, Sequence[object]]:
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    function, arguments = unpickler.load()
+def load(main: dict[str, object]) -> tuple[Any, Sequence[object], list[str]]:
+    """Put the caller's definitions into `main`, where pickle and torch.save look for them."""
+    loader: Any = __loader__  # type: ignore[name-defined]
+    unpickler = _Unpickler(io.BytesIO(loader.get_data(f"{loader.archive}/function")))
+    function, arguments, argv = unpickler.load()
     _sent[:], of_main = unpickler.load()
-    vars(sys.modules["__main__"]).update(of_main)  # so that torch.save finds the caller's classes
-    return function, arguments
+    main.update(of_main)
+    return function, arguments, argv
 
 
 def _pickle_result(value: object) -> bytes:

@@ -117,7 +117,8 @@ class Launcher:
 
     def begin(self, *words, **options):
         """Start a job on all hosts, with all that the launch has to say."""
-        return self.start("run", "-v", *self.hosts, *words, **options)
+        verbose = [] if "program" in options else ["-v"]  # earlier releases have no such option
+        return self.start("run", *verbose, *self.hosts, *words, **options)
 
     def run(self, *words, status=0, **options):
         return self.begin(*words, **options).finish(status)

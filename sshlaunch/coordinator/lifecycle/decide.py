@@ -60,7 +60,6 @@ from sshlaunch.diagnose.model import Outcome
 from sshlaunch.diagnose.rendezvous import Finding, find_deadlock
 from sshlaunch.diagnose.verdict import (
     TIMED_OUT,
-    has_outlived_master,
     judge,
     published,
     stopped_by_user,
@@ -378,8 +377,9 @@ def _find_cause(state: State) -> Actions:
         stop = node.report.status.get("stop")
         if stop or (node.given_up and not node.is_finished):
             attempt.cause = {"reason": "peer"}
-            is_late = state.spec.end_with_master and has_outlived_master(state.node_states)
-            if stop and stop["reason"] == "failure" and attempt.open_nodes and not is_late:
+            # With --end-with-master, only the verdict can tell whether a failure came too late.
+            has_failed = stop and stop["reason"] == "failure" and not state.spec.end_with_master
+            if has_failed and attempt.open_nodes:
                 yield Say(
                     Notice("info", f"a process failed on {node.report.name}; stopping the job")
                 )

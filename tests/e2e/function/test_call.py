@@ -1,5 +1,6 @@
 """`sshlaunch.call`, from scripts and modules. Most calls have `per_rank`, which needs no torch."""
 
+import asyncio
 import signal
 import sys
 import textwrap
@@ -101,6 +102,40 @@ def test_values_come_in_rank_order_and_arguments_are_not_stored(local):
     assert "call it again in Python" in local.call("rerun", job["id"], status=2).stderr
 
 
+def test_the_function_has_the_paths_arguments_and_children_of_a_script(lab):
+    script = """
+        import multiprocessing, pathlib, sys, sshlaunch
+        HERE = pathlib.Path(__file__).parent
+        def square(number):
+            return number * int((HERE / "factor").read_text())
+        def work(out):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                (value,) = pool.map(square, [int(sys.argv[2])])
+            pathlib.Path(out, "ckpt").mkdir(parents=True)
+            pathlib.Path(out, "ckpt/last").write_text(str(value))
+            return pathlib.Path(__file__).read_text() != "", out.endswith("/out/")
+        options = dict(hostfile=sys.argv[1], sync=True, per_rank=True, name="a", independent=True)
+        assert sshlaunch.call(work, f"{HERE}/out/", **options) == [(True, True)] * 2
+        sshlaunch.find_blocking("a").pull(to="/tmp/pulled")
+    """
+    Project(lab).write({"exp/run.py": textwrap.dedent(script), "exp/factor": "7"})
+    lab.call("exp/run.py", lab.cluster.hostfile, 6, program=[sys.executable], cwd="/tmp/proj")
+    assert lab.cluster.path("head", "/tmp/pulled/exp/out/ckpt/last").read_text() == "42"
+
+
+def test_an_os_error_with_its_own_constructor_comes_back(local):
+    text = """
+        class Missing(OSError):
+            def __init__(self, path):
+                super().__init__(2, "no shard", path)
+        def work():
+            raise Missing("a.pt")
+        cause = failure(work).__cause__
+        assert type(cause) is Missing and str(cause) == "[Errno 2] no shard: 'a.pt'", cause
+    """
+    start(local, text).finish(0)
+
+
 def test_the_culprit_is_raised_with_its_own_exception(local):
     text = """
         class Diverged(Exception):
@@ -164,9 +199,10 @@ def test_a_restart_calls_the_function_again(local):
         ([print, bytes(2**30 + 1)], {}, "over the limit of 1 GiB"),
         ([print], {"detach": True}, "takes no detach"),
         ([print], {"shell": "true"}, "takes no shell"),
-        ([print], {"lr": 0.1}, "unknown option 'lr'"),
+        ([print], {"lr": 0.1}, "(?s)unknown option 'lr'.*functools.partial"),
+        ([asyncio.sleep], {}, "cannot run an async function"),
     ],
-    ids=["none", "frame", "large", "detach", "shell", "keyword"],
+    ids=["none", "frame", "large", "detach", "shell", "keyword", "async"],
 )
 def test_bad_input_is_refused_before_any_host_is_contacted(arguments, options, words):
     with pytest.raises(sshlaunch.LaunchError, match=words) as caught:
@@ -193,6 +229,7 @@ def test_a_module_that_differs_on_a_node_is_refused(lab):
             import model
             return model.SIZE
         assert "has another version of model.py" in failure(work).message
+        assert "send it with sync=True" in failure(work, workdir="/tmp").hint
         assert call(work, sync=True) == [True, True]
     """
     start(lab, text, cwd="/tmp/proj").finish(0)

@@ -7,6 +7,7 @@ from sshlaunch.diagnose.stacks import NodeStacks, format_stacks
 from sshlaunch.diagnose.verdict import judge
 from sshlaunch.node.job import oom
 from sshlaunch.plan.describe import rank_table
+from sshlaunch.spec.build import build_spec
 from tests.harness.plans import plan_of
 
 
@@ -58,6 +59,21 @@ def test_evidence_outranks_time(victim, culprit, status, words):
     assert outcome.exit_code == status
     assert outcome.report[-1].text.startswith("rank 2 on gpu03")
     assert words in outcome.report[-1].text
+
+
+@pytest.mark.parametrize(("failed_at", "status"), [(4.0, 5), (6.0, 0)])
+def test_with_end_with_master_a_worker_may_fail_only_after_node_0_has_ended(failed_at, status):
+    plan, ahead = plan_of(2), 100.0  # the worker's clock is ahead
+    failure = {"reason": "failure", "at": failed_at + ahead}
+    statuses = [
+        {"phase": "finished", "code": 0, "ended": 5.0},
+        {"phase": "finished", "code": 5, "ended": failure["at"], "stop": failure},
+    ]
+    nodes = list(map(NodeState, plan.nodes, statuses, (1.0, 1.0 - ahead)))
+    spec = build_spec({"local": 2, "shell": "true", "end_with_master": True})
+    outcome = judge(plan, nodes, None, spec)
+    assert outcome.exit_code == status
+    assert ("gpu02 failed only after node 0" in outcome.report[0].text) == (status == 0)
 
 
 def test_a_rank_that_finished_or_was_handling_something_is_not_blamed_for_a_real_failure():
