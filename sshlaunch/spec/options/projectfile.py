@@ -70,7 +70,7 @@ def refuse_secrets(
 
 
 def refuse_this_machine(hosts: Iterable[Host], given: Mapping[str, Given]) -> None:
-    """A stranger knows no other name of the user's machine whose host key would be trusted."""
+    """Its own name is allowed: a stranger is unlikely to know it, and it is often a node too."""
     for key in (key for key in ("hosts", "hostfile") if key in given and given[key].file):
         for name in (host.host for host in hosts if _LOOPBACK.fullmatch(host.host)):
             text = f"{name} is this machine, and the file was read without -f"
