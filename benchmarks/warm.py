@@ -104,7 +104,7 @@ def call(rounds: int) -> None:
     """a function that makes that step, called again on 2 nodes"""
     with with_scripts() as cluster:
         (cluster.shared / "caller.py").write_text(CALLER)
-        done = cluster.run("head", [PYTHON, "caller.py", str(rounds)], timeout=1800, check=True)
+        done = cluster.run("head", [PYTHON, "caller.py", str(2 * rounds)], timeout=1800, check=True)
     took = json.loads(done.stdout.splitlines()[-1])
     show(took)
     compare("warm to torchrunx", took["warm call"], took["torchrunx"], 0.1)

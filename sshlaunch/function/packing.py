@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import io
 import linecache
 import marshal
@@ -22,6 +24,8 @@ from sshlaunch.plan.folders import has_job_folder, relative
 from sshlaunch.spec.model import Command, Function, JobSpec
 from sshlaunch.spec.options.environment import forward_too
 from sshlaunch.wire.errors import InputError
+
+_UNCHECKED_PYC = importlib.util.MAGIC_NUMBER + b"\1" + bytes(11)  # the header of PEP 552
 
 
 class _Pickler(rank.Pickler):
@@ -127,13 +131,22 @@ def _files_of(words: set[str], folders: dict[str, str]) -> Iterator[str]:
                     yield os.path.normpath(f"{there}/{file}")
 
 
+@functools.cache
+def _own_modules() -> dict[str, bytes]:
+    """Each comes compiled too, or every rank of every call would compile it."""
+    library = Path(cloudpickle.__file__).parent
+    paths = {f"cloudpickle/{path.name}": path for path in library.glob("*.py")}
+    files = {"__main__.py": b"__import__('sshlaunch_rank').load(globals())"}
+    for name, path in {**paths, "sshlaunch_rank.py": Path(rank.__file__)}.items():
+        files[name] = path.read_bytes()
+        code = compile(files[name], name, "exec", dont_inherit=True)
+        files[f"{name}c"] = _UNCHECKED_PYC + marshal.dumps(code)
+    return files
+
+
 def _archive(files: dict[str, bytes]) -> bytes:
-    for path in Path(cloudpickle.__file__).parent.glob("*.py"):
-        files[f"cloudpickle/{path.name}"] = path.read_bytes()
-    files["sshlaunch_rank.py"] = Path(rank.__file__).read_bytes()
-    files["__main__.py"] = b"__import__('sshlaunch_rank').load(globals())"
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in files.items():
+        for name, content in {**files, **_own_modules()}.items():
             archive.writestr(name, content)
     return buffer.getvalue()

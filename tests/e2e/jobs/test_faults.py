@@ -249,9 +249,7 @@ def test_a_verdict_made_without_a_node_is_made_again_when_it_is_back(lab):
 def test_a_resumed_run_ends_at_the_weights_of_an_unbroken_one(lab):
     example = ["--per-rank", ROOT / "examples/resume_train.py"]
     unbroken = lab.run(*example, "--checkpoint", "a.pt")
-    broken = lab.run(
-        "--max-restarts", "1", *example, "--checkpoint", "b.pt", "--kill-rank", "1"
-    )
+    broken = lab.run("--max-restarts", "1", *example, "--checkpoint", "b.pt", "--kill-rank", "1")
     assert "resuming from step 30" in broken.stdout
     assert re.search(r"rank 1 on \S+ was killed by SIGKILL\n", broken.stderr)
     finals = [line for line in unbroken.lines + broken.lines if line.startswith("final")]
