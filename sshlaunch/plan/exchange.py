@@ -55,7 +55,8 @@ class Changes:
     left_out: list[str] = field(default_factory=list)  # files and folders that do not fit
     needed: int = 0  # if not 0, even the newest do not fit, and need this many bytes
     room: int = 0
-    differing: list[str] = field(default_factory=list)  # checkpoints of which it has an older save
+    older: list[str] = field(default_factory=list)  # checkpoints that only others have saved again
+    differing: list[str] = field(default_factory=list)  # those, and any that we cannot date
     has_unique: bool = False  # it has outputs, other than logs, that not all others get
 
 
@@ -141,7 +142,9 @@ def _plan_name(
     if inherits and former is not None and (verdict.is_per_node or source == former):
         source = former
     elif verdict.is_per_node and item and item.kind != "copy":
-        own.differing += [name] * _is_older_save(name, item, holders)
+        starts = _starts_of_other_saves(name, item, holders)
+        own.older += [name] * any(start > item.start for start in starts)
+        own.differing += [name] * any(start > item.start or not start for start in starts)
         return
     if source is None:
         gone = [one for one in holders.values() if one.kind == "gone"]
@@ -164,11 +167,13 @@ def _plan_name(
         own.set_aside.append(name)
 
 
-def _is_older_save(name: str, item: Item, holders: Holders) -> bool:
-    """Whether another node has saved this checkpoint again, and this one has not."""
-    others = (one for one in holders.values() if one.kind == "own" and one.version != item.version)
-    is_older = any(one.start > item.start or not one.start for one in others)
-    return is_older and item.kind != "gone" and name.endswith(_CHECKPOINT_ENDINGS)
+def _starts_of_other_saves(name: str, item: Item, holders: Holders) -> list[float]:
+    """When other nodes saved their versions of this file, if it is a checkpoint."""
+    if item.kind == "gone" or not name.endswith(_CHECKPOINT_ENDINGS):
+        return []
+    return [
+        one.start for one in holders.values() if one.kind == "own" and one.version != item.version
+    ]
 
 
 def _above(name: str) -> Iterator[str]:

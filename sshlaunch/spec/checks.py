@@ -33,6 +33,7 @@ CHECKS = {
     "no-git": "send what the ignore files leave",
     "left-outputs": "go on without them",
     "overwritten": "go on with what is there",
+    "different-saves": "let each node keep its own",
     "queued-job": "take the folder from another machine's queued job",
     "unmounted": "run without it",
     "port-taken": "forward to that server",

@@ -100,6 +100,7 @@ def revive(described: Mapping[str, Any]) -> LaunchError:
 
 
 CHANGED = "code version"  # what an error is about if a sweep's code has changed
+SAVES = "saves"  # and if the nodes would resume from different saves of a checkpoint
 ROOM_HINT = (
     "put job folders on another volume with --sync-root DIR, or make room: `sshlaunch folders`"
     " shows what takes it"

@@ -71,7 +71,7 @@ from sshlaunch.plan.model import History, Plan
 from sshlaunch.spec.model import JobSpec
 from sshlaunch.spec.ranges import fold_names
 from sshlaunch.spec.units import format_duration
-from sshlaunch.wire.errors import CHANGED, LaunchError, LoginRefused, Unreachable
+from sshlaunch.wire.errors import CHANGED, SAVES, LaunchError, LoginRefused, Unreachable
 from sshlaunch.wire.job import Conclude, Steer, StopJob, is_final
 from sshlaunch.wire.session import Mark
 from sshlaunch.wire.status import JobState, Marks
@@ -187,7 +187,7 @@ def _retry_or_refuse(state: State, error: LaunchError) -> Actions:
     may_pass = attempt.plan or (
         attempt.has_waited and (isinstance(error, Unreachable) or error.temporary)
     )
-    is_lasting = isinstance(error, LoginRefused) or error.about == CHANGED
+    is_lasting = isinstance(error, LoginRefused) or error.about in (CHANGED, SAVES)
     if is_lasting or not may_pass or failing > state.spec.orphan_timeout:
         lost = vacancies.lost_nodes(state)
         more = vacancies.has_spares(state) and vacancies.nodes_named_in(state, error) - lost

@@ -17,10 +17,11 @@ from sshlaunch.hosts.sharing import SharingTest
 from sshlaunch.notice import Notice, Say, count, fold_by_text, some_of
 from sshlaunch.plan.exchange import Changes, Disk, plan_exchange
 from sshlaunch.plan.folders import SharedRoot, shared_roots
+from sshlaunch.spec.checks import how_to_allow
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.spec.units import format_size
 from sshlaunch.wire.copy import Batch, CloseRelay, Wanted, Written
-from sshlaunch.wire.errors import Refused
+from sshlaunch.wire.errors import SAVES, Refused
 from sshlaunch.wire.share import (
     MOST_NAMES,
     ExpectShared,
@@ -37,6 +38,7 @@ LEAST_RELAYED = 1 << 20  # less goes through the launcher sooner than the nodes 
 PATIENT_TRIES = 10  # for the lock, before the user is told
 TRIES = 3  # if files change meanwhile, as beside a running job
 ROOM_HINT = "make room there, or name only what the job needs to resume with --share PATH"
+SAVES_HINT = "if all ranks are to load one of them, `pull` it, and `push --overwrite` it to all"
 
 
 class Party(NamedTuple):
@@ -157,6 +159,11 @@ class Exchange:
                 short.append((self._parties[number].name, Refused(text, ROOM_HINT)))
         if short:
             raise combine(short)
+        older = sorted({name for own in changes.values() for name in own.older})
+        # A running job may be in the middle of saving.
+        if older and not self._is_beside and "different-saves" not in self._spec.allow:
+            text = f"only some nodes have the latest save of {some_of(older)}"
+            raise Refused(text, f"{SAVES_HINT}, or {how_to_allow('different-saves')}", about=SAVES)
         return changes
 
     async def _carry_out(self, changes: dict[int, Changes]) -> list[tuple[str, str]]:
@@ -282,12 +289,10 @@ class Exchange:
         )
         for line in fold_by_text(aside):
             self._say(Notice("info", line))
-        if differing := sorted({name for own in changes.values() for name in own.differing}):
+        differing = sorted({name for own in changes.values() for name in own.differing})
+        if differing and "different-saves" not in self._spec.allow:
             text = f"the nodes have different saves of {some_of(differing)}, and each keeps its own"
-            hint = (
-                "if all ranks are to load one of them, `pull` it, and `push --overwrite` it to all"
-            )
-            self._say(Notice("warning", text, hint))
+            self._say(Notice("warning", text, SAVES_HINT))
         text = "has no room for these older outputs of other nodes"
         left = ((host, f"{text}: {some_of(own.left_out)}") for host, own in named if own.left_out)
         for line in fold_by_text(left):

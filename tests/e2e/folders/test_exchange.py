@@ -207,12 +207,43 @@ def test_what_was_pushed_to_one_node_or_set_up_there_stays_its_own(project):
     assert sorted(job.lines) == ["node1 node1 1 node1", "node2 node2 1 node2"]
 
 
-def test_a_checkpoint_that_each_node_keeps_for_itself_is_named_once_they_differ(project):
+def test_a_checkpoint_that_each_node_keeps_for_itself_is_refused_once_they_differ(project):
     project.run("echo $node_rank > last.pt")
     assert "warning" not in project.run("[ $node_rank = 1 ] || echo 20 > last.pt").stderr
-    assert "the nodes have different saves of last.pt" in project.run("rm last.pt").stderr
+    refused = project.run("cat last.pt", status=125)
+    assert "only some nodes have the latest save of last.pt" in refused.stderr
+    allowed = project.run("cat last.pt; rm last.pt", "--allow", "different-saves")
+    assert sorted(allowed.lines) == ["1", "20"] and "warning" not in allowed.stderr
     project.run("[ $node_rank = 1 ] || echo 30 > last.pt")
     assert project.run("cat last.pt").lines == ["30", "30"]
+
+
+def test_a_checkpoint_that_all_nodes_save_each_time_resumes_without_a_word(project):
+    for _ in range(3):
+        job = project.run("echo $node_rank >> last.pt; echo $(cat last.pt)")
+        assert "warning" not in job.stderr
+    assert sorted(job.lines) == ["0 0 0", "1 1 1"]
+
+
+@pytest.mark.slow
+def test_pushing_one_save_to_all_nodes_lets_the_job_go_on(project):
+    lab = project.lab
+    project.run("echo $node_rank > last.pt")
+    project.run("[ $node_rank = 1 ] || echo 20 > last.pt", "--name", "x")
+    lab.write("last.pt", "20\n")
+    lab.call("push", "--in", "x", "--overwrite", lab.folder / "last.pt", "./")
+    job = project.run("cat last.pt")
+    assert job.lines == ["20", "20"] and "warning" not in job.stderr
+
+
+@pytest.mark.slow
+def test_a_restart_does_not_resume_from_different_saves(project):
+    project.run("echo $node_rank > last.pt")
+    text = (
+        "[ -e crashed ] && exit 0; [ $node_rank = 1 ] || { echo 20 > last.pt; >crashed; exit 3; }"
+    )
+    job = project.run(text, "--max-restarts", "1", status=125)
+    assert "only some nodes have the latest save of last.pt" in job.stderr
 
 
 def test_a_project_file_stays_though_a_job_once_deleted_that_name(make_lab):
