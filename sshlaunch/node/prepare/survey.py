@@ -14,18 +14,19 @@ from ...wire.prepare import (
     ContainerRequest,
     EnterContainer,
     JobFacts,
-    PathNeeds,
     Survey,
     SurveyFacts,
 )
 from .. import programs, rejections, workdir
 from ..folder.place import folder_around
 from ..paths import AttemptFolder
-from ..settings import logind_hazards, read_settings
+from ..settings import logind_hazards
 from . import accelerators
+from .command import find_command, find_python, script_names
 from .interfaces import list_interfaces
 from .review import read_scripts, review, uses_our_python
 from .setuptimes import SetupTimes
+from .variables import login_environment, preset_interfaces, usable_here
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
         def note_end(self) -> None: ...
 
 
-INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 WSL_TOOLS = "/usr/lib/wsl/lib"  # WSL keeps nvidia-smi here, outside an ssh session's PATH
 
 
@@ -52,9 +52,9 @@ class Workspace:
     def __init__(
         self, folder: AttemptFolder | None = None, env: dict[str, str] | None = None
     ) -> None:
-        """`env` is given only inside a container, where the container's init has a Workplace."""
+        """`env` is given only inside a container, where its init has a Workspace of its own."""
         self.start = self.workdir = ""  # before and after --setup, which may change the folder
-        self.env = env or _login_environment()
+        self.env = env or login_environment()
         self.container: Container | None = None  # if set, `env` is only for the node's own tools
         self.on_pull: Callable[[str | None], object] = lambda text: None
         self.site_path = self.env.get("PATH", os.defpath)  # without the job's Python in front
@@ -155,7 +155,7 @@ class Workspace:
         """Starting in `workdir`, run the setup, and find the Python and the command."""
         start = self.workdir
         self.env, self.shell = dict(self._login_env), None  # a survey may be repeated
-        variables, lacking = self._usable(request.forwarded, request.paths)
+        variables, lacking = usable_here(request.forwarded, request.paths, start)
         variables.update({**request.if_launcher_machine, **request.explicit})
         rejections.refuse_oversize(request.argv, {**self.env, **variables})
         self._set_up(request, variables)
@@ -164,13 +164,17 @@ class Workspace:
         self.site_path = self.env.get("PATH", os.defpath)
         if request.environment:
             self._use_environment(request.environment, request)
-        python, torch, dead_link = self._settle_python(request)
+        python, torch, dead_link = find_python(request, self.shell, self.env, self.workdir)
+        if python:
+            self.env["PATH"] = os.path.dirname(python) + ":" + self.site_path
         if python and editable.VARIABLE in self.env and not request.has_hook:
             paths = [self.env.get("PYTHONPATH"), *editable.python_path(python, self.env)]
             self.env.update({"PYTHONPATH": ":".join(filter(None, paths))} if paths[1:] else {})
         kind, argv = request.kind, request.argv
         try:
-            launcher = self._find_command(kind, argv[0])
+            launcher = find_command(
+                kind, argv[0], self.env, self.workdir, is_in_container=self._is_in_container
+            )
         except Refused:
             if not request.lenient:  # a dry run skips the steps that provide the command
                 raise
@@ -205,7 +209,7 @@ class Workspace:
             "launcher": launcher,
             "checksums": checksums,
             "mentioned": sorted(project.words_in(code, set(request.unsent) - set(self.env))),
-            "preset_interfaces": self._preset_interfaces(),
+            "preset_interfaces": preset_interfaces(self.env),
             "container": None,
         }
 
@@ -272,32 +276,11 @@ class Workspace:
             refusal.about = "setup"
             raise
         self.env, folder = self.shell.env, self.shell.folder
-        for word in _script_names(request.kind, request.argv):
+        for word in script_names(request.kind, request.argv):
             is_here = os.path.isfile(os.path.join(self.workdir, word))
             if is_here and not os.path.exists(os.path.join(folder, word)):
                 return  # the setup's cd was only for the setup itself
         self.workdir = folder
-
-    def _usable(
-        self, forwarded: dict[str, str], paths: dict[str, list[PathNeeds]]
-    ) -> tuple[dict[str, str], dict[str, list[int]]]:
-        """Drop the entries of forwarded path variables that do not exist on this node."""
-        usable = dict(forwarded)
-        lacking: dict[str, list[int]] = {}
-        for name, entries in paths.items():
-            kept = []
-            for position, entry in enumerate(entries):
-                moved = entry["inside"] is not None and os.path.join(self.workdir, entry["inside"])
-                if moved and os.path.exists(moved):
-                    kept.append(os.path.normpath(moved))
-                elif entry["needs"] is None or os.path.exists(entry["needs"]):
-                    kept.append(entry["path"])
-                else:
-                    lacking.setdefault(name, []).append(position)
-            usable[name] = os.pathsep.join(kept)
-            if not kept:
-                del usable[name]
-        return usable, lacking
 
     def _use_environment(self, name: str, request: Survey) -> None:
         from ..folder.environments import Environments
@@ -308,75 +291,6 @@ class Workspace:
         if path := ":".join(filter(None, [self.env.get("PYTHONPATH"), *own])):
             self.env["PYTHONPATH"] = path
         self.env["VIRTUAL_ENV"] = os.path.dirname(os.path.dirname(request.python))
-
-    def _settle_python(self, request: Survey) -> tuple[str | None, str | None, str | None]:
-        """Return the Python, its torch's folder, and why a better Python could not be used."""
-        named = request.python or (self.shell and self.shell.chosen_python())
-        candidates = [named] if named else [*request.pythons, *programs.FALLBACK_PYTHONS]
-        candidates = [os.path.expanduser(one) for one in candidates]
-        python, torch = programs.choose_python(candidates, self.env, self.workdir)
-        if self.shell and not request.python:
-            active = [f"{prefix}/bin/python" for prefix in programs.active_prefixes(self.env)]
-            candidates = [*active[:1], *candidates]
-        dead = programs.dead_link(candidates, python)
-        why = dead and f"{dead} is a dead link to {os.path.realpath(dead)}"
-        if named and not python:
-            text = why or f"there is no Python at {named}"
-            hint = "give --python the path of a python program on the node"
-            if os.path.isfile(inside := os.path.join(self.workdir, candidates[0], "bin/python")):
-                text, hint = f"{named} is a folder, not a Python", f"use --python {inside}"
-            raise Refused(text, hint, about="python")
-        if python:
-            self.env["PATH"] = os.path.dirname(python) + ":" + self.env.get("PATH", os.defpath)
-        return python, torch, why if python else None
-
-    def _find_command(self, kind: str, entry: str) -> list[str]:
-        """Return the argv that starts a once-per-node command."""
-        launcher = []
-        if kind in ("script", "bash"):
-            path = programs.find_entry(entry, self.workdir)
-            if not os.access(path, os.R_OK):
-                raise Refused(f"you have no permission to read {path}", f"run chmod +r {entry}")
-            head = project.read_start(path, 4) or b""
-            rejections.refuse_encoding(entry, head, is_python=kind == "script")
-        if kind == "program":
-            launcher = programs.find_program(entry, self.env, self.workdir)
-        elif kind == "bash":
-            launcher = programs.find_interpreter(entry, path, self.env, self.workdir)
-        if kind in ("bash", "text") and not launcher:
-            has_bash = programs.which("bash", self.env, self.workdir)
-            shell = "sh" if self._is_in_container and not has_bash else "bash"
-            launcher = programs.find_program(shell, self.env, self.workdir)
-        return launcher
-
-    def _preset_interfaces(self) -> dict[str, str]:
-        """Use NCCL's order of priority: the environment, the user's file, the site's file."""
-        preset = {}
-        own_file = self.env.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")
-        for path in ("/etc/nccl.conf", own_file):
-            preset.update(read_settings(path))
-        from_files = preset.get("NCCL_SOCKET_IFNAME")
-        preset = {"NCCL_SOCKET_IFNAME": from_files} if from_files else {}
-        preset.update({name: self.env[name] for name in INTERFACE_VARIABLES if self.env.get(name)})
-        return preset
-
-
-def _login_environment() -> dict[str, str]:
-    """Return the environment from sshd and the shell. `os.environ` may have an extra LC_CTYPE."""
-    try:
-        with open("/proc/self/environ", "rb") as file:
-            pairs = os.fsdecode(file.read()).split("\0")
-    except OSError:
-        return dict(os.environ)
-    return dict(pair.split("=", 1) for pair in pairs if "=" in pair[1:])
-
-
-def _script_names(kind: str, argv: list[str]) -> list[str]:
-    """The files that the command may run."""
-    if kind == "module":
-        return [argv[0].replace(".", "/") + ending for ending in (".py", "/__main__.py")]
-    words = argv[0].replace(";", " ").split() if kind == "text" else argv
-    return [one for one in words if one.endswith((".py", ".sh", ".bash")) or one.startswith("./")]
 
 
 def _checksums(request: CodeRequest | None, used: list[str], folder: str) -> dict[str, int | None]:
