@@ -71,7 +71,9 @@ class _Stopper:
         elif number != signal.SIGPIPE:
             again = "; Ctrl-C again kills them" if number == signal.SIGINT else ""
             grace = format_duration(self._spec.grace)
-            self._screen.tell(Notice("info", f"stopping: ranks have {grace} to exit{again}"))
+            self._screen.tell(
+                Notice("info", f"stopping: running ranks have {grace} to exit{again}")
+            )
 
 
 async def _stay(spec: JobSpec) -> int:
