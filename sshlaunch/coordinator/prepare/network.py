@@ -38,6 +38,14 @@ class NetworkSearch:
         self._facts = dict(zip(nodes, facts, strict=True))
 
     async def find_route(self, master_port: int, *, every_pair: bool = False) -> Route:
+        try:
+            return await self._search(master_port, every_pair)
+        except Refused:
+            # To the others, a node that we have just lost looks like one behind a firewall.
+            await on_all(self._nodes, lambda node: node.agent.ping())
+            raise
+
+    async def _search(self, master_port: int, every_pair: bool) -> Route:
         usable = [self._usable(node) for node in self._nodes]
         likely, tasks, failures = network.likely_interfaces(usable), TaskOwner(), []
         early = tasks.start(self._try_route(Route("", likely), every_pair), LaunchError)

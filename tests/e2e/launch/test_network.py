@@ -1,10 +1,13 @@
 """The training network is found by trying it."""
 
+import os
 import re
+import signal
 
 import pytest
 
 from sshlaunch.node.prepare import interfaces
+from tests.harness.cluster.processes import wait_until
 
 WIRING = "echo $(hostname) $master_addr ${GLOO_SOCKET_IFNAME-unset} ${NCCL_SOCKET_IFNAME-unset}"
 
@@ -155,6 +158,17 @@ def test_a_firewall_is_refused_with_both_hosts_and_the_port(lab, open_ports):
     port = re.search(r"node2: cannot reach node1 at 10.77.0.11 port (\d+)", job.stderr)[1]
     assert (port == "29500") == (open_ports == "22")
     assert not (lab.folder / "ran").exists()
+
+
+def test_a_node_that_is_lost_while_others_dial_it_is_not_taken_for_a_firewall(lab):
+    firewall(lab, "node1", "ip saddr 10.77.0.12 counter drop")
+    job = lab.begin("--rank-order", "hostfile", "true")
+    rules = lambda: lab.cluster.run("node1", ["nft", "list", "ruleset"]).stdout  # noqa: E731
+    wait_until(lambda: "packets 0 " not in rules(), "node2 to dial")
+    os.kill(*lab.cluster.pids_named("node1", "sshlaunch-agent"), signal.SIGKILL)
+    job.finish(255)
+    assert "node1: the connection closed" in job.stderr
+    assert "firewall" not in job.stderr
 
 
 def test_the_launchers_own_machine_needs_no_ssh_and_is_not_called_localhost(lab):
