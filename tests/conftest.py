@@ -1,22 +1,15 @@
 """Two levels of real parts: embedded SSH servers, and OpenSSH hosts in namespaces."""
 
-import signal
-
 import pytest
 
 from tests.harness.cluster import unavailable_reason
 from tests.harness.cluster.fixtures import make_cluster  # noqa: F401
+from tests.harness.cluster.processes import let_children_get_signals
 from tests.harness.launcher import Launcher
 
 
 def pytest_configure():
-    """Let the tests' processes get signals even if pytest was started with nohup or `&`.
-
-    A child inherits an ignored signal, but not a handler that does nothing.
-    """
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
+    let_children_get_signals()
 
 
 def pytest_report_header():

@@ -16,7 +16,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from tests.harness.cluster import Cluster
-from tests.harness.cluster.processes import SSHD_NAMES, signal_all, wait_until
+from tests.harness.cluster.processes import (
+    SSHD_NAMES,
+    let_children_get_signals,
+    signal_all,
+    wait_until,
+)
 from tests.harness.jobs import is_daemon
 from tests.harness.launcher import Launcher
 
@@ -331,6 +336,7 @@ def main(kind=Trial, jobs=500, clusters=6):
     }.items():
         parser.add_argument(flag, type=int, default=default)
     options = parser.parse_args()
+    let_children_get_signals()
     seeds = range(options.seed * 10000, options.seed * 10000 + options.jobs)
     if options.only:
         seeds = [options.only] * options.jobs

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,3 +54,13 @@ def wait_until(condition, what, timeout=60):
             raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(0.005)
     return value
+
+
+def let_children_get_signals() -> None:
+    """For a run that was started with nohup or `&`.
+
+    A child inherits an ignored signal, but not a handler that does nothing.
+    """
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
