@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import os
 import sys
 from collections import Counter
@@ -221,7 +222,8 @@ class Catalogue:
         jobs = [
             job for job in jobs if job.manifest.name and fnmatchcase(job.manifest.name, pattern)
         ]
-        latest = {job.manifest.name: job.manifest.batch for job in jobs}
+        holders = [job.manifest for job in jobs if not self._came_second(job.manifest.id)]
+        latest = {manifest.name: manifest.batch for manifest in holders}
         running = {(job.manifest.name, job.manifest.batch) for job in jobs if not job.outcome}
         names = {name for name, _ in running}
         current = running | {(name, batch) for name, batch in latest.items() if name not in names}
@@ -231,6 +233,19 @@ class Catalogue:
             if with_earlier or (one.name, one.batch) in current
         ]
 
+    def _came_second(self, job_id: str) -> bool:
+        """Whether a launch was refused while a job of its name ran. That job keeps the name."""
+        job = self.jobs.get(job_id)
+        if not (job and job.ended) or job.manifest.started or job.manifest.spec.get("queued"):
+            return False
+        return any(
+            one.manifest.name == job.manifest.name
+            and one.manifest.started
+            and one.manifest.created < job.manifest.created
+            and job.ended < (one.ended or math.inf)
+            for one in self.jobs.values()
+        )
+
     def _identify(self, wanted: str) -> str:
         if wanted in self.jobs:
             return wanted
@@ -238,7 +253,11 @@ class Catalogue:
             hint = f"name one of them; `sshlaunch ps {wanted}` lists them"
             raise InputError(f"{wanted} is a sweep of {count(len(members), 'job')}", hint)
         manifests = {**self.salvaged, **{key: job.manifest for key, job in self.jobs.items()}}
-        named = [manifest for manifest in manifests.values() if manifest.name == wanted]
+        named = [
+            one
+            for one in manifests.values()
+            if one.name == wanted and not self._came_second(one.id)
+        ]
         if named and wanted not in manifests:
             # A name may be reused. It means the running job, or else the latest job.
             running = [

@@ -70,6 +70,18 @@ def test_check_and_refused_launches_leave_no_folder(alone):
     assert list(lab.cluster.path("node1", ".local/share/sshlaunch/sync").glob("*/*")) == []
 
 
+def test_a_launch_that_is_refused_beside_a_job_does_not_take_its_name(alone):
+    lab = alone.lab
+    job = in_background(alone, "echo a > ckpt", "--name", "a")
+    alone.run("true", "--name", "a", status=125)
+    lab.call("stop", "a")
+    lab.call("pull", "a", "--to", "/tmp/results")
+    assert lab.cluster.path("head", "/tmp/results/ckpt").read_text() == "a\n"
+    assert list(lab.jobs("a")) == [job]
+    lab.run("--name", "a", "missing.py", status=125)  # this one is the latest word on that name
+    lab.call("wait", "a", status=125)
+
+
 def test_a_queued_job_holds_its_folder_across_a_reboot(alone):
     lab = alone.lab
     (gpus,) = equip(lab, 1)
