@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 
 from sshlaunch.deps.inputs import Toml
 from sshlaunch.deps.lock import read_lock, sources_of
+from sshlaunch.deps.scratch import scratch_folder
 from sshlaunch.deps.supply import Supply, pack, uv_name
 from sshlaunch.hosts.copier import Progress, read_here
 from sshlaunch.hosts.node import try_on_all
@@ -56,6 +56,7 @@ class Build:
         self._sharing = SharingTest()
         self._claimed: set[tuple[int, str, int, bool]] = set()
         self._files: dict[str, Path] = {}  # to send, by name
+        self._cores = asyncio.Semaphore(os.cpu_count() or 1)
         self._doing = "connecting"
 
     async def run(self, hosts: Sequence[tuple[Host, Platform]]) -> list[LaunchError | None]:
@@ -63,11 +64,11 @@ class Build:
         errors: dict[_Node, LaunchError | None] = dict.fromkeys(nodes)
         news = asyncio.create_task(self._tell_of_progress(nodes))
         try:
-            with tempfile.TemporaryDirectory(prefix="sshlaunch-deps-") as folder:
+            async with scratch_folder() as folder:
                 prepared = await try_on_all(nodes, lambda one: self._prepare(one, nodes.index(one)))
                 errors.update(zip(nodes, prepared, strict=True))
                 ready = [node for node in nodes if not errors[node]]
-                await self._fetch(ready, Path(folder))
+                await self._fetch(ready, folder)
                 self._doing = "installing"
                 source, progress = (
                     read_here(lambda name: str(self._files[name])),
@@ -119,7 +120,7 @@ class Build:
 
     async def _fetch(self, nodes: Sequence[_Node], top: Path) -> None:
         """Get each node's `needs`. Nodes that are alike need the same."""
-        self._doing, alike = "fetching what the nodes cannot", dict[object, list[_Node]]()
+        self._doing, alike = "downloading them here for the nodes", dict[object, list[_Node]]()
         for node in nodes:
             names = tuple(one["name"] for one in node.unreached)
             alike.setdefault((node.platform["arch"], node.platform["glibc"], names), []).append(
@@ -137,12 +138,14 @@ class Build:
                 self._files[python] = await supply.python()
             wheels = await supply.wheels(group[0].unreached) if group[0].unreached else {}
             new = [one for one in wheels if any(one not in node.has for node in group)]
-            await asyncio.gather(
-                *(asyncio.to_thread(pack, wheels[one], folder / one) for one in new)
-            )
+            await asyncio.gather(*(self._pack(wheels[one], folder / one) for one in new))
             self._files |= {name: folder / name for name in new}
             for node in group:
                 node.needs = [uv, *[python] * (node in without), *wheels]
+
+    async def _pack(self, package: Path, wheel: Path) -> None:
+        async with self._cores:
+            await in_thread(lambda: pack(package, wheel))
 
     async def _build(self, node: _Node, spread: Spread, progress: Progress) -> None:
         lacking = {name: self._files[name] for name in node.needs if name not in node.has}

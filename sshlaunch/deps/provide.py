@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from sshlaunch.deps.lock import with_lock
 from sshlaunch.hosts.connection import Connection
 from sshlaunch.hosts.session import HostSession, sessions_to
-from sshlaunch.notice import Say
+from sshlaunch.notice import Notice, Say
 from sshlaunch.spec.model import Host, JobSpec
 from sshlaunch.ssh.base import Dialer
 from sshlaunch.wire.errors import LaunchError
 from sshlaunch.wire.folder import LookAtPlatform, Platform
+
+QUIET_SECONDS = 3.0
 
 
 async def provide(
@@ -24,7 +26,12 @@ async def provide(
     failures = {n: one for n, one in enumerate(looks) if isinstance(one, LaunchError)}
     platforms = {n: one for n, one in enumerate(looks) if not isinstance(one, LaunchError)}
     if platforms and not spec.deps_name:
-        spec = await with_lock(spec, list(platforms.values()))
+        notice = Notice("info", "choosing the versions of the packages")
+        news = asyncio.get_running_loop().call_later(QUIET_SECONDS, say, notice)
+        try:
+            spec = await with_lock(spec, list(platforms.values()))
+        finally:
+            news.cancel()
     lacking = [n for n, one in platforms.items() if spec.deps_name not in one["built"]]
     if lacking and not spec.dry_run:
         from sshlaunch.deps.build import Build

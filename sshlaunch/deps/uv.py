@@ -6,10 +6,9 @@ import asyncio
 import contextlib
 import re
 import sys
-import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
+from sshlaunch.deps.scratch import scratch_folder
 from sshlaunch.ssh.caller import caller
 from sshlaunch.wire.errors import Refused
 from sshlaunch.wire.folder import Platform
@@ -37,10 +36,10 @@ def for_nodes(platforms: Iterable[Platform], python: str) -> list[str]:
 
 async def run_uv_without_builds(folder: str, words: list[str], what: str) -> str:
     """--no-build still runs an editable project's code. So a file stands where uv would build."""
-    with tempfile.TemporaryDirectory(prefix="sshlaunch-deps-") as cache:
-        builds = Path(cache, "builds-v0")
+    async with scratch_folder() as cache:
+        builds = cache / "builds-v0"
         builds.touch()
-        words = [*words, "--no-build", "--cache-dir", cache]
+        words = [*words, "--no-build", "--cache-dir", str(cache)]
         return await run_uv(folder, words, what, env={"TMPDIR": str(builds)})  # for no-cache
 
 

@@ -17,7 +17,7 @@ from sshlaunch.ssh.pipe import CommandPipe
 from sshlaunch.ssh.reasons import NeedsOpenssh
 from sshlaunch.ssh.settings import Settings
 from sshlaunch.ssh.terminal import Terminal
-from sshlaunch.tasks import TaskOwner, join
+from sshlaunch.tasks import TaskOwner, in_thread, join
 
 T = TypeVar("T")
 _UNREADABLE = (OSError, asyncssh.KeyImportError, asyncssh.KeyEncryptionError)
@@ -59,7 +59,7 @@ class KeyFile:
                     if not passphrase:
                         break
                     with contextlib.suppress(*_UNREADABLE):
-                        self.private = await asyncio.to_thread(self._decode, passphrase)
+                        self.private = await in_thread(functools.partial(self._decode, passphrase))
                 self._given_up = True
         return self.private
 

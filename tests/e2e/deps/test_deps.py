@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import uv
 
+from tests.harness.cluster.processes import wait_until
 from tests.harness.files import MIB, Project
 from tests.harness.gpus import equip
 from tests.harness.index import PORT, Index
@@ -93,6 +94,21 @@ def test_the_launcher_fetches_what_nodes_cannot_and_uploads_it_once(make_lab, wh
     stored = (one for place in places for one in place.rglob("*") if one.is_file())
     assert [one for one in stored if b"hunter2" in one.read_bytes()] == []
     assert "hunter2" not in job.stderr
+
+
+def test_ctrl_c_does_not_wait_for_the_downloads_to_be_removed(lab):
+    project_with(lab, is_private=True)
+    gate, slow_rm = lab.folder / "gate", lab.cluster.bin("head") / "rm"
+    slow_rm.write_text(f'#!/bin/sh\nuntil [ -e {gate} ]; do sleep 0.05; done; exec /bin/rm "$@"\n')
+    slow_rm.chmod(0o755)
+    downloads = lambda: list(lab.cluster.path("head", "/tmp").glob("sshlaunch-deps-*"))  # noqa: E731
+    job = lab.begin(*DEPS, "--sync", "sleep", 600, **HERE)
+    wait_until(downloads, "the downloads")
+    job.send(signal.SIGINT)
+    job.finish(130)
+    assert downloads()
+    gate.touch()
+    wait_until(lambda: not downloads(), "their removal")
 
 
 @pytest.mark.slow(except_first=True)

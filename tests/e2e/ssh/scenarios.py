@@ -14,6 +14,7 @@ from pathlib import Path
 
 from sshlaunch.spec.model import Host, SshOptions
 from sshlaunch.ssh.dialer import make_dialer
+from sshlaunch.tasks import in_thread
 from sshlaunch.wire.errors import Unreachable
 
 WHO = 'echo "$(id -un)@$(hostname)"'
@@ -181,7 +182,7 @@ async def obey(mode, **options):
             pipes[name].pipe.write(word)
             return "echoed" if word in await pipes[name].until(word) else "ended"
 
-        while words := (await asyncio.to_thread(sys.stdin.readline)).split():
+        while words := (await in_thread(sys.stdin.readline)).split():
             try:
                 print(await step(*words), flush=True)
             except Unreachable as error:

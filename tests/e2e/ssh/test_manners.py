@@ -1,6 +1,7 @@
 """The transport hides no bug, and changes nothing in a program that imports it."""
 
 import asyncio
+import functools
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from sshlaunch.ssh.local import LocalDialer
 from sshlaunch.ssh.openssh.askpass import Askpass
 from sshlaunch.ssh.pipe import BaseDialer, CommandPipe
 from sshlaunch.ssh.settings import Settings, Target
+from sshlaunch.tasks import in_thread
 from sshlaunch.wire.errors import Unreachable
 from tests.e2e.ssh.scenarios import Recorder
 from tests.e2e.ssh.support import ROOT
@@ -126,7 +128,7 @@ def test_a_bug_in_answering_ssh_is_reported():
         askpass = Askpass(Terminal(), None)
         with askpass.answering(CommandPipe(20), Settings(Target("node"), {}, {})) as asker:
             argv = [asker.env["SSH_ASKPASS"], "Password: "]
-            await asyncio.to_thread(subprocess.run, argv, env=asker.env)
+            await in_thread(functools.partial(subprocess.run, argv, env=asker.env))
         await askpass.close()
 
     assert reported_by(scenario) == [bug]
