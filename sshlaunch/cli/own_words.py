@@ -32,10 +32,16 @@ def read(name: str, words: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def carry_out(name: str, options: dict[str, Any], others: list[str]) -> None:
-    if name not in ("rerun", "pull"):
-        from sshlaunch.cli.commands.defaults import with_defaults
+    if name in ("rerun", "pull"):
+        _dispatch(name, options, others)
+        return
+    from sshlaunch.cli.commands.defaults import with_defaults
 
-        options = with_defaults(options)
+    with with_defaults(options) as given:
+        _dispatch(name, given, others)
+
+
+def _dispatch(name: str, options: dict[str, Any], others: list[str]) -> None:
     if name == "run":
         from sshlaunch.cli.commands.run import run_job
 

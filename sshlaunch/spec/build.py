@@ -269,7 +269,7 @@ def _listed_hosts(given: Options) -> tuple[Host, ...]:
     for word in _all(given, "command"):
         if (flag := word.raw().partition("=")[0]) in _HOST_FLAGS:
             hint = f"move {flag} before the command: the words after it belong to the job"
-    raise InputError("no hosts are given", hint)
+    raise InputError("no hosts are given", hint, about="missing option")
 
 
 def _refuse_two_pythons(given: Options, in_command: str) -> None:

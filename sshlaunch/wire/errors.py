@@ -14,7 +14,7 @@ class LaunchError(Exception):
 
     `about` tells code which setting is at fault, so that nothing depends on the message's words:
     setup, python, devices, missing folder, closed folder, missing command, master_addr, addr,
-    records, hardware or code version.
+    records, hardware, code version or missing option.
     """
 
     exit_code = 1

@@ -42,9 +42,8 @@ def check(
     from sshlaunch.spec.build import build_spec
 
     # Any node has sh, so the survey reports a missing Python or torch instead of refusing.
-    spec = build_spec(
-        {"command": ["/bin/sh"], **with_defaults(options)}, table=(*CHECK_OPTIONS, _TIMEOUT)
-    )
+    with with_defaults(options) as given:
+        spec = build_spec({"command": ["/bin/sh"], **given}, table=(*CHECK_OPTIONS, _TIMEOUT))
     say = teller(quiet=False)
     if spec.deps:
         from sshlaunch.cli.commands.execute import with_environment

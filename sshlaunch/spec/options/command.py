@@ -52,6 +52,7 @@ def build_command(
         raise InputError(
             "there is no command to run",
             "give one after the options (train.py, job.sh, a program), or -m MODULE, or -c 'TEXT'",
+            about="missing option",
         )
     program = words[0]
     _check_program(program, command)
@@ -77,10 +78,12 @@ def _check_program(program: str, command: Given) -> None:
     if not program.strip():
         raise command.error("the first word is empty", "if it was a shell variable, that was unset")
     if program.startswith("-"):
-        raise command.error(
+        error = command.error(
             f"it starts with the option {program.partition('=')[0]}, not with a program",
             "sshlaunch's options go before --, and the program after it",
         )
+        error.about = "missing option"
+        raise error
     if assignment := re.match(r"([A-Za-z_]\w*)=", program):
         raise command.error(
             f"it starts by setting {assignment[1]}, which only a shell can do",

@@ -51,6 +51,12 @@ def test_what_needs_trust_is_refused_unless_the_file_is_named(local, line):
     assert "read without -f" in refused and "hunter2" not in refused
 
 
+@pytest.mark.parametrize("words", ["run", "run true", "run -- --steps 9", "check"])
+def test_in_a_folder_without_the_file_the_error_says_so(local, words):
+    local.write("sshlaunch.yml", "hosts: a\ncommand: train.py\n")
+    assert "This folder has no sshlaunch.yaml" in local.call(*words.split(), status=2).stderr
+
+
 def test_a_named_file_is_trusted(local):
     local.write("sshlaunch.yaml", "local: 1\non-end: touch ended\nenv: [MY_TOKEN]\n")
     job = local.call("run", "-f", "sshlaunch.yaml", "-c", "echo $MY_TOKEN", env={"MY_TOKEN": "t"})
