@@ -58,6 +58,8 @@ def refuse_without_torch(spec: JobSpec, facts: Facts, lead: str = "") -> None:
 def no_torch_hint(spec: JobSpec) -> str:
     if spec.deps:
         return f"add torch to {os.path.basename(spec.deps)}, or choose its extra with --deps-arg"
+    if spec.function:
+        return "name a Python that has it with python=, or a file of packages with deps="
     for name in ("uv.lock", "pylock.toml", "requirements.txt", "pyproject.toml"):
         if os.path.isfile(os.path.join(spec.origin.folder, name)):
             return f"add --deps {name}, which installs it on every node; or use --python"
