@@ -49,7 +49,11 @@ class _Member:
             if not problem.is_temporary:
                 self.failed[problem.name] = problem.why
                 del self.wanted[problem.name]
-        pieces = [one for one in batch["pieces"] if one.name in self.wanted.keys() - self._spoiled]
+        pieces = [
+            one
+            for one in batch["pieces"]
+            if one.name in self.wanted and one.name not in self._spoiled
+        ]
         for name, _, size, mtime, offset, length, _, _ in pieces:
             self.wanted[name] = Wanted(name, size, mtime, offset + length)
             if offset + length == size:
@@ -225,7 +229,7 @@ class _Round:
         self, number: int, seed: int, batch_number: int, batch: Batch
     ) -> asyncio.Future[Applied]:
         member = self._members[number]
-        skipped = list({piece.name for piece in batch["pieces"]} - member.wanted.keys())
+        skipped = list({one.name for one in batch["pieces"] if one.name not in member.wanted})
         peer = None if seed == number else seed
         request = ApplyBatch(folder=member.folder, number=batch_number, peer=peer, skipped=skipped)
 
