@@ -108,17 +108,24 @@ def copy_small(rounds: int) -> None:
 
 
 def peaks(cluster: Cluster, words: list[str]) -> tuple[float, float]:
-    """The most MB that the launcher, and any process on a node, have held."""
-    copy, node = cluster.popen("head", ["sshlaunch", *words]), 0.0
-    while not (ended := os.wait4(copy.pid, os.WNOHANG))[0]:
-        for process in (one for name in cluster.names for one in cluster.processes(name)):
-            try:
-                node = max(node, megabytes(process.pid, "status", "VmHWM"))
-            except (OSError, TypeError):  # it has just ended
-                continue
+    """The most MB that the launcher, and any process on a node, have held.
+
+    This does not use `ru_maxrss`, which a child inherits from the benchmark's own process.
+    """
+    copy, launcher, node = cluster.popen("head", ["sshlaunch", *words]), 0.0, 0.0
+    while copy.poll() is None:
+        on_nodes = [one.pid for name in cluster.names for one in cluster.processes(name)]
+        launcher, node = max(launcher, _peak(copy.pid)), max([node, *map(_peak, on_nodes)])
         time.sleep(0.2)
-    assert ended[1] == 0, f"{words} failed"
-    return ended[2].ru_maxrss / 1024, node
+    assert copy.returncode == 0, f"{words} failed"
+    return launcher, node
+
+
+def _peak(pid: int) -> float:
+    try:
+        return megabytes(pid, "status", "VmHWM")
+    except (OSError, TypeError):  # it has just ended
+        return 0.0
 
 
 def copy_memory(rounds: int) -> None:
