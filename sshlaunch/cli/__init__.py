@@ -61,12 +61,15 @@ def _fill_closed_streams() -> None:
 
 
 def _leave_after_ctrl_c() -> None:
-    """Skip Python's shutdown, in which another Ctrl-C would print a traceback or kill us."""
+    """Skip Python's shutdown, in which another Ctrl-C would print a traceback or kill us.
+
+    Import nothing here. Ctrl-C may have cut an import short, and asyncio then cannot be imported.
+    """
     status = 128 + signal.SIGINT
     signal.signal(signal.SIGINT, lambda *_: os._exit(status))
-    from sshlaunch.cli.render.screen import leave
-
-    leave(status)
+    if screen := sys.modules.get("sshlaunch.cli.render.screen"):
+        screen.leave(status)
+    os._exit(status)
 
 
 def _fail(error: LaunchError) -> None:

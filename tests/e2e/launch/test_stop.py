@@ -20,6 +20,30 @@ def test_a_signal_ends_all_that_ignores_term_or_called_setsid(lab, number):
     lab.assert_nothing_left()
 
 
+INTERRUPTED_IN_AN_IMPORT = """
+    import os, signal, sys
+    from sshlaunch import cli
+
+    class Interrupter:
+        def find_spec(self, name, *_):
+            if name == os.environ["MODULE"]:
+                sys.meta_path.remove(self)
+                signal.raise_signal(signal.SIGINT)
+
+    sys.meta_path.insert(0, Interrupter())
+    cli.main()
+"""
+
+
+@pytest.mark.parametrize(
+    "module", ["asyncio.locks", "asyncio.unix_events", "sshlaunch.cli.keyboard"]
+)
+def test_ctrl_c_in_the_middle_of_an_import_exits_with_130_and_no_traceback(local, module):
+    words = [local.write("launcher.py", INTERRUPTED_IN_AN_IMPORT), "run", *local.hosts, "true"]
+    env = {"MODULE": module, "SSHLAUNCH_WARM": "0"}
+    assert not local.call(*words, program=[sys.executable], env=env, status=130).stderr
+
+
 INTERRUPTED_AT_THE_RECORD = """
     import os, signal, sys, time
     from sshlaunch import cli
