@@ -20,6 +20,9 @@ from tests.harness.jobs import (
     let_count,
 )
 
+# rm fails if an agent writes a file again while its folder is being emptied.
+WIPE = "rm -r /var/tmp/* || rm -r /var/tmp/* || rm -r /var/tmp/*"
+
 
 def kill_sessions(lab, *hosts):
     for host in hosts or lab.cluster.names:
@@ -176,7 +179,7 @@ def test_a_node_that_comes_back_with_an_empty_disk_is_restarted(lab):
     "cleaner",
     [
         "find /var/tmp ! -type d -delete",
-        "rm -r /var/tmp/*",
+        WIPE,
         "for file in /var/tmp/*/*/manifest /var/tmp/*/*/status.json; do echo junk > $file; done",
     ],
 )
@@ -200,7 +203,7 @@ def test_a_job_outlives_a_cleaner_and_then_a_dropped_session(lab, cleaner):
 def test_a_foreground_job_is_stopped_after_a_cleaner_has_been_to_both_ends(lab):
     job = hold(lab, "node1,node2", "--name", "x", nodes=2)
     for host in ("head", *lab.cluster.names):
-        lab.cluster.run(host, ["sh", "-c", "rm -r /var/tmp/*"], check=True)
+        lab.cluster.run(host, ["sh", "-c", WIPE], check=True)
     kill_sessions(lab)
     wait_until(lambda: list(lab.cluster.path("head", "/var/tmp").glob("*/control-*")), "its socket")
     lab.call("stop", "x")
