@@ -156,7 +156,7 @@ def add_fork(fork: int, stand_in: int, monitor: int) -> None:
 
 
 def claim_strays(job_socket: str) -> None:
-    """From now on, include the orphans of a killed monitor."""
+    """From now on, include the orphans of a killed monitor or agent."""
     _job_sockets.append(job_socket)
 
 

@@ -26,7 +26,6 @@ def install_hook(folder: AttemptFolder, files: dict[str, str], env: dict[str, st
     for name, text in files.items():
         folder.keep(f"scratch/hook/{name}", text.encode())
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [folder.hook, env.get("PYTHONPATH")]))
-    env["_SSHLAUNCH_SOCKET"] = folder.socket
     env["_SSHLAUNCH_SCRATCH"] = folder.scratch
 
 

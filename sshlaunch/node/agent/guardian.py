@@ -1,7 +1,8 @@
 """Starts the agent as the child of a guardian process.
 
 Both are subreapers: if either dies, the other cleans up the job. A parent-death signal is not
-enough, because it does not reach grandchildren.
+enough, because it does not reach grandchildren. If both die, the next agent finds the job's
+processes by a variable.
 """
 
 from __future__ import annotations
@@ -42,6 +43,8 @@ def start_agent(
         try:
             _leave_session(log)
             lifeline = _fork_under_guardian(folder, lock, listener) if is_launch else None
+            if not is_launch:
+                _clean_up_after_both(folder)
             processes.become_subreaper(processes.AGENT_NAME)
             Agent(folder, lock, listener, orphan_timeout, hook_files).run(lifeline)
             os._exit(0)
@@ -79,6 +82,15 @@ def _fork_under_guardian(folder: AttemptFolder, lock: int, listener: Listener) -
         _clean_up_after_agent(folder)
         _tell_peers(held, lock)
     os._exit(0)
+
+
+def _clean_up_after_both(folder: AttemptFolder) -> None:
+    """End a job that has outlived its agent and its guardian, as after `pkill -9 sshlaunch`."""
+    status = folder.read_status()
+    if status and status["phase"] != "finished":
+        processes.claim_strays(folder.socket)
+        if processes.descendants():
+            _clean_up_after_agent(folder)
 
 
 def _clean_up_after_agent(folder: AttemptFolder) -> None:

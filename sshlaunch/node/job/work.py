@@ -140,8 +140,8 @@ class Work:
         container = workspace.container
         own_env, workdir = (container or workspace).env, (container or workspace).workdir
         env = {**order.defaults, **own_env, **order.env}
+        env["_SSHLAUNCH_SOCKET"] = self._folder.socket  # this marks the job's processes
         if container:
-            env["_SSHLAUNCH_SOCKET"] = self._folder.socket  # this marks the job's processes
             self.ranks.oom = OomWatch(container.pid)
             container.watch(self._loop, lambda *exit: self._note_exits([exit]), self._lose)
             if self.applies("unsaved-files"):

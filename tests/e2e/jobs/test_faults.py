@@ -11,6 +11,7 @@ import pytest
 from tests.harness.cluster.processes import SSHD_NAMES, signal_all, wait_until
 from tests.harness.jobs import (
     ELSEWHERE,
+    STUBBORN,
     assert_each_line_once,
     counted,
     counting,
@@ -53,6 +54,18 @@ def test_workers_do_not_outlive_a_killed_agent(lab, victims):
         signal_all(pids, signal.SIGKILL)
     assert "error: node2: lost" in job.finish(255).stderr
     lab.assert_nothing_left()
+
+
+@pytest.mark.slow(except_first=True)
+@pytest.mark.parametrize("words", [["--no-hook"], [], ["--detach"]])
+def test_silent_processes_do_not_outlive_their_agent_and_guardian_together(lab, words):
+    lab.begin(*words, "--name", "x", "--grace", "1", "--per-rank", lab.write("job.py", STUBBORN))
+    wait_until(lambda: lab.cluster.pids_named("node2", "sleep"), "the job")
+    both = lab.cluster.pids_named("node2", "sshlaunch-guard", "sshlaunch-agent")
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        signal_all(both, number)
+    assert "node2: lost: its agent was killed" in lab.call("wait", "x", status=255).stderr
+    lab.until_nothing_left()
 
 
 def test_the_next_command_picks_up_a_job_whose_daemon_was_killed(lab):
