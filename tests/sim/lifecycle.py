@@ -577,7 +577,9 @@ class World:
     def command(self, stop):
         """A command on some machine, with a record that may be stale or with the nodes' word."""
         known = self.rng.choice(self.coordinators)
-        plan = self.rng.choice([known.plan, self.discover() or known.plan])
+        # The plan before the start is never stored, so no later command can read it.
+        stored = known.plan if known.plan and known.plan.attempt >= 0 else None
+        plan = self.rng.choice([stored, self.discover() or stored])
         if known.is_alive and known.is_asleep():
             Coordinator(self, "observer", plan or plan_before_start(self.spec, "job"), stop)
         elif plan:
