@@ -42,8 +42,10 @@ def start_agent(
     if os.fork() == 0:
         try:
             _leave_session(log)
-            lifeline = _fork_under_guardian(folder, lock, listener) if is_launch else None
-            if not is_launch:
+            lifeline = None
+            if is_launch:
+                lifeline = _fork_under_guardian(folder, lock, listener)
+            else:
                 _clean_up_after_both(folder)
             processes.become_subreaper(processes.AGENT_NAME)
             Agent(folder, lock, listener, orphan_timeout, hook_files).run(lifeline)
@@ -95,12 +97,11 @@ def _clean_up_after_both(folder: AttemptFolder) -> None:
 
 def _clean_up_after_agent(folder: AttemptFolder) -> None:
     survivors: list[Survivor] = []
-    if os.path.exists(f"{folder.hook}/warm"):  # forks of a warm process are not our descendants
-        processes.claim_strays(folder.socket)
+    processes.claim_strays(folder.socket)  # warm forks and containers are not our descendants
     if os.path.exists(folder.container):
         from ..container.removal import remove_after_agent
 
-        remove_after_agent(folder.container, folder.socket)
+        remove_after_agent(folder.container)
     for pause in processes.kill_descendants(survivors):
         time.sleep(pause)
         processes.reap()

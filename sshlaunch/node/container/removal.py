@@ -56,10 +56,9 @@ def remove(record: str, env: dict[str, str]) -> str | None:
     return problem
 
 
-def remove_after_agent(record: str, job_socket: str) -> None:
+def remove_after_agent(record: str) -> None:
     """The guardian calls this before it kills its descendants."""
     processes.spare(PODMANS_OWN)
-    processes.claim_strays(job_socket)
     remove(record, dict(os.environ))
 
 
