@@ -31,5 +31,5 @@ def hide_values() -> None:
 
 
 def _takes_variable(flag: str) -> bool:
-    """The flag may end a group of switches, as in -qx."""
-    return flag == "--env" or (flag.startswith("-") and flag[1:].lstrip("qd") == "x")
+    """The flag may end any group of switches, as in -qx. To hide a word too many does no harm."""
+    return flag == "--env" or (flag[:1] == "-" and flag[1:].isalpha() and flag.endswith("x"))

@@ -60,6 +60,7 @@ def test_that_hint_reaches_the_user(local):
 def test_typed_values_leave_the_command_line(local, warm):
     secret = f"hunter{local.folder.stat().st_ino}"
     words = ["-x", f"A={secret}", f"--env=B={secret}", f"-qxC={secret}", *warm]
+    words += ["-vx", f"D={secret}"]
     text = "echo $A$B$C ${!_SSHLAUNCH_WORD*}; until [ -e go ]; do sleep 0.02; done"
     if warm:
         local.run(*warm, "true")
