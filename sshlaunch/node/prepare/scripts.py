@@ -116,9 +116,7 @@ class Scripts:
     def _add_shell_command(self, name: str, words: list[str]) -> None:
         if words and words[-1].endswith("\r") and name not in self.windows_line_ends:
             self.windows_line_ends.append(name)
-        words = [
-            re.sub("['\"]", "", word) if word[0] in "'\"" else word.lstrip("\\") for word in words
-        ]
+        words = [shell.unquote(word) for word in words]
         while words and (words[0] in _KEYWORDS or re.match(r"\w+=", words[0])):
             del words[0]
         if words:

@@ -51,6 +51,16 @@ def test_without_git_the_usual_configs_are_compared(lab):
     assert "conf/model/big.yaml" in lab.run("job.sh", status=125, **HERE).stderr
 
 
+@pytest.mark.slow(except_first=True)
+@pytest.mark.parametrize(
+    "words", ['--config="my exp.yaml"', "--config my\\ exp.yaml", "--config my' exp.yaml'"]
+)
+def test_a_config_that_a_script_names_is_compared_however_it_is_quoted(lab, words):
+    put(lab, EVERYWHERE, {"exp/job.sh": f"cd ..; true {words}", "my exp.yaml": "lr: 1"})
+    put(lab, ["node1"], {"my exp.yaml": "lr: 2"})
+    assert "my exp.yaml" in lab.run("exp/job.sh", status=125, **HERE).stderr
+
+
 def test_outputs_and_the_rest_of_the_repository_may_differ(lab):
     put(lab, EVERYWHERE, {"exp/job.sh": "true"})
     put(lab, ["head", "node1"], {"README": "only where the whole repository is"})
