@@ -155,6 +155,7 @@ def change_options(spec: JobSpec, options: Mapping[str, object]) -> JobSpec:
     fields = {"quiet": False, "fresh": False, "forward": (), **_read_fields(given, _OWN_FIELDS)}
     if spec.sync or given.keys() & {"deps", "deps_arg", "python"}:  # it takes the files as they are
         fields["deps_name"] = None
+    fields["deps_may_build"] = spec.deps_may_build or "deps" in given
     lasting = [check for check in spec.allow if check not in FOR_ONE_LAUNCH]
     fields["allow"] = tuple(dict.fromkeys([*lasting, *fields.get("allow", ())]))
     typed = [f"env.{name}" for name in spec.environment.named]
@@ -173,6 +174,7 @@ def change_options(spec: JobSpec, options: Mapping[str, object]) -> JobSpec:
         raise given[clash].error(f"the job runs --in {spec.in_job}, in that job's folder")
     fields["keeps_order"] = spec.keeps_order and "rank_order" not in given
     spec = replace(spec, ssh=replace(spec.ssh, **_read_fields(given, SSH_OPTIONS)), **fields)
+    enforce(slips.about_the_hook(vars(spec)), spec.allow, InputError)
     spec = container.settle(spec, given, None)
     stored = {one.key: Given(None, f"the job's {one.flags[-1]}") for one in _OWN_FIELDS if one.read}
     _refuse_conflicts(spec, {**stored, **given})

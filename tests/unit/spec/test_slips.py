@@ -1,5 +1,7 @@
 """Input that is valid, but probably means something else."""
 
+from dataclasses import replace
+
 import pytest
 
 from sshlaunch.spec.build import build_hosts, build_spec, change_options
@@ -148,3 +150,19 @@ def test_flags_beat_defaults_but_not_a_hosts_own_settings():
     stored = job(DEFAULTS + "python: /of-the-file\ncommand: t.py")
     assert stored.hosts[0].python == "/d"
     assert change_options(stored, {"python": "/f"}).hosts[0].python is None
+
+
+@pytest.mark.parametrize(
+    ("stored", "changes"),
+    [({"hang_timeout": "10m"}, {"no_hook": True}), ({"no_hook": True}, {"hang_timeout": "10m"})],
+)
+def test_a_rerun_cannot_lose_the_hook_that_its_hang_timeout_needs(stored, changes):
+    assert "cannot see progress" in refusal(change_options, spec(**stored), changes)
+    assert not change_options(spec(**stored), {**changes, "allow": ["unguarded"]}).hook
+
+
+def test_a_rerun_may_build_the_packages_of_a_file_that_it_names():
+    file = write("requirements.txt", "numpy")
+    stored = replace(spec(deps=file), deps_may_build=False)
+    assert not change_options(stored, {}).deps_may_build
+    assert change_options(stored, {"deps": file}).deps_may_build
