@@ -116,7 +116,7 @@ def outlast(daemons: list[Daemon]) -> None:
 @contextlib.contextmanager
 def _gate() -> Iterator[None]:
     """Take a lock, so that only one of this user's jobs at a time starts or stops a daemon."""
-    fd = os.open(locations.private_root(), os.O_RDONLY)
+    fd = os.open(f"{locations.private_root()}/mps.lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield

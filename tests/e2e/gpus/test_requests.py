@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.harness.cluster.processes import wait_until
 from tests.harness.gpus import SHOW, equip, hold, job_id, run, shown
 
 ASK_DAEMON = "echo get_default_active_thread_percentage | nvidia-cuda-mps-control"
@@ -89,6 +90,16 @@ def test_a_daemon_that_will_not_quit_is_killed(lab):
     equip(lab, 1, mps="ignores-quit")
     assert run(lab, "node1", "--gpu", "mps=yes", "-c", ASK_DAEMON).lines == ["100.0"]
     lab.assert_nothing_left()
+
+
+def test_a_daemon_that_hangs_does_not_hold_up_other_jobs(lab):
+    (gpus,) = equip(lab, 1, mps="hangs")
+    waiting = lab.start("run", "-w", "node1", "--gpu", "mps=yes", "true")
+    wait_until(lambda: gpus.mps_events, "the daemon to hang")
+    assert run(lab, "node1", "--gpu", "none", "hostname").lines == ["node1"]
+    (daemon,) = [one.pid for one in lab.cluster.processes("node1") if "-d" in one.argv]
+    os.kill(daemon, signal.SIGKILL)
+    assert "its MPS daemon failed" in waiting.finish(125).stderr
 
 
 def test_one_silent_daemon_stops_the_start_everywhere(make_lab):

@@ -73,6 +73,6 @@ class Gpus:
 
     @property
     def mps_events(self):
-        """["start" or "quit", the daemon's CUDA_VISIBLE_DEVICES, its pipe folder], in order."""
+        """[what happened, the daemon's CUDA_VISIBLE_DEVICES, its pipe folder], in order."""
         path = self._state / "mps.log"
         return [line.split() for line in path.read_text().splitlines()] if path.exists() else []

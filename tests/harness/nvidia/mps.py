@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import sys
 
@@ -28,6 +29,9 @@ def start_daemon():
         sys.exit("An instance of this daemon is already running")
     if BEHAVIOUR == "fails":
         sys.exit("Failed to start MPS control daemon")
+    if BEHAVIOUR == "hangs":
+        note("hang")
+        signal.pause()
     if BEHAVIOUR == "silent":
         with open(os.environ["CUDA_MPS_LOG_DIRECTORY"] + "/control.log", "w") as log:
             log.write("[Control 77] Failed to bind the control socket\n")
