@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping, Sequence
 from ...files.tree import walk
 from ...wire.share import MOST_NAMES
 from ..folder.ledger import setup_of
-from ..folder.record import PUSHED
+from ..folder.record import PUSHED, is_environment
 from ..folder.update import SET_ASIDE
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Selection:
         if not stat.S_ISDIR(info.st_mode):
             return not (self.setups and self._is_by_setup(name, info))
         is_ours = name == SET_ASIDE or os.path.basename(name) == "__pycache__"
-        return not (is_ours or (name and os.path.exists(f"{self.root}/{name}/pyvenv.cfg")))
+        return not (is_ours or (name and is_environment(f"{self.root}/{name}")))
 
     def _is_item(self, entry: Entry) -> bool:
         record, path = self._record, f"{self.root}/{entry.name}"

@@ -28,6 +28,11 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
+def is_environment(path: str) -> bool:
+    """A virtual environment belongs to its node. It is not exchanged, and holds no job there."""
+    return os.path.exists(f"{path}/pyvenv.cfg")
+
+
 def stamp(path: str) -> list[int]:
     info = os.lstat(path)
     return [info.st_size, info.st_mtime_ns]
@@ -102,7 +107,7 @@ class CodeRecord:
         parent = os.path.join(top, os.path.dirname(name)).rstrip("/")
         return os.path.realpath(parent) == parent
 
-    def outputs(self) -> Iterator[tuple[str, list[int]]]:
+    def outputs(self, with_environments: bool = True) -> Iterator[tuple[str, list[int]]]:
         """Yield each output's name and stamp. A running job may remove files meanwhile."""
         prefixes = [""]
         for prefix in prefixes:
@@ -114,7 +119,8 @@ class CodeRecord:
                     continue
                 with contextlib.suppress(OSError):
                     if entry.is_dir(follow_symlinks=False):
-                        prefixes.append(f"{prefix}{entry.name}/")
+                        if with_environments or not is_environment(entry.path):
+                            prefixes.append(f"{prefix}{entry.name}/")
                     elif not self._digest_if_ours(prefix + entry.name, now := stamp(entry.path)):
                         yield prefix + entry.name, now
 

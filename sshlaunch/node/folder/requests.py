@@ -104,7 +104,7 @@ def _state(folder: JobFolder, request: LookAtFolder) -> FolderState:
             "name": folder.name,
             "has_outputs": has_outputs,
             "has_only_copies": has_outputs
-            and not any(starmap(ledger.is_by_a_job, record.outputs())),
+            and not any(starmap(ledger.is_by_a_job, record.outputs(with_environments=False))),
             "is_project": record.kind == "project",
             "is_elsewhere": bool(request.root) and folder.root != root_for(request.root),
             "used": record.last_used(),

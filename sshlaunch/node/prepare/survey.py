@@ -91,7 +91,8 @@ class Workspace:
             return is_log(name) or any(root.has(path) for root in roots)
 
         if self.use and self.use.record:
-            return not all(is_no_loss(name) for name, _ in self.use.record.outputs())
+            outputs = self.use.record.outputs(with_environments=False)
+            return not all(is_no_loss(name) for name, _ in outputs)
         spans = OrderFile.of_workdir(self.start).spans
         return find_written(self.root, spans, is_no_loss) is not None if spans else self._is_restart
 

@@ -92,6 +92,16 @@ def test_outputs_hold_their_host_for_any_launcher(make_lab, way):
     assert len(on(project, "node[1-3]", *down, "--fresh").lines) == 2
 
 
+def test_a_virtual_environment_does_not_hold_its_host(make_lab):
+    project = Project(make_lab(3))
+    equip(project.lab, 1, 1, 1)
+    words = ["--sync", "--gpu", 1, "--setup", "mkdir -p .venv; touch .venv/pyvenv.cfg"]
+    on(project, "node1,node2", *words, "--rank-order", "hostfile")
+    project.lab.call("run", "-d", "-w", "node2", "--gpu", 1, "sleep", 600)
+    moved = on(project, "node[1-3]", *words, "--nnodes", 2)
+    assert sorted(moved.lines) == ["0 node1 node1", "1 node3 node1"]
+
+
 def test_a_busy_host_is_waited_for_only_if_it_has_outputs(project):
     lab = project.lab
     equip(lab, 1, 1)

@@ -217,6 +217,6 @@ def test_only_one_side_of_a_split_network_restarts_the_job(make_lab):
 @pytest.mark.parametrize(("shared", "status"), [("shard*", 0), ("other", 1)])
 def test_with_share_a_spare_steps_in_only_if_that_names_all_outputs(make_lab, shared, status):
     project = Project(make_lab(3))
-    text = f"touch shard$node_rank; {on_bad_node(project.lab)}"
+    text = f"mkdir -p env; touch env/pyvenv.cfg shard$node_rank; {on_bad_node(project.lab)}"
     job = project.run(text, *OPTIONS, "--share", shared, status=status)
     assert ("node2: no spare takes its place" in job.stderr) == bool(status)
