@@ -7,6 +7,8 @@ was not connected.
 from __future__ import annotations
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from sshlaunch.hosts.discovery import discover
@@ -26,33 +28,33 @@ async def backfill(spec: JobSpec, dialer: Dialer, writer: RecordWriter) -> None:
     latest = writer.manifest.plan
     if latest is None or not await in_thread(writer.record.has_room):
         return
-    earlier = []
-    if latest.attempt:
-        hosts = [host_of(spec, node) for node in latest.nodes]
-        found = await discover(dialer, hosts, spec.origin.pythons, spec.ssh.connect_timeout)
-        if found.failures:
-            raise combine(found.failures)
-        plans = found.jobs[latest.job_id].plans if latest.job_id in found.jobs else {}
-        earlier = [plans[attempt] for attempt in sorted(plans) if attempt < latest.attempt]
-    context = Context(spec, dialer, lambda entry: writer.emit(entry, is_live=False))
-    writer.on_backlog.append(context.hold_output)
-    try:
-        for plan in (*earlier, latest):
-            if not await _fetch(context, writer, plan, is_latest=plan is latest):
+    plans, failures = await _earlier_plans(spec, dialer, latest)
+    if failures:
+        raise combine(failures)
+    with _context_for(spec, dialer, writer) as context:
+        for plan in (*plans.values(), latest):
+            if not await _fetch(context, writer, plan, latest):
                 return
         await writer.resume()
-    finally:
-        writer.on_backlog.remove(context.hold_output)
 
 
-async def _fetch(context: Context, writer: RecordWriter, plan: Plan, is_latest: bool) -> bool:
+async def _fetch(context: Context, writer: RecordWriter, plan: Plan, latest: Plan) -> bool:
     """True if the attempt is over, and the journal has all that the nodes had of it."""
     offsets = await writer.kept(plan)
     if offsets is None:
         return True
     nodes = nodes_of(context, plan, offsets)
+
+    async def attach(node: Node) -> None:
+        try:
+            await node.connect("attach", {})
+        except LaunchError as error:
+            if node.host == host_of(context.spec, latest.nodes[node.rank]):
+                raise
+            node.gone, node.problem = True, error  # a spare has its place, and it may stay down
+
     try:
-        await on_all(nodes, lambda node: node.connect("attach", {}))
+        await on_all(nodes, attach)
         while True:
             reports = [node.report() for node in nodes]
             if await writer.kept(plan) != [report.collected for report in reports]:
@@ -62,14 +64,16 @@ async def _fetch(context: Context, writer: RecordWriter, plan: Plan, is_latest: 
             if not all(report.reachable or report.drained or report.gone for report in reports):
                 raise Unreachable("the connection closed")
             is_running = any(report.status.get("phase") == "running" for report in reports)
-            if is_latest and is_running and await writer.resume():
+            if plan is latest and is_running and await writer.resume():
                 return False
             await asyncio.sleep(0.05)
-        outcome = writer.stored.outcome
+        outcome, is_whole = writer.stored.outcome, await writer.has_whole(plan)
         for node, start, end in zip(nodes, offsets, writer.collected(plan), strict=True):
             result = node.status.get("result") or (outcome.to_json() if outcome else None)
-            if node.gone and (end > start or outcome):  # after the end, the size is unknown
-                entry = gap(node.rank, "the node no longer has what the launcher could not store")
+            # After the job's end, the size is unknown.
+            if node.gone and not is_whole and (end > start or outcome):
+                lost = "the node no longer has what the launcher could not store"
+                entry = gap(node.rank, node.problem.message if node.problem else lost)
                 entry["span"] = plan.attempt, start, max(end, start + 1)
                 context.emit(entry)
             elif result and not node.gone:
@@ -84,24 +88,42 @@ async def fetch_missed(spec: JobSpec, dialer: Dialer, writer: RecordWriter, miss
     """Fetch the missed attempts. Live output waits for this, so any failure only leaves a gap."""
     latest = writer.manifest.plan
     assert latest is not None
+    try:
+        plans, unreached = await _earlier_plans(spec, dialer, latest)
+        failures = dict(unreached)
+        with _context_for(spec, dialer, writer) as context:
+            for attempt in missed:
+                if plan := plans.get(attempt):
+                    context.emit(writer.attempt_entry(plan))
+                    nodes = nodes_of(context, plan, [0] * len(plan.nodes))
+                    await asyncio.gather(*(_drain(context, node, failures) for node in nodes))
+                else:
+                    context.emit(gap(None, f"no node that answers has attempt {attempt}"))
+    finally:
+        writer.end_missed()
+
+
+@contextlib.contextmanager
+def _context_for(spec: JobSpec, dialer: Dialer, writer: RecordWriter) -> Iterator[Context]:
     context = Context(spec, dialer, lambda entry: writer.emit(entry, is_live=False))
     writer.on_backlog.append(context.hold_output)
     try:
-        hosts = [host_of(spec, node) for node in latest.nodes]
-        found = await discover(dialer, hosts, spec.origin.pythons, spec.ssh.connect_timeout)
-        plans = found.jobs[latest.job_id].plans if latest.job_id in found.jobs else {}
-        failures = dict(found.failures)
-        for attempt in missed:
-            if plan := plans.get(attempt):
-                plan = _as_reached(plan, latest)
-                context.emit(writer.attempt_entry(plan))
-                nodes = nodes_of(context, plan, [0] * len(plan.nodes))
-                await asyncio.gather(*(_drain(context, node, failures) for node in nodes))
-            else:
-                context.emit(gap(None, f"no node that answers has attempt {attempt}"))
+        yield context
     finally:
         writer.on_backlog.remove(context.hold_output)
-        writer.end_missed()
+
+
+async def _earlier_plans(
+    spec: JobSpec, dialer: Dialer, latest: Plan
+) -> tuple[dict[int, Plan], list[tuple[str, LaunchError]]]:
+    """Return the plans that the nodes have, in the order of attempts, and the hosts that failed."""
+    if not latest.attempt:
+        return {}, []
+    hosts = [host_of(spec, node) for node in latest.nodes]
+    found = await discover(dialer, hosts, spec.origin.pythons, spec.ssh.connect_timeout)
+    plans = found.jobs[latest.job_id].plans if latest.job_id in found.jobs else {}
+    earlier = sorted(attempt for attempt in plans if attempt < latest.attempt)
+    return {attempt: _as_reached(plans[attempt], latest) for attempt in earlier}, found.failures
 
 
 def _as_reached(plan: Plan, latest: Plan) -> Plan:

@@ -24,7 +24,15 @@ from sshlaunch.coordinator.prepare.order import remember_order
 from sshlaunch.diagnose.model import Outcome
 from sshlaunch.jobs.record import Record, Stored, cannot_store
 from sshlaunch.notice import Notice, count
-from sshlaunch.output.entries import AttemptEntry, Chunk, Entry, gap, notice_entry, span_of
+from sshlaunch.output.entries import (
+    AttemptEntry,
+    Chunk,
+    Entry,
+    gap,
+    notice_entry,
+    span_of,
+    weight_of,
+)
 from sshlaunch.output.feed import Feed
 from sshlaunch.output.journal import JournalReader, JournalWriter, Shortfall, read_shortfall
 from sshlaunch.output.logfiles import LogFiles
@@ -55,7 +63,7 @@ class RecordWriter(Recorder):
         self._loop = asyncio.get_running_loop()
         self._feed = feed
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._queued = self._written = 0  # bytes of output; only one thread changes each
+        self._queued = self._written = 0  # in bytes; only one thread changes each
         self._is_holding = self._is_closed = False
         self._failure: Exception | None = None
         self._warned: set[str] = set()
@@ -79,7 +87,7 @@ class RecordWriter(Recorder):
             return
         is_shown = self._feed is None or self._feed.offer(entry)
         self._queue.put(lambda: self._store(entry, is_live, is_shown))
-        self._queued += len(entry.data) if isinstance(entry, Chunk) else 0
+        self._queued += weight_of(entry)
         if self._queued - self._written > BACKLOG_LIMIT and not self._is_holding:
             self._hold(True)
             self._queue.put(lambda: self._loop.call_soon_threadsafe(self._hold, False))
@@ -160,6 +168,10 @@ class RecordWriter(Recorder):
             lambda: [self._kept.get((plan.attempt, n.rank), 0) for n in plan.nodes]
         )
         return offsets if plan.attempt >= min(self._attempts, default=0) else None
+
+    async def has_whole(self, plan: Plan) -> bool:
+        """Output is stored in the order of attempts, so a later one shows that this is whole."""
+        return await self._call(lambda: any(attempt > plan.attempt for attempt, _ in self._kept))
 
     async def resume(self) -> bool:
         """Go back to storing live output, if the journal has caught up."""
@@ -246,7 +258,7 @@ class RecordWriter(Recorder):
             self._failure = self._failure or error
 
     def _store(self, entry: Entry, is_live: bool, is_shown: bool) -> None:
-        self._written += len(entry.data) if isinstance(entry, Chunk) else 0
+        self._written += weight_of(entry)
         stored_at, is_new = None, True
         if span := span_of(entry):
             key, start, end = span

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 from collections.abc import Callable, Iterator
 
-from sshlaunch.output.entries import Chunk, Entry
+from sshlaunch.output.entries import Entry, weight_of
 from sshlaunch.output.feed import IDLE_SECONDS, MEMORY_LIMIT
 
 
@@ -21,7 +21,7 @@ class Backlog:
         self._is_holding = False
 
     def add(self, entry: Entry) -> None:
-        self._added += _weight(entry)
+        self._added += weight_of(entry)
         self.review()
         self._queue.put(entry)
 
@@ -44,11 +44,7 @@ class Backlog:
                 entry = self._queue.get()
             if entry is None:
                 return
-            self._taken += _weight(entry)
+            self._taken += weight_of(entry)
             if self._is_holding and self._added - self._taken <= MEMORY_LIMIT // 2:
                 self.on_room()
             yield entry
-
-
-def _weight(entry: Entry) -> int:
-    return 256 + (len(entry.data) if isinstance(entry, Chunk) else 0)

@@ -103,6 +103,11 @@ def span_of(entry: Entry) -> tuple[tuple[int, int], int, int] | None:
     return None
 
 
+def weight_of(entry: object) -> int:
+    """About how much memory a chunk takes while it waits. Other entries are few, and count as 0."""
+    return 256 + len(entry.data) if isinstance(entry, Chunk) else 0
+
+
 def gap(node: int | None, why: str) -> GapEntry:
     return {"op": "gap", "node": node, "why": why}
 

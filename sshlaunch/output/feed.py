@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from sshlaunch.output.entries import Chunk, Entry, gap
+from sshlaunch.output.entries import Chunk, Entry, gap, weight_of
 from sshlaunch.output.journal import JournalReader
 
 MEMORY_LIMIT = 8 << 20
@@ -49,7 +49,7 @@ class Feed:
             last = self._queue[-1] if self._queue else None
             if not isinstance(entry, Chunk) or self._size < MEMORY_LIMIT:
                 self._queue.append(entry)
-                self._size += _weight(entry)
+                self._size += weight_of(entry)
             elif stored is None:
                 if last is not _DROPPED:
                     self._queue.append(_DROPPED)
@@ -75,13 +75,9 @@ class Feed:
                 if self._closed and not self._queue:
                     return
                 item = self._queue.popleft() if self._queue else None
-                self._size -= _weight(item)
+                self._size -= weight_of(item)
             paused = item is None
             if isinstance(item, range):
                 yield from JournalReader(self._journal, item.start).read(item.stop)
             else:
                 yield item
-
-
-def _weight(item: object) -> int:
-    return len(item.data) + 256 if isinstance(item, Chunk) else 0

@@ -303,3 +303,20 @@ def test_records_of_the_first_release_read_whole(local, folder):
         if command == "logs":  # it ends with the verdict of a job that failed
             stderr += "".join(expected["wait"][2].partition("error: ")[1:])
         assert (shown.stdout, shown.stderr) == (stdout, stderr)
+
+
+@pytest.mark.slow
+def test_a_job_catches_up_while_a_host_that_a_spare_has_replaced_is_down(make_lab):
+    lab = make_lab(3)
+    shrink(lab, "head", STATE)
+    options = ["--nnodes", 2, "--rank-order", "hostfile", "--max-restarts", 1]
+    options += ["--orphan-timeout", 4, "--grace", 1, "--connect-timeout", 3]
+    first = "[ $SSHLAUNCH_RESTART_COUNT = 1 ] || { echo first; exec sleep 600; }"
+    job = lab.detach(*options, "-c", f"{first}; [ $node_rank = 0 ] || seq 400000")
+    lab.until_logged(job, "] first", 2)
+    lab.cluster.cut("node2")
+    lab.call("wait", job)
+    make_room(lab, "head", STATE)
+    shown = lab.call("logs", job)
+    assert shown.lines == ["first", "first", *numbers(400000)]
+    assert "cannot fetch" not in shown.stderr and "gap in the output" not in shown.stderr
