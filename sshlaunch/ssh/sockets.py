@@ -5,30 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+
+from sshlaunch.tasks import in_thread
 
 Address = tuple[socket.AddressFamily, Any]
 
 
 async def look_up(name: str, port: int, family: int = socket.AF_UNSPEC) -> list[Address]:
     """Each look-up gets a thread: in the loop's small pool, slow names would hold up the rest."""
-    loop = asyncio.get_running_loop()
-    answer: asyncio.Future[list[Address]] = loop.create_future()
-
-    def ask() -> None:
-        try:
-            found = socket.getaddrinfo(name.encode(), port, family, socket.SOCK_STREAM)
-            settle = partial(answer.set_result, [(each[0], each[4]) for each in found])
-        except Exception as error:
-            settle = partial(answer.set_exception, error)
-        with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
-            loop.call_soon_threadsafe(lambda: answer.done() or settle())
-
-    threading.Thread(target=ask, daemon=True).start()
-    return await answer
+    ask = partial(socket.getaddrinfo, name.encode(), port, family, socket.SOCK_STREAM)
+    return [(each[0], each[4]) for each in await in_thread(ask)]
 
 
 def is_ours(address: Address) -> bool:

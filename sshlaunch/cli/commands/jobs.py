@@ -22,7 +22,6 @@ def _job(help: str) -> Any:
     return typer.Argument(metavar="JOB", help=help, autocompletion=_complete, show_default=False)
 
 
-JobName = Annotated[str, _job("An id, a unique prefix of one, or a name.")]
 JobOrLatest = Annotated[str | None, _job("An id, a prefix of one, or a name. Default: the latest.")]
 Jobs = Annotated[list[str] | None, _job("Jobs, sweeps, or patterns over names such as 'lr*'.")]
 AllJobs = Annotated[bool, typer.Option("--all", "-a", help="All your running and queued jobs.")]
