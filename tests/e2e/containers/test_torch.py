@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -9,6 +10,19 @@ from tests.e2e.containers import image
 from tests.e2e.debugging.scenes import FAULTY
 from tests.e2e.world.scripts import TRAIN, assert_silent, run_apart
 from tests.harness.launcher import ROOT
+
+CALLER = """
+import sys, sshlaunch
+def look(word):
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    total = torch.tensor(dist.get_rank() + 1)
+    dist.all_reduce(total)
+    dist.destroy_process_group()
+    return word, total.item(), open("/etc/marker").read().strip()
+hostfile, image, *mounts = sys.argv[1:]
+print(sshlaunch.call(look, "sum", hostfile=hostfile, image=image, mount=mounts))
+"""
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +41,13 @@ def test_the_example_trains_one_model(site, with_torch):
     assert_silent(job := site.run(*with_torch, "ddp_train.py"))
     sums = [line.split()[-1] for line in job.lines if "weights sum" in line]
     assert len(sums) == 2 and sums[0] == sums[1], job
+
+
+def test_a_function_is_called_inside_the_image(site, with_torch):
+    site.write("caller.py", CALLER)
+    words = [str(word).removeprefix("--mount=") for word in with_torch[1:]]
+    caller = site.call("caller.py", site.cluster.hostfile, *words, program=[sys.executable])
+    assert caller.stdout.splitlines()[-1] == str([("sum", 3, "inside")] * 2), caller
 
 
 def test_the_culprit_is_named(site, with_torch):
