@@ -28,7 +28,7 @@ def run_here(pipe: CommandPipe, command: str) -> None:
     shell = account().shell
     usable = os.access(shell, os.X_OK) and os.path.basename(shell) not in ("nologin", "false")
     child = start_like_sshd(shell if usable else "/bin/sh", command, pipe)
-    pipe.send = child.write
+    pipe.send, pipe.hold = child.write, child.hold
     pipe.on_close(lambda: pipe.tasks.start(child.reap(EXIT_PATIENCE)))
     pipe.on_close(child.close_pipes)
 

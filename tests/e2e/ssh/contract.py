@@ -47,6 +47,19 @@ async def closing_gives_eof_and_spares_a_daemon(dialer, host):
     assert await second.until() == b"yes\n"
 
 
+async def a_held_pipe_delivers_nothing_until_it_is_let_go(dialer, host):
+    held, other = Recorder(), Recorder()
+    pipe = await dialer.open(Host(host), "f=$(mktemp); echo $f; read go; echo late; rm $f", held)
+    file = (await held.until(b"\n")).decode().strip()
+    pipe.hold(True)
+    pipe.write(b"go\n")
+    await dialer.open(Host(host), f"while test -e {file}; do sleep .01; done; echo gone", other)
+    assert await other.until() == b"gone\n"
+    assert b"late" not in held.data
+    pipe.hold(False)
+    assert (await held.until()).endswith(b"late\n")
+
+
 async def closing_the_dialer_ends_pipes_and_opens(dialer, host):
     recorder = Recorder()
     await dialer.open(Host(host), "cat", recorder)
@@ -64,5 +77,6 @@ CHECKS = [
     the_end_comes_once_after_open_returns_with_the_tail_of_stderr,
     the_tail_holds_only_what_the_command_said,
     closing_gives_eof_and_spares_a_daemon,
+    a_held_pipe_delivers_nothing_until_it_is_let_go,
     closing_the_dialer_ends_pipes_and_opens,
 ]
