@@ -176,14 +176,15 @@ def test_in_a_job_means_in_its_image(site):
 
 
 def test_the_queue(site):
-    site.write("project/job.sh", "echo $(cat /etc/marker) $1 > $HOSTNAME.out")
+    site.write("project/job.sh", "echo $(cat /etc/marker) $1 $node_rank > $node_rank.out")
     project = site.folder / "project"
     project.chmod(0o777)
     submit = ["submit", *site.hosts, "--image", site.image]
     first = site.call(*submit, "--sync", "job.sh", "trained", cwd=project).stdout.strip()
     second = site.call("submit", "--after", first, "--in", first, "-c", "cat /etc/marker *.out")
     site.call("wait", later := second.stdout.strip())
-    assert sorted(site.call("logs", later).lines) == [*["inside"] * 2, *["inside trained"] * 2]
+    on_each_node = ["inside", "inside trained 0", "inside trained 1"]
+    assert sorted(site.call("logs", later).lines) == sorted(on_each_node * 2)
     assert "no torch" in site.call(*submit, site.write("job.py", ""), status=125).stderr
 
 
