@@ -105,7 +105,11 @@ def make_coordinator(
 
 
 async def _serve(record: Record, parent: BlockingLink) -> None:
-    request, stored = parent.expect(Coordinate)[0], record.load()
+    try:
+        request = parent.expect(Coordinate)[0]
+    except OSError:  # our parent was killed before it said what to do
+        return
+    stored = record.load()
     if stored.outcome and not request.reopen:
         return
     coordinator, writer = make_coordinator(record, stored, record.verdict(), request)

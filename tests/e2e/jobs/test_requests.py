@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from sshlaunch import service
 from sshlaunch.hosts.node import Context, nodes_of
 from sshlaunch.jobs import control
 from sshlaunch.jobs.record import Record
@@ -25,6 +26,7 @@ from sshlaunch.wire.job import (
 from sshlaunch.wire.link import Request
 from sshlaunch.wire.prepare import HoldPort, Survey
 from sshlaunch.wire.session import Mark
+from tests.harness.cluster.processes import wait_until
 
 
 class Dance(Request):
@@ -74,3 +76,11 @@ def test_bad_requests_to_an_agent_and_to_a_coordinator(local, monkeypatch, phase
     asyncio.run(misbehave())
     (local.folder / "go").touch()
     local.call("wait", record.id, status=0 if phase == "running" else 143)
+
+
+def test_a_daemon_whose_command_dies_before_its_first_request_ends_quietly(local, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", local.env["XDG_STATE_HOME"])
+    record = Record("0123abcd")
+    service.start("job", record.try_lock(), str(record.daemon_log), record.id).close()
+    wait_until(lambda: not record.is_attended(), "the daemon to end")
+    assert record.daemon_log.read_text() == ""
