@@ -253,5 +253,5 @@ def test_a_program_that_ends_in_the_middle_leaves_nothing(lab, number):
         assert caller.stdout.count("cleaned up") == 2, caller
         assert caller.stderr.endswith("\nKeyboardInterrupt\n"), caller
         lab.assert_nothing_left()
-    wait_until(lambda: not lab.leftovers(), "the nodes to end the job", timeout=60)
-    assert files_on_nodes(lab) == []
+    wait_until(lambda: not files_on_nodes(lab), "the nodes to end the job")
+    lab.until_nothing_left()

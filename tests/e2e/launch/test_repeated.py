@@ -58,6 +58,8 @@ def test_a_real_out_of_memory_kill_is_called_one(small_cgroup, make_lab):
         "hog.py",
         """
         import os, time
+        with open("/proc/self/comm", "w") as name:  # with --warm, a stand-in has our command line
+            name.write("hog")
         print("ready")
         while not os.path.exists("go"):
             time.sleep(0.02)
@@ -65,7 +67,7 @@ def test_a_real_out_of_memory_kill_is_called_one(small_cgroup, make_lab):
         """,
     )
     job = lab.begin("--per-rank", "hog.py").until("ready")
-    (worker,) = [one for one in lab.leftovers() if "hog.py" in one.argv]
-    (small_cgroup / "cgroup.procs").write_text(str(worker.pid))
+    (worker,) = lab.cluster.pids_named("node1", "hog")
+    (small_cgroup / "cgroup.procs").write_text(str(worker))
     (lab.folder / "go").touch()
     assert "out-of-memory killer" in job.finish(137).stderr
