@@ -22,7 +22,8 @@ COMMON = """
         return torch.randn(8, 4)
     def report(label="done"):
         size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        print(f"\\n{label}: world {size}, weights {model.weight.sum().item():.6f}")
+        # One write, since ranks that a framework starts share a pipe with its progress bar.
+        print(end=f"\\n{label}: world {size}, weights {model.weight.sum().item():.6f}\\n")
 """
 ACCELERATE = """
     from common import *
